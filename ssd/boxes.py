@@ -1,0 +1,46 @@
+"""Box arithmetic in NumPy. A box is its corners (x1, y1, x2, y2) unless a name says otherwise."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Found(NamedTuple):
+    """One image's detections, best first, in the upright image's pixels."""
+
+    boxes: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+
+class Truth(NamedTuple):
+    """One image's labelled boxes. Those marked `ignored` count neither as found nor as missed."""
+
+    boxes: np.ndarray
+    labels: np.ndarray
+    ignored: np.ndarray
+    areas: np.ndarray
+
+
+def sides(boxes: np.ndarray) -> np.ndarray:
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def to_xywh(boxes: np.ndarray) -> np.ndarray:
+    return np.concatenate([boxes[..., :2], sides(boxes)], axis=-1)
+
+
+def intersection(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    width = np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])
+    height = np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])
+    return np.maximum(width, 0) * np.maximum(height, 0)
+
+
+def iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Element by element, with broadcasting."""
+    shared = intersection(a, b)
+    return shared / np.maximum(area(a) + area(b) - shared, 1e-12)

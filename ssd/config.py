@@ -1,0 +1,277 @@
+"""The typed settings. Each field is a flag and a config key; each class is a topic of `--help`.
+
+The defaults here are the `reference` recipe.
+"""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+from ssd.files import parse_yaml
+from ssd.spec import IMAGE_SIZES, NVIDIA_IMAGE_SIZE, Backbone
+
+Mode = Literal[
+    "training", "evaluation", "benchmark-training", "benchmark-inference", "check-data", "predict", "export",
+    "download-weights",
+]  # fmt: skip
+ExportFormat = Literal["onnx", "pt2", "nvidia"]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+def flag(default: Any, text: str, *aliases: str, **limits: Any) -> Any:
+    return Field(default, description=text, json_schema_extra={"aliases": list(aliases)}, **limits)
+
+
+def _mapping_from_flag(value: Any) -> Any:
+    """On the command line a mapping is written as in a config file: "{match: conf, lr_mult: 10}"."""
+    return parse_yaml(value, repr(value)) if isinstance(value, str) and value.startswith("{") else value
+
+
+def _named_paths(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    if not all(isinstance(entry, str) and "=" in entry for entry in value):
+        raise ValueError("write each set as NAME=PATH")
+    return dict(entry.split("=", 1) for entry in value)
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, validate_default=True,
+        populate_by_name=True, protected_namespaces=(),
+    )  # fmt: skip
+
+
+class ParamRule(Strict):
+    match: re.Pattern[str]
+    name: str | None = None
+    lr: Amount | None = None
+    lr_mult: Amount = 1.0
+    momentum: Fraction | None = None
+    momentum_mult: Amount = 1.0
+    weight_decay: Amount | None = None
+    weight_decay_mult: Amount = 1.0
+
+
+class CallbackEntry(Strict):
+    target: str = Field(alias="class")
+    args: dict[str, str | list[str]] = {}
+
+
+def _callback_entry(value: Any) -> Any:
+    value = _mapping_from_flag(value)
+    return {"class": value} if isinstance(value, str) else value
+
+
+class RunSettings(Strict):
+    """Run"""
+
+    mode: Mode = flag("training", "what to do")
+    recipe: Literal["reference", "finetune", "demo"] = flag(
+        "reference", "a set of defaults: NVIDIA's, one for your own data, or (without --data) a quick demo"
+    )
+    save: str | None = flag(None, "the run's folder; by default a new one under runs/")
+    seed: Count | None = flag(None, "drawn and printed if not given", "-s", lt=2**63)
+    deterministic: bool = flag(False, "give identical weights for the same seed, data and machine")
+
+
+class DataSettings(Strict):
+    """Data"""
+
+    data: str | None = flag(None, "a COCO, Pascal VOC or YOLO folder, or its .json or .yaml file", "-d")
+    format: Literal["auto", "coco", "voc", "yolo"] = flag("auto", "the labels' format")
+    images: str | None = flag(None, "the images' folder, if it is not inside --data or is in doubt")
+    train_split: str | None = flag(None, "the COCO file, list of images or folder that is the training split")
+    val_split: str | None = flag(None, "the same for the validation split")
+    test_split: str | None = flag(None, "the same for the test split")
+    val_share: float = flag(0.2, "share of the images held out where there is no validation split", gt=0, lt=1)
+    split_seed: Count = flag(0, "picks the held-out images; independent of --seed")
+    background_images: bool = flag(False, "train on images without boxes too")
+
+
+class AugmentationSettings(Strict):
+    """Augmentation"""
+
+    crop: bool = flag(True, "random crops")
+    crop_min_scale: float = flag(0.3, "a crop's least side, as a share of the image's", gt=0, le=1)
+    flip: bool = flag(True, "mirror left and right")
+    flip_probability: Fraction = flag(0.5, "share of the images mirrored")
+    color: bool = flag(True, "random changes of colour", "--colour")
+    brightness: Fraction = flag(0.125, "brightness varies by up to this share")
+    contrast: Fraction = flag(0.5, "contrast varies by up to this share")
+    saturation: Fraction = flag(0.5, "saturation varies by up to this share")
+    hue: Amount = flag(0.5, "hue varies by up to this many degrees", le=180)
+
+
+class ModelSettings(Strict):
+    """Model"""
+
+    backbone: Backbone = flag("resnet50", "the ResNet under the detector")
+    image_size: int = flag(NVIDIA_IMAGE_SIZE, "the input's side in pixels", ge=IMAGE_SIZES[0], le=IMAGE_SIZES[-1])
+    pretrained: bool = flag(True, "start the backbone from ImageNet weights")
+    torchvision_weights_version: Literal["IMAGENET1K_V1", "IMAGENET1K_V2", "DEFAULT"] = flag(
+        "IMAGENET1K_V2", "torchvision's weights; ResNet-18 and 34 have V1 only"
+    )
+    backbone_weights: str | None = flag(None, "timm weights instead, such as resnet18.a1_in1k")
+    backbone_path: str | None = flag(None, "a file with a torchvision state dict instead")
+    head_init: Literal["xavier", "background"] = flag(
+        "xavier", "NVIDIA's start for the heads, or small weights that first call everything background"
+    )
+    score_threshold: Fraction = flag(0.05, "least score of a detection")
+    nms_iou: Fraction = flag(0.5, "a box that overlaps a better one of its class by more than this is dropped")
+    max_detections: Positive = flag(200, "most detections per image", le=10_000)
+    clip_boxes: bool = flag(False, "cut detections to the image; NVIDIA's are not")
+
+
+class OptimizerSettings(Strict):
+    """Optimizer"""
+
+    epochs: Positive = flag(65, "passes over the training split", "-e")
+    batch_size: Positive = flag(32, "images per batch and rank", "--bs")
+    accumulate: Positive = flag(1, "batches per step; they count towards the global batch")
+    optimizer: Literal["sgd", "adam", "adamw", "radam"] = flag("sgd", "the optimizer")
+    learning_rate: Amount = flag(2.6e-3, "multiplied by global batch / 32", "--lr")
+    momentum: Fraction = flag(0.9, "SGD's momentum, or the others' first beta", "-m", lt=1)
+    nesterov: bool = flag(False, "Nesterov momentum for SGD")
+    weight_decay: Amount = flag(5e-4, "never on BatchNorm and biases", "--wd")
+    clip_grad_norm: Amount = flag(0.0, "clip the gradients to this total norm; 0 is off")
+    apex: bool = flag(False, "use the fused SGD or Adam of NVIDIA's APEX")
+
+
+class GroupSettings(Strict):
+    """Parameter groups"""
+
+    no_decay_names: list[str] = flag([], "further parameters without weight decay, by full name")
+    no_decay_keywords: list[str] = flag([], "the same, by a part of the name")
+    layer_decay: float = flag(1.0, "each backbone stage gets this share of the next one's rate", gt=0, le=1)
+    param_rules: list[Annotated[ParamRule, BeforeValidator(_mapping_from_flag)]] = flag(
+        [], "such as \"{match: '^conf', lr_mult: 10}\"; they set or multiply lr, momentum and weight_decay"
+    )
+    freeze: list[re.Pattern[str]] = flag([], "regular expressions for parameters that don't train")
+    freeze_bn: Literal["none", "backbone", "all"] = flag("none", "BatchNorm layers that keep statistics and weights")
+    sync_bn: bool = flag(False, "BatchNorm statistics over all GPUs")
+
+
+class ScheduleSettings(Strict):
+    """Schedules"""
+
+    scheduler: Literal["multistep", "step", "cosine", "exponential", "constant"] = flag("multistep", "of the rate")
+    multistep: list[Count] = flag([43, 54], "epochs (from 0) at which multistep lowers the rate")
+    step_size: Positive = flag(30, "epochs between the step schedule's drops")
+    gamma: Fraction | None = flag(None, "factor per drop (0.1), or per epoch for exponential (0.95)")
+    min_lr: Amount = flag(0.0, "where cosine ends; not scaled by the batch")
+    warmup: Count | None = flag(None, "steps of linear warm-up")
+    warmup_epochs: Amount | None = flag(None, "the same in epochs")
+    warmup_start: Fraction = flag(0.0, "share of the rate at which the warm-up starts")
+    weight_decay_end: Amount | None = flag(None, "weight decay follows half a cosine to this")
+    bn_momentum: Fraction = flag(0.1, "weight of a batch in BatchNorm's running statistics")
+    bn_momentum_end: Fraction | None = flag(None, "BatchNorm's momentum follows half a cosine to this")
+    ema: Fraction | None = flag(None, "keep a moving average of the weights with this decay, and evaluate it")
+    ema_end: Fraction | None = flag(None, "the EMA's decay follows half a cosine to this")
+
+
+class EvaluationSettings(Strict):
+    """Evaluation"""
+
+    eval_batch_size: Positive = flag(32, "images per batch in evaluation and prediction", "--ebs")
+    evaluation: list[Count] = flag([21, 31, 37, 42, 48, 53, 59, 64], "evaluate after these epochs, and the last")
+    eval_interval: Count = flag(0, "also evaluate every N epochs; 0 is off")
+    val_sets: Annotated[dict[str, str], BeforeValidator(_named_paths)] = flag({}, "further sets, each NAME=PATH")
+    split: Literal["val", "test", "train"] = flag("val", "the split that --mode evaluation scores")
+    evaluator: Literal["faster-coco-eval", "pycocotools"] = flag("faster-coco-eval", "they give the same figures")
+    eval_max_detections: int = flag(100, "detections per image and class that COCO's metric counts", gt=10)
+    best_metric: str = flag("mAP", "decides best.pt and early stopping: mAP, AP50, val_loss, NAME/mAP, ...")
+    best_mode: Literal["auto", "max", "min"] = flag("auto", "auto is min for val_loss, else max")
+    patience: Count = flag(0, "stop after N evaluations without a new best; 0 is off")
+
+
+class CheckpointSettings(Strict):
+    """Checkpoints"""
+
+    checkpoint: str | None = flag(None, "a file or URL to resume from, evaluate, predict with or export")
+    resume: bool = flag(False, "continue from last.pt in --save; start afresh if there is none")
+    load_from: str | None = flag(None, "start a new run from these weights, also with other classes")
+    checkpoint_interval: Count = flag(0, "also write last.pt every N steps; 0 is off")
+    keep_last: Count | None = flag(None, "keep only the newest N of the epoch_N.pt files")
+    sync_to: str | None = flag(None, "copy the run's folder to this URL (s3://, gs://, oss://) in the background")
+
+    @field_validator("checkpoint", "load_from", "sync_to")
+    @classmethod
+    def _no_password(cls, url: str | None) -> str | None:
+        if url and re.search(r"://[^@]*:[^@]*@", url):
+            raise ValueError("a URL must not hold credentials; put them in the environment")
+        return url
+
+
+class DeviceSettings(Strict):
+    """Device and speed"""
+
+    cuda: bool = flag(True, "use a GPU if there is one")
+    amp: bool = flag(True, "mixed precision; --no-amp means --precision fp32")
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = flag("auto", "fp16 on a GPU, bf16 on a CPU that has it")
+    allow_tf32: bool = flag(True, "TF32 for fp32 work on a GPU")
+    data_layout: Literal["channels_last", "channels_first"] = flag("channels_last", "the tensors' memory layout")
+    loader: Literal["auto", "dali", "torch"] = flag("auto", "auto is DALI wherever it works")
+    num_workers: Count = flag(8, "decoding threads or processes, at most this rank's cores")
+    cache_images: bool = flag(False, "keep the training images decoded in memory, if they fit")
+    compile: bool | None = flag(None, "torch.compile, with CUDA graphs; by default for long runs on a GPU")
+    sparse_heads: bool | None = flag(None, "back-propagate only the cells with a loss; by default on a CPU")
+    local_rank: Count | None = flag(None, "this process's GPU; by default from the environment")
+
+
+class LoggingSettings(Strict):
+    """Logging"""
+
+    log_interval: Positive = flag(20, "log every N steps")
+    json_summary: str | None = flag(None, "also log to this file, in DLLogger's format")
+    tensorboard: bool = flag(False, "also log to TensorBoard, in the run's folder")
+    callbacks: list[Annotated[CallbackEntry, BeforeValidator(_callback_entry)]] = flag(
+        [], "subclasses of ssd.Callback, each as module:Class or file.py:Class"
+    )
+
+
+class BenchmarkSettings(Strict):
+    """Benchmarks"""
+
+    benchmark_warmup: Count = flag(20, "steps before the clock starts")
+    benchmark_iterations: Positive = flag(20, "timed steps")
+    benchmark_batch_sizes: list[Positive] = flag([], "sweep these batch sizes, passing over those that don't fit")
+
+
+class DeploymentSettings(Strict):
+    """Prediction and export"""
+
+    input: str | None = flag(None, "an image, a folder or a pattern to predict on")
+    draw: bool = flag(True, "write the pictures with their boxes")
+    draw_threshold: Fraction = flag(0.3, "least score of a box that is drawn")
+    export_format: ExportFormat = flag("onnx", "what --mode export and --export-best write")
+    export_nms: bool = flag(True, "put NMS inside the exported model")
+    export_best: bool = flag(False, "export each new best checkpoint during training")
+
+
+class Settings(
+    RunSettings, DataSettings, AugmentationSettings, ModelSettings, OptimizerSettings, GroupSettings,
+    ScheduleSettings, EvaluationSettings, CheckpointSettings, DeviceSettings, LoggingSettings, BenchmarkSettings,
+    DeploymentSettings,
+):  # fmt: skip
+    """Every setting. `model_fields_set` holds those that the user, or the run being resumed, chose."""
+
+    def chosen(self, name: str) -> bool:
+        return name in self.model_fields_set
+
+    def with_defaults(self, **values: Any) -> "Settings":
+        """Fill in the settings that nobody chose."""
+        unchosen = {name: value for name, value in values.items() if not self.chosen(name)}
+        return Settings.model_construct(set(self.model_fields_set), **(dict(self) | unchosen))
+
+    def plain(self) -> dict[str, Any]:
+        """As lists, mappings and scalars, topic by topic."""
+        values = self.model_dump(mode="json", by_alias=True)
+        return {name: values[name] for topic in TOPICS for name in topic.model_fields}
+
+
+TOPICS: tuple[type[Strict], ...] = Settings.__bases__

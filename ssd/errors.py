@@ -1,0 +1,26 @@
+"""What ends a run without a traceback."""
+
+import re
+
+
+class UserError(Exception):
+    """A mistake that the user can mend. The message names the file or flag, the cause and the remedy."""
+
+
+class Stopped(Exception):
+    """A signal ended the run early."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number
+
+
+def without_secrets(text: str) -> str:
+    """Blank what can hold credentials in each URL of a text: its user part and its query."""
+    return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1***", re.sub(r"://[^\s@]*:[^\s@]*@", "://***@", text))
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error as one line that is safe to print."""
+    lines = str(error).strip().splitlines()
+    return without_secrets(lines[0])[:300] if lines else type(error).__name__

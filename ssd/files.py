@@ -1,0 +1,87 @@
+"""Writing files whole, and reading users' text and YAML safely."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ssd.errors import UserError, brief
+
+MAX_TEXT_BYTES = 256 * 2**20
+MAX_YAML_BYTES = 4 * 2**20
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once it is whole and on the disk."""
+    scratch = path.with_name(f".{path.name}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb+") as file:
+            os.fsync(file.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: str | bytes | memoryview) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+
+
+def write_json(path: Path, value: object, indent: int | None = None) -> None:
+    write_whole(path, json.dumps(value, indent=indent) + "\n")
+
+
+def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    try:
+        if (size := path.stat().st_size) > limit:
+            raise UserError(f"{path} has {size >> 20:,} MiB; the limit for such a file is {limit >> 20:,}. Split it.")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}. Check the path and its permissions.") from error
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8, -16 or -32, with or without a byte order mark. An 8-bit code page could only be guessed."""
+    data = read_bytes(path, limit)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: the text's encoding is not Unicode. Save it as UTF-8.") from error
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every scalar as text, so that `no`, `007` and `1e3` are not retyped."""
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+            raise yaml.MarkedYAMLError(problem=f"the tag {node.tag} is not allowed", problem_mark=node.start_mark)
+        if isinstance(node, yaml.MappingNode):
+            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            if len(set(keys)) < len(keys):
+                twice = next(key for at, key in enumerate(keys) if key in keys[:at])
+                raise yaml.MarkedYAMLError(problem=f"the key {twice} is given twice", problem_mark=node.start_mark)
+        return super().construct_object(node, deep)
+
+
+def parse_yaml(text: str, source: object) -> Any:
+    """Lists, mappings and strings only: whoever knows what a value should be gives it its type."""
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{source}{place}: not usable YAML: {error.problem}. Correct it.") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{source} is not YAML: {brief(error)}. Save it as plain text.") from error
+    except RecursionError:
+        raise UserError(f"{source} is nested too deeply. Flatten it.") from None
+
+
+def read_yaml(path: Path) -> Any:
+    return parse_yaml(read_text(path, MAX_YAML_BYTES), path)

@@ -1,0 +1,39 @@
+"""What a model is, apart from its weights."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Backbone = Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"]
+NVIDIA_IMAGE_SIZE = 300
+IMAGE_SIZES = range(128, 1025)
+
+# COCO's 80 categories, by id.
+COCO_CLASSES = (
+    "person", "bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat", "traffic light",
+    "fire hydrant", "stop sign", "parking meter", "bench", "bird", "cat", "dog", "horse", "sheep", "cow",
+    "elephant", "bear", "zebra", "giraffe", "backpack", "umbrella", "handbag", "tie", "suitcase", "frisbee",
+    "skis", "snowboard", "sports ball", "kite", "baseball bat", "baseball glove", "skateboard", "surfboard",
+    "tennis racket", "bottle", "wine glass", "cup", "fork", "knife", "spoon", "bowl", "banana", "apple",
+    "sandwich", "orange", "broccoli", "carrot", "hot dog", "pizza", "donut", "cake", "chair", "couch",
+    "potted plant", "bed", "dining table", "toilet", "tv", "laptop", "mouse", "remote", "keyboard", "cell phone",
+    "microwave", "oven", "toaster", "sink", "refrigerator", "book", "clock", "vase", "scissors", "teddy bear",
+    "hair drier", "toothbrush",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """The defaults are NVIDIA's SSD300. Label 0 is the background; label n is `classes[n - 1]`."""
+
+    backbone: Backbone = "resnet50"
+    image_size: int = NVIDIA_IMAGE_SIZE
+    classes: tuple[str, ...] = COCO_CLASSES
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    score_threshold: float = 0.05
+    nms_iou: float = 0.5
+    max_detections: int = 200
+    clip_boxes: bool = False
+
+    def describe(self) -> str:
+        return f"{self.backbone} at {self.image_size} px with {len(self.classes)} classes"
