@@ -1,0 +1,1 @@
+"""The network, its anchors, matching, loss and post-processing."""

@@ -1,0 +1,85 @@
+"""The detector as one graph for export: normalisation, network, decoding and NMS, on a batch of any size."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch._higher_order_ops import while_loop
+
+from ssd.model.coder import decode
+from ssd.model.network import SSD, for_inference
+
+# From boxes (lists, n, 4) and their falling scores (lists, n), the IoU and score thresholds: which boxes stay.
+Suppression = Callable[[Tensor, Tensor, float, float], Tensor]
+
+
+def suppress_in_torch(boxes: Tensor, scores: Tensor, iou: float, threshold: float) -> Tensor:
+    """Greedy NMS as the fixed point of "a box stays unless a better one that stays overlaps it".
+
+    It takes only torch's own operators, so that the exported program loads without torchvision.
+    """
+    x1, y1, x2, y2 = boxes.unbind(2)
+    width = torch.minimum(x2[:, :, None], x2[:, None]) - torch.maximum(x1[:, :, None], x1[:, None])
+    height = torch.minimum(y2[:, :, None], y2[:, None]) - torch.maximum(y1[:, :, None], y1[:, None])
+    shared, area = width.clamp(min=0) * height.clamp(min=0), (x2 - x1) * (y2 - y1)
+    overlaps = (shared > iou * (area[:, :, None] + area[:, None] - shared)).triu(diagonal=1)
+    eligible = scores > threshold
+
+    def changed(keep: Tensor, before: Tensor) -> Tensor:
+        return (keep != before).any()
+
+    def sweep(keep: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
+        return eligible & ~(overlaps & keep[:, :, None]).any(dim=1), keep.clone()
+
+    return while_loop(changed, sweep, (eligible.clone(), ~eligible))[0]
+
+
+def suppress_in_onnx(boxes: Tensor, scores: Tensor, iou: float, threshold: float) -> Tensor:
+    """ONNX's own operator. This only traces: it computes nothing in torch."""
+    limits = [torch.tensor([scores.shape[1]]), torch.tensor([iou]), torch.tensor([threshold])]
+    chosen = torch.onnx.ops.symbolic(
+        "NonMaxSuppression", [boxes, scores.unsqueeze(1), *limits], dtype=torch.int64, shape=[1, 3]
+    )
+    return _marked(scores, chosen)
+
+
+def _marked(scores: Tensor, chosen: Tensor) -> Tensor:
+    return torch.zeros_like(scores).index_put((chosen[:, 0], chosen[:, 2]), torch.tensor(1.0)) > 0
+
+
+class Deployable(nn.Module):
+    """Takes uint8 RGB images (batch, size, size, 3). Boxes are corners in those images' pixels.
+
+    With a suppression it returns boxes (batch, max_detections, 4), scores and labels, best first; a label is
+    an index into the classes, or -1 in an unused place. Without one it returns every anchor's box
+    (batch, anchors, 4) and class scores (batch, anchors, classes).
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: SSD, suppress: Suppression | None) -> None:
+        super().__init__()
+        self.network = for_inference(network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self.suppress = suppress
+        self.register_buffer("mean", torch.tensor(network.spec.mean) * 255)
+        self.register_buffer("std", torch.tensor(network.spec.std) * 255)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        spec = self.network.spec
+        offsets, logits = self.network(((images.float() - self.mean) / self.std).permute(0, 3, 1, 2))
+        boxes = decode(offsets, self.network.anchors) * spec.image_size
+        scores = logits.softmax(dim=2)[..., 1:]
+        if self.suppress is None:
+            return boxes, scores
+
+        per_class = min(spec.max_detections, scores.shape[1])
+        scores, anchors = scores.transpose(1, 2).topk(per_class, dim=2)
+        boxes = boxes.gather(1, anchors.flatten(1).unsqueeze(2).expand(-1, -1, 4))
+        lists = boxes.reshape(-1, per_class, 4), scores.reshape(-1, per_class)
+        keep = self.suppress(*lists, spec.nms_iou, spec.score_threshold).reshape(scores.shape)
+        scores, places = (scores * keep).flatten(1).topk(min(spec.max_detections, boxes.shape[1]), dim=1)
+        boxes = boxes.gather(1, places.unsqueeze(2).expand(-1, -1, 4))
+        boxes = boxes.clamp(0, spec.image_size) if spec.clip_boxes else boxes
+        used = scores > 0
+        return boxes * used.unsqueeze(2), scores, torch.where(used, places // per_class, -1)

@@ -1,0 +1,56 @@
+"""Which box each anchor learns."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssd.model.coder import corners, encode
+
+MATCH_IOU = 0.5
+# Entries of the IoU table held at once: small enough for a CPU's cache, large enough to fill a GPU.
+TABLE_ENTRIES = {"cpu": 2**20, "cuda": 2**26}
+
+
+class Targets(NamedTuple):
+    labels: Tensor  # (batch, anchors); 0 is the background
+    offsets: Tensor  # (batch, anchors, 4); zero on the background
+
+
+def _iou_table(boxes: Tensor, anchors: Tensor) -> Tensor:
+    """(batch, boxes, 4) against (anchors, 4), both as corners, gives (batch, boxes, anchors)."""
+    x1, y1, x2, y2 = boxes.unsqueeze(-1).unbind(-2)
+    left, top, right, bottom = anchors.T.contiguous()
+    shared = torch.minimum(x2, right).sub_(torch.maximum(x1, left)).clamp_(min=0)
+    shared *= torch.minimum(y2, bottom).sub_(torch.maximum(y1, top)).clamp_(min=0)
+    return shared.div_(((x2 - x1) * (y2 - y1) + (right - left) * (bottom - top)).sub_(shared))
+
+
+@torch.no_grad()
+def match(boxes: Tensor, labels: Tensor, anchors: Tensor) -> Targets:
+    """An anchor takes the box that it overlaps most if the IoU is over 0.5; every box also takes its best anchor.
+
+    boxes: (batch, slots, 4) corner fractions, with at least one slot; unused slots are all zero
+    labels: (batch, slots); 0 in unused slots
+    anchors: (anchors, 4) in centre form
+    """
+    batch, slots = labels.shape
+    anchor_corners = corners(anchors)
+    best_iou = boxes.new_zeros(batch, len(anchors))
+    best_box = labels.new_zeros(batch, len(anchors))
+    favourites = []
+    chunk = max(TABLE_ENTRIES[boxes.device.type] // best_iou.numel(), 1)
+    for start in range(0, slots, chunk):
+        table = _iou_table(boxes[:, start : start + chunk], anchor_corners)
+        favourites.append(table.argmax(dim=2))
+        overlap, box = table.max(dim=1)
+        best_box = torch.where(overlap > best_iou, box + start, best_box)
+        best_iou = torch.maximum(overlap, best_iou)
+
+    # Of two boxes with the same favourite anchor the later one gets it, on every device.
+    claims = torch.where(labels > 0, torch.arange(slots, device=labels.device), -1)
+    claimed = torch.full_like(best_box, -1).scatter_reduce_(1, torch.cat(favourites, dim=1), claims, "amax")
+    best_box = torch.where(claimed >= 0, claimed, best_box)
+    positive = (claimed >= 0) | (best_iou > MATCH_IOU)
+    offsets = encode(boxes.gather(1, best_box.unsqueeze(-1).expand(-1, -1, 4)), anchors)
+    return Targets(labels.gather(1, best_box) * positive, torch.where(positive.unsqueeze(-1), offsets, 0))

@@ -1,0 +1,91 @@
+"""From the network's outputs to detections: softmax, a threshold, the best per class, NMS, the best overall.
+
+Greedy NMS decides on a box from the better boxes alone. So it is run on each image's best few candidates
+only, and on more only where too few survive: the result is that of running it on all.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.ops import nms
+
+from ssd.model.coder import decode
+from ssd.spec import ModelSpec
+
+# Boxes per call of NMS, whose work is quadratic: a CPU wants few, a GPU wants few calls.
+NMS_BOXES = {"cpu": 256, "cuda": 16384}
+
+
+class Detections(NamedTuple):
+    """Best first. Unused places have label 0 and score 0."""
+
+    boxes: Tensor  # (batch, max_detections, 4): corner fractions
+    scores: Tensor
+    labels: Tensor
+
+
+def _best_scores(logits: Tensor, threshold: float) -> Tensor:
+    """Each anchor's best class score, or 0 where its lead over the background rules out the threshold."""
+    lead = logits[..., 1:].amax(dim=2).float() - logits[..., 0]
+    hopeful = (lead > math.log(max(threshold, 1e-30))).nonzero(as_tuple=True)
+    scores = logits[hopeful].softmax(dim=1, dtype=torch.float32)
+    return torch.zeros_like(lead).index_put_(hopeful, scores[:, 1:].amax(dim=1))
+
+
+def _candidates(offsets: Tensor, logits: Tensor, anchors: Tensor, best: Tensor, count: int) -> Detections:
+    """Each image's `count` best pairs of anchor and class, which lie among its `count` best anchors."""
+    images = torch.arange(len(best), device=best.device).unsqueeze(1)
+    chosen = best.topk(min(count, best.shape[1]), dim=1, sorted=False).indices
+    table = logits[images, chosen].softmax(dim=2, dtype=torch.float32)[..., 1:]
+    scores, places = table.flatten(1).topk(min(count, table[0].numel()), dim=1)
+    chosen = chosen.gather(1, places // table.shape[2])
+    return Detections(decode(offsets[images, chosen], anchors[chosen]), scores, places % table.shape[2] + 1)
+
+
+def _rank_in_class(labels: Tensor) -> Tensor:
+    by_class, order = labels.sort(dim=1, stable=True)
+    rank = torch.arange(labels.shape[1], device=labels.device) - torch.searchsorted(by_class, by_class)
+    return torch.empty_like(rank).scatter_(1, order, rank)
+
+
+def _survivors(candidates: Detections, spec: ModelSpec) -> Tensor:
+    boxes, scores, labels = candidates
+    eligible = (scores > spec.score_threshold) & boxes.isfinite().all(dim=2)
+    if labels.shape[1] > spec.max_detections:
+        eligible &= _rank_in_class(labels) < spec.max_detections
+    # Each image and class gets a region of its own; in float64 the shift rounds nothing that matters.
+    region = torch.stack([torch.arange(len(labels), device=labels.device).unsqueeze(1).expand_as(labels), labels], 2)
+    apart = boxes.double() + (region * 2**16).repeat(1, 1, 2)
+    keep = torch.zeros_like(eligible)
+    images_per_call = max(NMS_BOXES[boxes.device.type] // min(labels.shape[1], 8 * spec.max_detections), 1)
+    for kept, box, score, mask in zip(*(part.split(images_per_call) for part in (keep, apart, scores, eligible))):
+        places = mask.flatten().nonzero().squeeze(1)
+        kept.view(-1)[places[nms(box.flatten(0, 1)[places], score.flatten()[places].double(), spec.nms_iou)]] = True
+    return keep
+
+
+@torch.no_grad()
+def detect(offsets: Tensor, logits: Tensor, anchors: Tensor, spec: ModelSpec) -> Detections:
+    best = _best_scores(logits, spec.score_threshold)
+    most = spec.max_detections
+    count = min(2 * int((best > spec.score_threshold).sum(dim=1).max()) + 1, 3 * most)
+    while True:
+        candidates = _candidates(offsets, logits, anchors, best, count)
+        keep = _survivors(candidates, spec)
+        unfinished = (keep.sum(dim=1) < most) & (candidates.scores[:, -1] > spec.score_threshold)
+        if candidates.scores.shape[1] < count or not unfinished.any():
+            break
+        count *= 4
+    order = keep.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, :most]
+    images = torch.arange(len(keep), device=keep.device).unsqueeze(1)
+    keep, spare = keep[images, order], most - order.shape[1]
+    boxes, scores, labels = (part[images, order] for part in candidates)
+    boxes = boxes.clamp(0, 1) if spec.clip_boxes else boxes
+    return Detections(
+        F.pad(torch.where(keep.unsqueeze(2), boxes, 0), (0, 0, 0, spare)),
+        F.pad(torch.where(keep, scores, 0), (0, spare)),
+        F.pad(labels * keep, (0, spare)),
+    )

@@ -1,0 +1,64 @@
+"""A head's 3 x 3 convolution whose backward pass visits only the cells that have a gradient.
+
+After hard negative mining that is a small share of the large maps, and the other cells add exact zeros.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+# Above this share of a map's cells, the dense backward pass is the quicker.
+MAX_ACTIVE_SHARE = 0.4
+
+
+def _patch_rows(cells: Tensor, height: int, width: int) -> Tensor:
+    """For each flat cell index, the nine rows of the padded, flattened input that it reads."""
+    corner = cells // (height * width) * ((height + 2) * (width + 2))
+    corner = corner + cells // width % height * (width + 2) + cells % width
+    taps = torch.arange(9, device=cells.device)
+    return (corner.unsqueeze(1) + taps // 3 * (width + 2) + taps % 3).flatten()
+
+
+class _SparseBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Tensor:
+        ctx.save_for_backward(features, weight)
+        ctx.capacity = capacity
+        return F.conv2d(features, weight, bias, padding=1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+        features, weight = ctx.saved_tensors
+        batch, channels, height, width = features.shape
+        rows = gradient.permute(0, 2, 3, 1).reshape(-1, len(weight))
+        active = rows.abs().amax(dim=1) != 0  # true of NaN too, which the GradScaler must get to see
+        if ctx.capacity is None:
+            cells = active.nonzero().squeeze(1)
+            if len(cells) > MAX_ACTIVE_SHARE * len(rows):
+                dense = torch.ops.aten.convolution_backward(
+                    gradient, features, weight, [len(weight)], [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True] * 3
+                )
+                return dense[0], dense[1], dense[2], None
+        else:  # a fixed shape: idle cells fill the spare places
+            cells = active.float().topk(ctx.capacity, sorted=False).indices
+        rows = rows[cells]
+        patch_rows = _patch_rows(cells, height, width)
+        padded = F.pad(features.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).reshape(-1, channels)
+
+        to_weight = rows.T @ padded.index_select(0, patch_rows).view(len(cells), 9 * channels)
+        to_patches = rows @ weight.permute(0, 2, 3, 1).reshape(len(weight), 9 * channels)
+        to_padded = torch.zeros_like(padded).index_add_(0, patch_rows, to_patches.view(-1, channels))
+        to_features = to_padded.view(batch, height + 2, width + 2, channels)[:, 1:-1, 1:-1]
+        to_weight = to_weight.view(len(weight), 3, 3, channels)
+        return to_features.permute(0, 3, 1, 2), to_weight.permute(0, 3, 1, 2), rows.sum(dim=0), None
+
+
+def sparse_conv(features: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Tensor:
+    """With a `capacity`, shapes are static, and the caller vouches that no more cells than that get a gradient."""
+    if capacity is not None and capacity > MAX_ACTIVE_SHARE * (features.numel() // features.shape[1]):
+        return F.conv2d(features, weight, bias, padding=1)
+    device = features.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    return _SparseBackward.apply(features.to(dtype), weight.to(dtype), bias.to(dtype), capacity)
