@@ -1,0 +1,96 @@
+"""COCO's box metrics, by faster-coco-eval or pycocotools."""
+
+import contextlib
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ssd.boxes import Found, Truth, area, to_xywh
+
+FIGURES = (
+    "mAP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large", "AR1", "AR10", "AR100", "AR_small", "AR_medium",
+    "AR_large",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Scores:
+    """As in COCO, a figure is -1 where there is no box to judge it by. AR100 is the recall at the chosen cap."""
+
+    figures: dict[str, float]
+    class_ap: dict[str, float]
+    class_ap50: dict[str, float]
+    precision: np.ndarray  # (classes, 101): at IoU 0.5, for the recalls 0, 0.01, ..., 1
+
+
+def _mean(values: np.ndarray) -> float:
+    known = values[values > -1]
+    return float(known.mean()) if known.size else -1.0
+
+
+def _as_coco(images: Sequence[Truth] | Sequence[Found], classes: int) -> dict[str, Any]:
+    """Everything is numbered from 1: COCOeval takes id 0 for "unmatched", and faster-coco-eval wants integers."""
+    annotations: list[dict[str, Any]] = []
+    for image_id, image in enumerate(images, 1):
+        boxes = image.boxes.astype(np.float64)
+        if isinstance(image, Truth):
+            key, extras, areas = "iscrowd", image.ignored.astype(int), image.areas
+        else:
+            key, extras, areas = "score", image.scores, area(boxes)
+        rows = zip(to_xywh(boxes).tolist(), image.labels.tolist(), areas.tolist(), extras.tolist())
+        annotations += [
+            {"id": number, "image_id": image_id, "bbox": box, "category_id": label, "area": size, "iscrowd": 0, key: x}
+            for number, (box, label, size, x) in enumerate(rows, len(annotations) + 1)
+        ]
+    return {
+        "images": [{"id": number + 1} for number in range(len(images))],
+        "categories": [{"id": number + 1} for number in range(classes)],
+        "annotations": annotations,
+    }
+
+
+def _accumulate(truth: dict[str, Any], found: dict[str, Any], evaluator: str, cap: int) -> dict[str, Any]:
+    if evaluator == "pycocotools":
+        from pycocotools.coco import COCO
+        from pycocotools.cocoeval import COCOeval
+    else:
+        from faster_coco_eval import COCO  # type: ignore[no-redef, assignment]
+        from faster_coco_eval import COCOeval_faster as COCOeval  # type: ignore[no-redef, assignment]
+    with contextlib.redirect_stdout(io.StringIO()):
+        indexed = COCO(), COCO()
+        for index, content in zip(indexed, (truth, found)):
+            index.dataset = content  # type: ignore[assignment]
+            index.createIndex()
+        evaluation = COCOeval(*indexed, iouType="bbox")
+        evaluation.params.maxDets = [1, 10, cap]
+        evaluation.evaluate()
+        evaluation.accumulate()
+    return dict(evaluation.eval)
+
+
+def score(
+    truth: Sequence[Truth],
+    found: Sequence[Found],
+    classes: Sequence[str],
+    evaluator: str = "faster-coco-eval",
+    cap: int = 100,
+) -> Scores:
+    # The figures are read off here, since pycocotools' own summary gives -1 for mAP at any cap but 100.
+    tables = _accumulate(_as_coco(truth, len(classes)), _as_coco(found, len(classes)), evaluator, cap)
+    precision = np.asarray(tables["precision"])[..., -1]  # IoU, recall, class, size
+    recall = np.asarray(tables["recall"])  # IoU, class, size, cap
+    parts = [
+        precision[..., 0], precision[0, ..., 0], precision[5, ..., 0],
+        *(precision[..., size] for size in (1, 2, 3)),
+        *(recall[:, :, 0, limit] for limit in range(3)),
+        *(recall[:, :, size, -1] for size in (1, 2, 3)),
+    ]  # fmt: skip
+    return Scores(
+        figures=dict(zip(FIGURES, map(_mean, parts), strict=True)),
+        class_ap={name: _mean(precision[:, :, at, 0]) for at, name in enumerate(classes)},
+        class_ap50={name: _mean(precision[0, :, at, 0]) for at, name in enumerate(classes)},
+        precision=precision[0, :, :, 0].T,
+    )
