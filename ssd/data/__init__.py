@@ -1,0 +1,1 @@
+"""From a folder of labelled pictures to batches: formats, catalog, plan, loaders."""

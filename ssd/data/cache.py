@@ -1,0 +1,44 @@
+"""Decoded images in memory, for data that is small enough or whose photos are large."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from PIL import Image
+
+from ssd.data.catalog import Catalog
+from ssd.data.images import ImageFault, read_upright
+
+
+def cached_sizes(catalog: Catalog, image_size: int, min_scale: float) -> np.ndarray:
+    """Large photos are kept at the size at which the smallest crop still has one pixel for each of the input's."""
+    return np.minimum(catalog.sizes, math.ceil(image_size / min_scale))
+
+
+class ImageCache:
+    """One flat array, which forked workers share. An image that can't be read is left to the loaders to report."""
+
+    def __init__(self, catalog: Catalog, sizes: np.ndarray, workers: int) -> None:
+        self._full_sizes, self._sizes = catalog.sizes, sizes
+        self._starts = np.append(0, np.cumsum(3 * sizes.prod(axis=1)))
+        self._pixels = np.empty(self._starts[-1], np.uint8)
+        with ThreadPoolExecutor(max(workers, 1)) as pool:
+            self.held = np.array(
+                list(pool.map(self._fill, range(len(catalog)), map(catalog.path, range(len(catalog)))))
+            )
+
+    def _view(self, image: int) -> np.ndarray:
+        return self._pixels[self._starts[image] : self._starts[image + 1]].reshape(*self._sizes[image][::-1], 3)
+
+    def _fill(self, image: int, path: str) -> bool:
+        try:
+            picture = read_upright(path, (self._sizes[image] / self._full_sizes[image]).max())
+        except ImageFault:
+            return False
+        self._view(image)[:] = np.asarray(picture.resize(self._sizes[image].tolist(), Image.Resampling.BILINEAR))
+        return True
+
+    def window(self, image: int, window: np.ndarray) -> np.ndarray:
+        scale = self._sizes[image] / self._full_sizes[image]
+        (x, y), (width, height) = (window[:2] * scale).astype(int), np.ceil(window[2:] * scale).astype(int)
+        return np.ascontiguousarray(self._view(image)[y : y + height, x : x + width])

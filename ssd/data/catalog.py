@@ -1,0 +1,118 @@
+"""The one form that every format is read into."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ssd.boxes import Truth, to_xywh
+
+# Kinds of box. Scoring ignores all but the plain ones; training leaves out the crowds.
+PLAIN, DIFFICULT, CROWD = 0, 1, 2
+_PER_IMAGE = ("files", "ids", "sizes", "file_sizes", "pillow_only")
+_PER_BOX = ("boxes", "labels", "kinds", "areas")
+
+
+def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The ranges starts[i] to starts[i] + counts[i], joined."""
+    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """One split, in flat arrays: forked workers share those, where they would copy a list of objects.
+
+    Sizes and boxes are those of the upright image, in pixels.
+    """
+
+    root: str
+    classes: tuple[str, ...]
+    category_ids: tuple[int | str | None, ...]  # the data set's own, for each class that it lists
+    files: np.ndarray  # bytes, relative to root
+    ids: np.ndarray  # the data set's own, as JSON: they may be text or beyond 64 bits
+    sizes: np.ndarray  # (images, 2): width, height
+    file_sizes: np.ndarray
+    pillow_only: np.ndarray
+    starts: np.ndarray  # image i has the boxes from starts[i] to starts[i + 1]
+    boxes: np.ndarray  # (boxes, 4)
+    labels: np.ndarray  # from 1
+    kinds: np.ndarray
+    areas: np.ndarray  # COCO sorts objects by the area of their masks
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    @property
+    def box_counts(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """Each box's image."""
+        return np.repeat(np.arange(len(self)), self.box_counts)
+
+    def name(self, image: int) -> str:
+        return os.fsdecode(self.files[image])
+
+    def path(self, image: int) -> str:
+        return os.path.join(self.root, self.name(image))
+
+    def image_id(self, image: int) -> int | str:
+        return json.loads(self.ids[image])
+
+    def truth(self, image: int) -> Truth:
+        own = slice(self.starts[image], self.starts[image + 1])
+        return Truth(self.boxes[own], self.labels[own], self.kinds[own] != PLAIN, self.areas[own])
+
+    def with_images(self, images: np.ndarray) -> "Catalog":
+        counts = self.box_counts[images]
+        boxes = spans(self.starts[images], counts)
+        columns: dict[str, Any] = {name: getattr(self, name)[images] for name in _PER_IMAGE}
+        columns |= {name: getattr(self, name)[boxes] for name in _PER_BOX}
+        return replace(self, starts=np.append(0, np.cumsum(counts)), **columns)
+
+    def with_boxes(self, keep: np.ndarray) -> "Catalog":
+        columns: dict[str, Any] = {name: getattr(self, name)[keep] for name in _PER_BOX}
+        return replace(self, starts=np.append(0, np.cumsum(keep))[self.starts], **columns)
+
+    def for_training(self, background_images: bool) -> "Catalog":
+        catalog = self.with_boxes(self.kinds != CROWD)
+        return catalog if background_images else catalog.with_images(np.flatnonzero(catalog.box_counts))
+
+    def with_classes(self, classes: Sequence[str]) -> "Catalog":
+        """Number the labels as a model with these classes does. Classes that it lacks follow its own."""
+        names = tuple(dict.fromkeys([*classes, *self.classes]))
+        own_ids = dict(zip(self.classes, self.category_ids))
+        labels = np.array([0, *(names.index(name) + 1 for name in self.classes)])[self.labels]
+        return replace(self, classes=names, category_ids=tuple(map(own_ids.get, names)), labels=labels)
+
+    def fingerprint(self) -> str:
+        """Equal for equal data, wherever its folder is."""
+        digest = hashlib.sha256(json.dumps(self.classes).encode())
+        for column in (self.sizes, self.file_sizes, self.starts, self.boxes, self.labels, self.kinds):
+            digest.update(column.tobytes())
+        return digest.hexdigest()
+
+    def coco_json(self) -> Iterator[str]:
+        """As a COCO file, piece by piece, so that no second copy of a large set is held."""
+        categories = [{"id": own, "name": name} for own, name in zip(self.category_ids, self.classes)]
+        yield f'{{"info": {{}}, "categories": {json.dumps(categories)},\n"images": ['
+        for image, (width, height) in enumerate(self.sizes.tolist()):
+            entry = {"id": self.image_id(image), "file_name": self.name(image), "width": width, "height": height}
+            yield ("," if image else "") + "\n" + json.dumps(entry)
+        yield '],\n"annotations": ['
+        for image in np.flatnonzero(self.box_counts):
+            first, end, image_id = int(self.starts[image]), self.starts[image + 1], self.image_id(image)
+            columns = to_xywh(self.boxes[first:end]).round(4), *(getattr(self, n)[first:end] for n in _PER_BOX[1:])
+            annotations = [
+                {"id": number, "image_id": image_id, "category_id": self.category_ids[label - 1], "bbox": box}
+                | {"area": round(area, 4), "iscrowd": int(kind != PLAIN)}
+                | ({"difficult": 1} if kind == DIFFICULT else {})
+                for number, (box, label, kind, area) in enumerate(zip(*(c.tolist() for c in columns)), first + 1)
+            ]
+            yield ("," if first else "") + "\n" + json.dumps(annotations)[1:-1]
+        yield "]}\n"

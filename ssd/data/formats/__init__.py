@@ -1,0 +1,69 @@
+"""The label formats, and which of them a folder is in."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from ssd.data.formats import coco, voc, yolo
+from ssd.data.formats.labels import Labels, Request
+from ssd.data.index import FolderIndex
+from ssd.errors import UserError
+
+_READERS = {"coco": coco.read, "voc": voc.read, "yolo": yolo.read}
+_FORMAT_OF_FILE = {".json": "coco", ".yaml": "yolo", ".yml": "yolo"}
+_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
+# Per-image label files for fewer than this share of the images are strays, where another format is there.
+_STRAY_SHARE = 0.25
+
+
+def _detect(request: Request) -> str:
+    index = request.index
+    if request.file:
+        return _FORMAT_OF_FILE[request.file.suffix.lower()]
+    if any(path.suffix.lower() == ".json" for path in request.split_sources.values()):
+        return "coco"
+    files = {"coco": coco.candidates(index), "voc": voc.candidates(index), "yolo": yolo.candidates(index)}
+    present = [name for name, found in files.items() if found]
+    if len(present) > 1:
+        enough = max(_STRAY_SHARE * len(index.images), 2)
+        present = [name for name in present if name == "coco" or len(files[name]) >= enough] or present
+    if len(present) > 1:
+        listed = " and ".join(f"{name} ({files[name][0]})" for name in present)
+        raise UserError(f"{index.root} holds labels in several formats: {listed}. Choose one with --format.")
+    if not present and any(index.files[suffix] for suffix in (".yaml", ".yml")) and not index.images:
+        return "yolo"  # its data.yaml may point elsewhere
+    if not present:
+        archives = [path for suffix in _ARCHIVES for path in index.files[suffix]]
+        raise UserError(
+            f"{index.root} has {len(index.images):,} images and no labels in a known format: COCO (.json), Pascal "
+            "VOC (.xml) or YOLO (.txt). "
+            + (f"Unpack {archives[0]} first." if archives else "Export one of these, and give its folder as --data.")
+        )
+    return present[0]
+
+
+def _existing(path: str | Path, flag: str, root: Path | None = None) -> Path:
+    places = [Path(path).expanduser(), *([root / path] if root else [])]
+    if not (found := [place for place in places if place.exists()]):
+        raise UserError(f"{flag} {path} does not exist. Check the path, which is taken from {Path.cwd()}.")
+    return found[-1].absolute()
+
+
+def read_labels(
+    data: str | Path, format: str, images: str | None, split_sources: Mapping[str, str], wanted: tuple[str, ...]
+) -> tuple[Labels, Path]:
+    """The labels, and the folder that their paths are relative to."""
+    root, file = _existing(data, "--data"), None
+    if not root.is_dir():
+        root, file = root.parent, root
+        if file.suffix.lower() not in _FORMAT_OF_FILE:
+            remedy = "Unpack it and give" if file.suffix.lower() in _ARCHIVES else "Give"
+            raise UserError(f"--data {data} is no COCO .json and no YOLO .yaml. {remedy} the data set's folder.")
+        if root.name.lower() == "annotations":
+            root = root.parent
+    index = FolderIndex(root)
+    if images:
+        index.scan(_existing(images, "--images", root))
+    index.scan(root, take_images=not images)
+    sources = {split: _existing(path, f"--{split}-split", root) for split, path in split_sources.items()}
+    request = Request(index, file, sources, wanted)
+    return _READERS[_detect(request) if format == "auto" else format](request), index.root

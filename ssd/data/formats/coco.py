@@ -1,0 +1,183 @@
+"""COCO's JSON."""
+
+import json
+import os
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
+from ssd.data.formats.labels import NO_BOX, Entry, Labels, Request, clean_name, is_set, number, polygon_bounds
+from ssd.data.index import FolderIndex, folder_of, split_of
+from ssd.errors import UserError
+from ssd.files import read_text
+
+MAX_JSON_BYTES = 4 * 2**30
+_OTHER_TASKS = re.compile(r"(^|/)(captions|person_keypoints|stuff|panoptic|image_info)[^/]*$")
+_SNIFFED_BYTES = 2**17
+
+
+class _Annotation(NamedTuple):
+    image_id: Any
+    category_id: Any
+    corners: tuple[float, ...]
+    area: float
+    kind: int
+    from_polygon: bool
+
+
+def _looks_like_coco(path: Path) -> bool:
+    """By its keys, near either end. A damaged file must count too, so that it is refused and not passed over."""
+    try:
+        with path.open("rb") as file:
+            ends = file.read(_SNIFFED_BYTES)
+            file.seek(max(path.stat().st_size - _SNIFFED_BYTES, file.tell()))
+            ends = (ends + file.read()).replace(b"\0", b"")
+    except OSError:
+        return True
+    keys = {key for key in (b"images", b"annotations", b"categories", b"file_name", b"bbox") if b'"%b"' % key in ends}
+    return len(keys) >= 2 or path.name.startswith(("instances_", "_annotations"))
+
+
+def candidates(index: FolderIndex) -> list[str]:
+    files = [path for path in index.files[".json"] if _looks_like_coco(index.root / path)]
+    return [path for path in files if not _OTHER_TASKS.search(path)] or files
+
+
+def _compact(node: dict[str, Any]) -> Any:
+    """Shrink each annotation as soon as it is parsed: polygons are most of a COCO file and would take gigabytes."""
+    if "image_id" not in node or "file_name" in node:
+        return node
+    box, polygons = node.get("bbox"), node.get("segmentation")
+    if isinstance(box, str):
+        box = re.findall(r"[^\s,\[\]]+", box)
+    corners: tuple[float, ...] = NO_BOX
+    if isinstance(box, list) and len(box) == 4:
+        x, y, width, height = map(number, box)
+        corners = (x, y, x + width, y + height)
+    from_polygon = isinstance(polygons, list) and bool(polygons) and (not box or corners == (0, 0, 0, 0))
+    if from_polygon:
+        parts = [part if isinstance(part, list) else [part] for part in polygons or ()]
+        corners = polygon_bounds([number(value) for part in parts for value in part])
+    kind = PLAIN
+    if (node.get("iscrowd") or node.get("ignore") or node.get("difficult")) and (
+        marks := [key for key in ("difficult", "ignore", "iscrowd") if is_set(node.get(key))]
+    ):
+        kind = DIFFICULT if marks[0] == "difficult" else CROWD
+    return _Annotation(
+        node["image_id"], node.get("category_id"), corners, number(node.get("area", 0)), kind, from_polygon
+    )
+
+
+def _load(path: Path) -> dict[str, list[Any]]:
+    try:
+        content = json.loads(read_text(path, MAX_JSON_BYTES), object_hook=_compact)
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. If it was cut short, copy or export it again.") from error
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a COCO file. Export it again.") from None
+    needed = {"images": ("id", "file_name"), "categories": ("id",), "annotations": ()}
+    for key, fields in needed.items():
+        if not isinstance(content, dict) or not isinstance(content.get(key), list):
+            raise UserError(f'{path} has no "{key}" list. Export the labels as COCO JSON for object detection.')
+        for at, item in enumerate(content[key]):
+            if not isinstance(item, dict if fields else _Annotation) or any(item.get(f) is None for f in fields):
+                lacking = " or ".join(f'"{name}"' for name in fields or ("image_id",))
+                raise UserError(f"{path}: {key}[{at}] lacks {lacking}. Export the labels again.")
+    return content
+
+
+def _id_key(value: object) -> str:
+    """7, 7.0 and "7" are one id."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _read_categories(content: dict[str, list[Any]], path: Path, split: str, labels: Labels) -> dict[str, int]:
+    categories = content["categories"]
+    if all(_id_key(category["id"]).isdecimal() for category in categories):
+        categories = sorted(categories, key=lambda category: int(category["id"]))
+    used = {_id_key(annotation.category_id) for annotation in content["annotations"]}
+    parents = {str(category.get("supercategory")) for category in categories[1:]}
+    positions: dict[str, int] = {}
+    own_ids = labels.category_ids.setdefault(split, {})
+    for at, category in enumerate(categories):
+        key = _id_key(category["id"])
+        name = clean_name(str(category.get("name", ""))) or key
+        is_parent = at == 0 and name in parents and category.get("supercategory") in (None, "", "none")
+        if key not in used and (is_parent or (key == "0" and name.strip("_").lower() == "background")):
+            continue  # Roboflow's parent of all classes, or a converter's place for the background
+        position = labels.add_class(name)
+        if key not in positions and position in positions.values():
+            labels.problems.add("repaired", "classes listed under two ids, merged", name)
+        if positions.setdefault(key, position) != position:
+            raise UserError(f"{path}: the category id {key} is given to two classes. Give each its own.")
+        own_ids.setdefault(name, category["id"])
+    return positions
+
+
+def _read_file(request: Request, source: str, split: str | None, labels: Labels) -> None:
+    path = request.index.root / source
+    content = _load(path)
+    positions = _read_categories(content, path, split or "train", labels)
+    entries: dict[str, int] = {}
+    for image in content["images"]:
+        key, name = _id_key(image["id"]), str(image["file_name"])
+        if key in entries:
+            if (other := labels.entries[entries[key]].name) != name:
+                raise UserError(f"{path}: the image id {key} is given to both {other} and {name}. Give each its own.")
+            continue
+        size = number(image.get("width")), number(image.get("height"))
+        match = request.index.find(name, source, split)
+        entries[key] = labels.add_entry(Entry(name, source, match, (split or "train",), image["id"], size))
+
+    orphans = []
+    for annotation in content["annotations"]:
+        entry = entries.get(_id_key(annotation.image_id))
+        if entry is None:
+            orphans.append(f"image id {annotation.image_id} in {source}")
+            continue
+        label = positions.get(_id_key(annotation.category_id), -1)
+        if label < 0:
+            place = f"category id {annotation.category_id} on {labels.entries[entry].name}"
+            labels.problems.add("noted", f"category ids that {source} does not list", place)
+        labels.add_box(entry, label, annotation.corners, annotation.area, annotation.kind)
+        if annotation.from_polygon:
+            labels.problems.add("repaired", "boxes taken from polygons", labels.entries[entry].name)
+    labels.problems.refuse_if_many(
+        len(orphans), len(content["annotations"]), f"boxes in {path} belong to no listed image", orphans
+    )
+    labels.problems.add("left out", "boxes of images that are not listed", orphans)
+
+
+def _files_by_split(request: Request, labels: Labels) -> dict[str | None, list[str]]:
+    root = request.index.root
+
+    def relative(path: Path) -> str:
+        return Path(os.path.relpath(path.parent.resolve() / path.name, root)).as_posix()
+
+    named = {split: [relative(path)] for split, path in request.split_sources.items()}
+    found: dict[str | None, list[str]] = defaultdict(list)
+    for path in [relative(request.file)] if request.file else candidates(request.index):
+        if [path] not in named.values():
+            found[None if request.file else split_of(path.removesuffix(".json"))].append(path)
+    found.update(named.items())
+    if "train" in found:
+        labels.problems.add("noted", "COCO files that name no split, not read", found.pop(None, []))
+    for split, paths in found.items():
+        if (split or "train") in request.wanted and len({folder_of(path) for path in paths}) < len(paths):
+            raise UserError(
+                f"{root} has several COCO files for the {split or 'train'} split: {', '.join(paths[:5])}. "
+                f"Name one with --{split or 'train'}-split."
+            )
+    return found
+
+
+def read(request: Request) -> Labels:
+    labels = Labels("coco")
+    files = _files_by_split(request, labels)
+    needed = {*request.wanted, *(() if "val" in files else ("train",))}
+    for split in ("train", None, "val", "test"):
+        for source in files.get(split, ()) if (split or "train") in needed else ():
+            _read_file(request, source, split, labels)
+    return labels

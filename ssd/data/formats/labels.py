@@ -1,0 +1,83 @@
+"""What every format's reader fills in: the labels as they were written, before any image is opened."""
+
+import math
+import unicodedata
+from array import array
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ssd.data.catalog import PLAIN
+from ssd.data.index import FolderIndex, Match
+from ssd.data.problems import Problems
+
+SPLITS = ("train", "val", "test")
+NO_BOX = (math.nan,) * 4
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a reader is given."""
+
+    index: FolderIndex
+    file: Path | None  # the label file that --data named, if it named one
+    split_sources: Mapping[str, Path]  # from --train-split and its kin
+    wanted: tuple[str, ...]
+
+
+@dataclass(slots=True)
+class Entry:
+    """One labelled image."""
+
+    name: str  # as the labels give it
+    source: str  # the file that labels it
+    match: Match | None
+    splits: tuple[str, ...] = ()
+    id: int | str | None = None
+    size: tuple[float, float] = (0.0, 0.0)  # as declared; 0 is unknown
+    fault: str = ""
+
+
+@dataclass
+class Labels:
+    format: str
+    fractions: bool = False  # boxes are fractions of the image, not pixels
+    entries: list[Entry] = field(default_factory=list)
+    classes: dict[str, int] = field(default_factory=dict)  # name to position
+    category_ids: dict[str, dict[str, int | str]] = field(default_factory=dict)  # split, then class name
+    # Eight numbers a box: entry, class position, x1, y1, x2, y2, area (0 is unknown), kind.
+    boxes: array = field(default_factory=lambda: array("d"))
+    problems: Problems = field(default_factory=Problems)
+
+    def add_entry(self, entry: Entry) -> int:
+        self.entries.append(entry)
+        return len(self.entries) - 1
+
+    def add_class(self, name: str) -> int:
+        return self.classes.setdefault(clean_name(name), len(self.classes))
+
+    def add_box(self, entry: int, label: int, corners: tuple[float, ...], area: float = 0, kind: int = PLAIN) -> None:
+        """A box that is unusable is still added, as NO_BOX or with label -1, so that it is counted and named."""
+        self.boxes.extend((entry, label, *corners, area, kind))
+
+
+def clean_name(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).split())
+
+
+def number(value: object) -> float:
+    """A number, also where it was written as text or with a decimal comma; NaN where it is none."""
+    try:
+        return float(value.replace(",", ".") if isinstance(value, str) else value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def is_set(flag: object) -> bool:
+    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
+
+
+def polygon_bounds(points: list[float]) -> tuple[float, ...]:
+    if len(points) < 4 or len(points) % 2 or math.isnan(sum(points)):
+        return NO_BOX
+    return min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])

@@ -1,0 +1,71 @@
+"""Pascal VOC's XML, one file an image."""
+
+import os
+from array import array
+
+from lxml import etree
+
+from ssd.data.catalog import DIFFICULT, PLAIN
+from ssd.data.formats import lists
+from ssd.data.formats.labels import NO_BOX, Entry, Labels, Request, clean_name, is_set, number
+from ssd.data.index import FolderIndex, Match, folder_of, split_of
+from ssd.errors import UserError
+from ssd.files import read_bytes
+
+_PARSER = etree.XMLParser(resolve_entities=False, no_network=True, load_dtd=False, remove_comments=True)
+
+
+def candidates(index: FolderIndex) -> list[str]:
+    return index.files[".xml"]
+
+
+def _text(node: etree._Element, path: str) -> str:
+    return (node.findtext("/".join(f"{{*}}{tag}" for tag in path.split("/"))) or "").strip()
+
+
+def _read_file(index: FolderIndex, source: str, labels: Labels) -> None:
+    path, name = index.root / source, os.path.basename(source)
+    # The file's own name goes first: <filename> goes stale when people rename their files.
+    match = index.find(name, source, split_of(folder_of(source)))
+    try:
+        root = etree.fromstring(read_bytes(path).lstrip(), _PARSER)
+    except etree.XMLSyntaxError as error:
+        labels.add_entry(Entry(name, source, match, fault=f"its XML is damaged: {error.msg}"))
+        return
+    if etree.QName(root).localname.lower() != "annotation":
+        labels.problems.add("noted", "XML files that are not Pascal VOC, not read", source)
+        return
+    if next(root.iter(etree.Entity), None) is not None:  # type: ignore[call-overload, arg-type, attr-defined]
+        raise UserError(f"{path} uses XML entities, which are never expanded. Write their values out.")
+    if not match and (named := index.find(_text(root, "filename"), source)):
+        match = Match(named.path, (0,))
+        index.alias(source, named.path)
+    size = number(_text(root, "size/width")), number(_text(root, "size/height"))
+    entry = labels.add_entry(Entry(name, source, match, size=size))
+    for item in root.iterfind("{*}object"):
+        box, label = item.find("{*}bndbox"), _text(item, "name")
+        corners = NO_BOX if box is None else tuple(number(_text(box, k)) for k in ("xmin", "ymin", "xmax", "ymax"))
+        kind = DIFFICULT if is_set(_text(item, "difficult")) else PLAIN
+        labels.add_box(entry, labels.add_class(label) if label else -1, corners, kind=kind)
+
+
+def _order_classes(labels: Labels, listed: list[str]) -> None:
+    """The listed classes first and the others by name, so that the order does not hang on the files' order."""
+    ordered = dict.fromkeys([*filter(None, map(clean_name, listed)), *sorted(labels.classes)])
+    positions = {name: position for position, name in enumerate(ordered)}
+    moved = {float(old): positions[name] for name, old in labels.classes.items()}
+    labels.boxes[1::8] = array("d", (moved.get(old, -1) for old in labels.boxes[1::8]))
+    labels.classes = positions
+
+
+def read(request: Request) -> Labels:
+    labels, index = Labels("voc"), request.index
+    for source in candidates(index):
+        _read_file(index, source, labels)
+    if not labels.entries:
+        raise UserError(f"The XML files in {index.root} are not Pascal VOC's. Export as COCO, Pascal VOC or YOLO.")
+    _order_classes(labels, lists.class_names(index))
+    lists.assign_splits(labels, request)
+    known = {entry.match.path if entry.match else entry.name for entry in labels.entries}
+    labels.problems.add("left out", "images without an XML file", [path for path in index.images if path not in known])
+    return labels

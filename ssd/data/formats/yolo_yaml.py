@@ -1,0 +1,71 @@
+"""YOLO's data.yaml: the class names, and where the splits are."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ssd.data.formats.labels import SPLITS
+from ssd.data.index import FolderIndex, split_of
+from ssd.data.problems import Problems
+from ssd.errors import UserError
+from ssd.files import MAX_YAML_BYTES, read_bytes, read_yaml
+
+
+@dataclass(frozen=True)
+class Description:
+    names: dict[int, str]
+    splits: dict[str, list[Path]]
+    has_keypoints: bool = False
+
+
+def _names(listed: Any, path: Path) -> dict[int, str]:
+    if isinstance(listed, list):
+        listed = {str(number): name for number, name in enumerate(listed)}
+    if not isinstance(listed, dict) or not all(k.isdecimal() and isinstance(v, str) for k, v in listed.items()):
+        raise UserError(f"{path}: `names` must be a list of class names, or map numbers to them, as `0: cat`.")
+    return dict(sorted((int(number), name) for number, name in listed.items()))
+
+
+def _locate(written: str, base: str, home: Path) -> Path | None:
+    """Paths are often another computer's. What lies beside the file goes first, by the longest tail that fits."""
+    path = PurePosixPath(base.replace("\\", "/"), written.replace("\\", "/"))
+    parts = [part for part in path.parts if part not in ("/", "..")]
+    # A tail must keep the split's name: `images` alone is not what `test/images` meant.
+    split = split_of("/".join(parts[-2:]))
+    tails = ["/".join(parts[start:]) for start in range(len(parts))]
+    places = [home / tail for tail in tails if split is None or split_of(tail) == split]
+    return next((place for place in [*places, home / path] if place.exists()), None)
+
+
+def _read(path: Path, problems: Problems) -> Description:
+    content = read_yaml(path)
+    if not isinstance(content, dict) or "names" not in content:
+        raise UserError(f"{path} has no `names`. Give the data.yaml of a YOLO data set.")
+    names = _names(content["names"], path)
+    if content.get("nc", "") not in ("", str(len(names))):
+        raise UserError(f"{path}: `nc` does not agree with the {len(names)} class names. Correct one of them.")
+    splits: dict[str, list[Path]] = {}
+    base = content.get("path") if isinstance(content.get("path"), str) else ""
+    for key, value in content.items():
+        if key.isalpha() and (split := split_of(key)) in SPLITS:
+            for written in value if isinstance(value, list) else [value]:
+                if isinstance(written, str) and written not in ("", "null", "~"):
+                    if place := _locate(written, base or "", path.parent):
+                        splits.setdefault(split, []).append(place)
+                    else:
+                        problems.add("noted", f"paths in {path.name} that lead nowhere", written)
+    if splits.get("val") and splits["val"] == splits.get("train"):
+        problems.add("repaired", "a validation split that is the training split, replaced by a held-out one", path.name)
+        del splits["val"]
+    return Description(names, splits, "kpt_shape" in content)
+
+
+def describe(index: FolderIndex, given: Path | None, problems: Problems) -> Description | None:
+    paths = [index.root / path for path in index.files[".yaml"] + index.files[".yml"]]
+    paths = [path for path in paths if path.stat().st_size <= MAX_YAML_BYTES or path.stem == "data"]
+    paths = [given] if given else [p for p in paths if b"names" in read_bytes(p, MAX_YAML_BYTES).replace(b"\0", b"")]
+    descriptions = [_read(path, problems) for path in paths]
+    for path, other in zip(paths[1:], descriptions[1:]):
+        if other != descriptions[0]:
+            raise UserError(f"{paths[0]} and {path} describe different data. Give the right one as --data.")
+    return descriptions[0] if descriptions else None

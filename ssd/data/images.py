@@ -1,0 +1,130 @@
+"""Image files through Pillow: their headers, and their pixels upright and in RGB."""
+
+import hashlib
+import math
+import os
+import warnings
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from ssd.errors import brief
+
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")  # what both loaders read
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".mpo")
+UNREADABLE_SUFFIXES = (".gif", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".ppm", ".pgm", ".dng", ".dcm", ".svg")
+MAX_PIXELS = 250_000_000  # the largest phone cameras give 200 million
+
+# Pillow's own limit lies below ours, which is checked on opening.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|Image$)")
+
+_T = Image.Transpose
+_TO_UPRIGHT = {
+    2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE, 6: _T.ROTATE_270,
+    7: _T.TRANSVERSE, 8: _T.ROTATE_90,
+}  # fmt: skip
+_DEEP_MODES = ("I", "I;16", "I;16L", "I;16B", "F")
+
+
+class ImageFault(Exception):
+    """Why a file is no usable image, without its name."""
+
+
+class Header(NamedTuple):
+    width: int = 0  # upright
+    height: int = 0
+    orientation: int = 1
+    file_size: int = 0
+    pillow_only: bool = False  # DALI would give other pixels
+    digest: bytes = b""  # of the file, after a full check
+    fault: str = ""
+
+
+def _open(file: str | BinaryIO) -> Image.Image:
+    too_large = ImageFault(f"more than {MAX_PIXELS:,} pixels")
+    try:
+        image = Image.open(file, formats=FORMATS)
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise ImageFault("not a JPEG, PNG, WebP, BMP or TIFF image") from None
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise too_large
+    return image
+
+
+def _orientation(image: Image.Image) -> int:
+    """From the EXIF block alone, as DALI does; Pillow would also obey XMP. It turns a TIFF by itself."""
+    if "exif" not in image.info:
+        return 1
+    exif = Image.Exif()
+    try:
+        exif.load(image.info["exif"])
+        value = exif.get(ExifTags.Base.Orientation)
+    except Exception:  # a damaged block says nothing about the pixels
+        return 1
+    return value if isinstance(value, int) and value in _TO_UPRIGHT else 1
+
+
+def _looks_whole(image: Image.Image, file: BinaryIO, size: int) -> bool:
+    """Whether a file ends as its format should, with no late metadata: most then need no decoding."""
+    file.seek(max(size - (2**16 if image.format == "PNG" else 2), 0))
+    tail = file.read()
+    return tail.endswith(b"\xff\xd9") or (tail.endswith(b"IEND\xaeB`\x82") and b"eXIf" not in tail)
+
+
+def _as_fault(error: Exception) -> ImageFault:
+    return ImageFault(error.strerror if isinstance(error, OSError) and error.strerror else brief(error))
+
+
+def read_header(path: str, thorough: bool = False) -> Header:
+    """`thorough` decodes every pixel and takes the file's digest."""
+    try:
+        with open(path, "rb") as file, _open(file) as image:
+            size, (width, height), digest = os.fstat(file.fileno()).st_size, image.size, b""
+            if thorough:
+                file.seek(0)
+                digest = hashlib.sha256(file.read()).digest()[:16]
+            if thorough or not _looks_whole(image, file, size):
+                image.load()
+            orientation = _orientation(image)
+            if orientation >= 5:
+                width, height = height, width
+            unusual = image.mode in _DEEP_MODES or (image.format == "TIFF" and image.mode not in ("RGB", "L"))
+            return Header(width, height, orientation, size, unusual, digest)
+    except Exception as error:  # Pillow's decoders raise many kinds
+        return Header(fault=str(_as_fault(error)))
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    image.load()
+    turn = _TO_UPRIGHT.get(_orientation(image))
+    if image.mode in _DEEP_MODES:  # convert() would clip these to white
+        full_scale = 1 if image.mode == "F" else 65535
+        image = Image.fromarray((np.asarray(image) * (255 / full_scale)).round().clip(0, 255).astype(np.uint8))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    return image if turn is None else image.transpose(turn)
+
+
+def read_upright(path: str, least_scale: float = 1.0) -> Image.Image:
+    """A JPEG may come out smaller, down to `least_scale`, which is far quicker."""
+    try:
+        with _open(path) as image:
+            if least_scale <= 0.5:
+                image.draft(None, (math.ceil(image.width * least_scale), math.ceil(image.height * least_scale)))
+            return upright_rgb(image)
+    except Exception as error:
+        raise _as_fault(error) from error
+
+
+def least_scale(shortest_side: int, size: int) -> float:
+    """How far a region may be reduced while decoding and still be resized to `size` like the original."""
+    return 2 * size / shortest_side
+
+
+def resized(image: Image.Image, size: int, window: tuple[float, ...] | None = None) -> np.ndarray:
+    """The one resize of training, evaluation, prediction and export: to a square, bilinear, antialiased."""
+    return np.array(image.resize((size, size), Image.Resampling.BILINEAR, window))  # type: ignore[arg-type]

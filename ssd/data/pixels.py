@@ -1,0 +1,99 @@
+"""A plan's pixels without DALI: Pillow cuts and resizes each image, and torch colours the batch on its device."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from ssd.data.cache import ImageCache
+from ssd.data.catalog import Catalog
+from ssd.data.images import ImageFault, least_scale, read_upright, resized
+from ssd.data.plan import Plan
+from ssd.spec import ModelSpec
+
+_RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
+CONTRAST_PIVOT = 128
+PLAIN_COLOURS = (1, 1, 1, 0)
+Faults = dict[int, str]  # by row: why its image could not be read
+
+
+@dataclass(frozen=True)
+class Job:
+    """What an executor needs besides the plans."""
+
+    catalog: Catalog
+    spec: ModelSpec
+    device: torch.device
+    batch_size: int
+    workers: int
+    coloured: bool = True
+    cache: ImageCache | None = None
+
+
+def _window_pixels(job: Job, image: int, window: np.ndarray) -> np.ndarray:
+    size = job.spec.image_size
+    if job.cache and job.cache.held[image]:
+        return resized(Image.fromarray(job.cache.window(image, window)), size)
+    x, y, width, height = window.tolist()
+    full_width, full_height = job.catalog.sizes[image].tolist()
+    picture = read_upright(job.catalog.path(image), least_scale(min(width, height), size))
+    reduction = 2 ** max(round(math.log2(max(full_width, full_height) / max(picture.size))), 0)
+    if picture.size != (math.ceil(full_width / reduction), math.ceil(full_height / reduction)):
+        raise ImageFault("its size has changed since the run began")
+    if reduction > 1:
+        return resized(picture, size, tuple(edge / reduction for edge in (x, y, x + width, y + height)))
+    return resized(picture.crop((x, y, x + width, y + height)), size)
+
+
+def cut_out(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
+    """Each row's window, resized and flipped: uint8 (rows, size, size, 3). A faulty row is black."""
+    pixels = np.zeros((len(plan), job.spec.image_size, job.spec.image_size, 3), np.uint8)
+    faults = {}
+    for row, (image, window, flip) in enumerate(zip(plan.images, plan.windows, plan.flips)):
+        try:
+            pixels[row] = _window_pixels(job, image, window)[:, :: -1 if flip else 1]
+        except ImageFault as fault:
+            faults[row] = str(fault)
+    return torch.from_numpy(pixels), faults
+
+
+def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host does not wait for the GPU's earlier work."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def _twist(pixels: Tensor, colours: np.ndarray) -> Tensor:
+    """DALI's `color_twist`: hue and saturation turn and scale the chroma in YIQ, then contrast, then brightness."""
+    brightness, contrast, saturation, hue = colours.astype(np.float64).T
+    cos, sin = saturation * np.cos(np.radians(hue)), saturation * np.sin(np.radians(hue))
+    one, zero = np.ones_like(cos), np.zeros_like(cos)
+    chroma = np.stack([one, zero, zero, zero, cos, sin, zero, -sin, cos], axis=1).reshape(-1, 3, 3)
+    matrix = (brightness * contrast)[:, None, None] * (np.linalg.inv(_RGB_TO_YIQ) @ chroma @ _RGB_TO_YIQ)
+    shift = (brightness * CONTRAST_PIVOT * (1 - contrast))[:, None, None]
+    matrix_t, shift_t = (to_device(np.float32(part), pixels.device) for part in (matrix.transpose(0, 2, 1), shift))  # type: ignore[arg-type]
+    return torch.baddbmm(shift_t, pixels.flatten(1, 2), matrix_t).round_().clamp_(0, 255).view_as(pixels)
+
+
+def normalised(pixels: Tensor, spec: ModelSpec, device: torch.device, colours: np.ndarray | None = None) -> Tensor:
+    """uint8 (rows, size, size, 3) becomes the network's input: (rows, 3, size, size), channels last in memory."""
+    images = to_device(pixels, device).float()
+    if colours is not None and (colours != PLAIN_COLOURS).any():
+        images = _twist(images, colours)
+    mean, std = to_device(np.array([spec.mean, spec.std], np.float32) * 255, device)
+    return images.sub_(mean).div_(std).permute(0, 3, 1, 2)
+
+
+def as_pictures(images: Tensor, spec: ModelSpec) -> np.ndarray:
+    """The network's input as uint8 (rows, size, size, 3), to look at."""
+    values = (images.permute(0, 2, 3, 1).float().cpu().numpy() * spec.std + spec.mean) * 255
+    return values.round().clip(0, 255).astype(np.uint8)
+
+
+def render(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
+    """A whole plan, here and now."""
+    pixels, faults = cut_out(job, plan)
+    return normalised(pixels, job.spec, job.device, plan.colours), faults

@@ -1,0 +1,43 @@
+"""What reading a data set repaired, left out or noticed."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
+
+from ssd.errors import UserError
+
+Outcome = Literal["left out", "repaired", "noted"]
+NAMED_IN_LOG = 5
+TOLERATED_LOSSES = 2
+TOLERATED_SHARE = 0.25
+
+
+class Problem(NamedTuple):
+    outcome: Outcome
+    what: str
+    places: list[str]
+
+    def __str__(self) -> str:
+        more = f" and {len(self.places) - NAMED_IN_LOG:,} more" if len(self.places) > NAMED_IN_LOG else ""
+        named = ", ".join(self.places[:NAMED_IN_LOG])
+        return f"{self.outcome.capitalize()}: {self.what} ({len(self.places):,}): {named}{more}"
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._places: dict[tuple[Outcome, str], list[str]] = defaultdict(list)
+
+    def add(self, outcome: Outcome, what: str, places: str | Iterable[str]) -> None:
+        self._places[outcome, what] += [places] if isinstance(places, str) else places
+
+    def found(self) -> list[Problem]:
+        return sorted(Problem(*kind, places) for kind, places in self._places.items() if places)
+
+    @staticmethod
+    def refuse_if_many(count: int, total: int, what: str, places: Sequence[str]) -> None:
+        """A few losses are the wear of any data set; many mean that it is being misread."""
+        if count and (count == total or (count > TOLERATED_LOSSES and count > TOLERATED_SHARE * total)):
+            raise UserError(
+                f"{count:,} of {total:,} {what}: {'; '.join(places[:3])}. That is too many to leave out. Mend or "
+                "export the data again; --images names the images' folder, and --format the labels' format."
+            )

@@ -1,0 +1,92 @@
+"""Data sets that the package draws: the demo's shapes, and JPEGs like COCO's for the benchmarks."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+from PIL import Image, ImageDraw
+
+from ssd.spec import COCO_CLASSES
+
+DEMO_CLASSES = ("circle", "square", "triangle")
+Objects = list[tuple[int, list[int]]]  # class position, then x, y, width, height
+Painter = Callable[[np.random.Generator], tuple[Image.Image, Objects]]
+
+
+def _backdrop(rng: np.random.Generator, size: tuple[int, int], low: int, high: int) -> Image.Image:
+    return Image.fromarray(rng.integers(low, high, (4, 4, 3), dtype=np.uint8)).resize(size, Image.Resampling.BICUBIC)
+
+
+def paint_shapes(rng: np.random.Generator) -> tuple[Image.Image, Objects]:
+    side = 192
+    image, objects = _backdrop(rng, (side, side), 10, 110), []
+    draw = ImageDraw.Draw(image)
+    for quarter in rng.permutation(4)[: rng.integers(1, 5)].tolist():
+        size, label = int(rng.integers(40, 88)), int(rng.integers(len(DEMO_CLASSES)))
+        x, y = (half * side // 2 + int(rng.integers(side // 2 - size)) for half in divmod(quarter, 2))
+        colour, right, bottom = tuple(rng.integers(130, 256, 3).tolist()), x + size - 1, y + size - 1
+        if DEMO_CLASSES[label] == "triangle":
+            draw.polygon([(x, bottom), (right, bottom), ((x + right) / 2, y)], fill=colour)
+        else:
+            (draw.ellipse if DEMO_CLASSES[label] == "circle" else draw.rectangle)([x, y, right, bottom], fill=colour)
+        objects.append((label, [x, y, size, size]))
+    return image, objects
+
+
+def paint_like_coco(rng: np.random.Generator) -> tuple[Image.Image, Objects]:
+    """COCO's usual sizes and 7.3 boxes an image; the grain makes a file as large, and as slow to decode, as a photo."""
+    width, height = [(640, 480), (640, 427), (480, 640), (640, 426)][rng.integers(4)]
+    image, objects = _backdrop(rng, (width, height), 30, 225), []
+    for _ in range(rng.geometric(1 / 7.3)):
+        extent = (np.exp(rng.uniform(-3.6, -0.3) + rng.normal(0, 0.3, 2)).clip(0.01, 0.98) * (width, height)).astype(
+            int
+        )
+        x, y = rng.integers(0, (width, height) - extent).tolist()
+        ImageDraw.Draw(image).ellipse([x, y, x + extent[0], y + extent[1]], tuple(rng.integers(256, size=3).tolist()))
+        objects.append((int(rng.integers(len(COCO_CLASSES))), [x, y, *extent.tolist()]))
+    grain = rng.integers(-11, 12, (height, width, 1))
+    return Image.fromarray((np.asarray(image) + grain).clip(0, 255).astype(np.uint8)), objects
+
+
+def write_coco(folder: Path, paint: Painter, classes: Sequence[str], train: int, val: int) -> None:
+    rng = np.random.default_rng(0)
+    for split, count in (("train", train), ("val", val)):
+        (folder / split).mkdir(parents=True)
+        images, annotations = [], []
+        for number in range(count):
+            image, objects = paint(rng)
+            name = f"{split}_{number:04}.jpg"
+            image.save(folder / split / name, quality=95)
+            images.append({"id": number, "file_name": name, "width": image.width, "height": image.height})
+            annotations += [{"image_id": number, "category_id": label + 1, "bbox": box} for label, box in objects]
+        categories = [{"id": number, "name": name} for number, name in enumerate(classes, 1)]
+        content = {"images": images, "annotations": annotations, "categories": categories}
+        (folder / f"{split}.json").write_text(json.dumps(content))
+
+
+def _cached(name: str, paint: Painter, classes: Sequence[str], train: int, val: int) -> Path:
+    """Drawn once a machine. Change the name when the pictures change: resumed runs compare their data."""
+    folder = platformdirs.user_cache_path("ssd-dali", ensure_exists=True) / name
+    if not folder.exists():
+        scratch = Path(tempfile.mkdtemp(dir=folder.parent))
+        try:
+            write_coco(scratch, paint, classes, train, val)
+            scratch.rename(folder)
+        except OSError:
+            if not folder.exists():  # otherwise another process was quicker
+                raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    return folder
+
+
+def demo_set() -> Path:
+    return _cached("demo-1", paint_shapes, DEMO_CLASSES, 256, 64)
+
+
+def benchmark_set() -> Path:
+    return _cached("benchmark-1", paint_like_coco, COCO_CLASSES, 256, 32)
