@@ -1,0 +1,21 @@
+"""The public Python interface."""
+
+import os
+from typing import Any
+
+from ssd.engine.callbacks import Callback, Event
+from ssd.engine.detector import Detection, Detector, load_detector
+from ssd.errors import UserError
+from ssd.modes import run
+from ssd.recipes import read_config
+
+__all__ = ["Callback", "Detection", "Detector", "Event", "UserError", "load_detector", "train"]
+
+
+def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> dict[str, Any]:
+    """Train as the command line does. A setting is a flag's name with underscores, and beats the `config` file.
+
+    Returns what summary.json holds; its "folder" is the run's. A mistake raises UserError.
+    """
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
+    return run(lambda: (read_config(config) if config else {}) | given | {"mode": "training"})

@@ -1,0 +1,1 @@
+"""What runs a model: the step, the loop, checkpoints and ranks."""

@@ -1,0 +1,143 @@
+"""From settings to a network, a step and their schedules."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssd.config import ModelSettings, Settings
+from ssd.data.cache import ImageCache, cached_sizes
+from ssd.data.catalog import Catalog
+from ssd.data.pixels import Job
+from ssd.data.plan import Sharing
+from ssd.engine.checkpoint import load_file, read_checkpoint, weights_in
+from ssd.engine.memory import available_bytes
+from ssd.engine.objective import Objective
+from ssd.engine.ranks import Ranks
+from ssd.engine.runtime import Runtime
+from ssd.engine.step import Step
+from ssd.errors import UserError
+from ssd.model.backbone import timm_weights, torchvision_weights
+from ssd.model.network import SSD
+from ssd.optim.ema import Ema
+from ssd.optim.groups import Rule, freeze, parameter_groups
+from ssd.optim.optimizers import make_optimizer
+from ssd.optim.schedules import RateSchedule, Schedules
+from ssd.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+NVIDIA_BATCH = 32  # the rate is given for this global batch
+# An estimate of the run that repays a minute or two of compiling: some ten minutes of one fast GPU.
+IMAGES_WORTH_COMPILING = 500_000
+SPEC_SETTINGS = tuple(field.name for field in fields(ModelSpec) if field.name in ModelSettings.model_fields)
+
+
+def spec_of(settings: ModelSettings, classes: tuple[str, ...]) -> ModelSpec:
+    return ModelSpec(classes=classes, **{name: getattr(settings, name) for name in SPEC_SETTINGS})
+
+
+def new_network(settings: Settings, spec: ModelSpec) -> SSD:
+    torch.manual_seed(settings.seed or 0)
+    network = SSD(spec)
+    if settings.head_init == "background":
+        network.start_as_background()
+    return network
+
+
+def pretrained_weights(settings: ModelSettings) -> tuple[Mapping[str, Tensor], str]:
+    """The backbone's weights, and what to call them."""
+    if settings.backbone_path:
+        return weights_in(load_file(settings.backbone_path, "--backbone-path")), settings.backbone_path
+    if settings.backbone_weights:
+        return timm_weights(settings.backbone_weights), f"timm's {settings.backbone_weights}"
+    weights = torchvision_weights(settings.backbone, settings.torchvision_weights_version)
+    return weights, f"torchvision's {settings.backbone}"
+
+
+def trained_network(settings: Settings, ranks: Ranks) -> tuple[SSD, Settings]:
+    """The network of --checkpoint, with the EMA's weights where it has them, and the settings that it implies."""
+    if not (location := settings.checkpoint):
+        raise UserError(f"--mode {settings.mode} needs a model. Give one with --checkpoint, such as runs/NAME/best.pt.")
+    checkpoint = ranks.from_first(lambda: read_checkpoint(location))
+    log.info(f"Loaded {checkpoint.describe()}")
+    if settings.chosen("backbone") and settings.backbone != checkpoint.spec.backbone:
+        raise UserError(
+            f"{checkpoint.source} holds a {checkpoint.spec.backbone}, not a {settings.backbone}. Leave --backbone out."
+        )
+    changes: dict[str, Any] = {name: getattr(settings, name) for name in SPEC_SETTINGS if settings.chosen(name)}
+    use_ema = not settings.chosen("ema") or settings.ema is not None
+    network = checkpoint.network(use_ema, **changes)
+    own = {name: getattr(network.spec, name) for name in SPEC_SETTINGS}
+    stored = checkpoint.content.get("settings", {})
+    if use_ema and checkpoint.ema_weights:
+        log.info("Using its EMA weights; --no-ema takes the raw ones.")
+        own["ema"] = stored.get("ema")
+    # So that a validation split that training made is made again, and not another with trained images in it.
+    own |= {
+        name: stored[name] for name in ("val_share", "split_seed", "eval_max_detections", "recipe") if name in stored
+    }
+    return network, settings.with_defaults(**own)
+
+
+def make_schedules(s: Settings, sharing: Sharing, images: int) -> Schedules:
+    warmup = (s.warmup_epochs or 0.0) if s.warmup is None else s.warmup / sharing.steps(images)
+    peak = s.learning_rate * sharing.global_batch / NVIDIA_BATCH
+    rate = RateSchedule(
+        s.scheduler, peak, s.epochs, warmup, s.warmup_start, s.multistep, s.step_size, s.gamma, s.min_lr
+    )
+    ema = None if s.ema is None else (s.ema, s.ema_end)
+    return Schedules(rate, (s.weight_decay, s.weight_decay_end), (s.bn_momentum, s.bn_momentum_end), ema)
+
+
+def _compiles(s: Settings, runtime: Runtime, images_per_rank: float) -> bool:
+    if s.bn_momentum_end is not None:
+        if s.compile:
+            log.warning("--compile has no effect with --bn-momentum-end: each new momentum would compile again.")
+        return False
+    if s.compile is not None:
+        return s.compile
+    return runtime.on_gpu and images_per_rank >= IMAGES_WORTH_COMPILING and not (s.deterministic or s.sync_bn)
+
+
+def make_step(s: Settings, network: SSD, runtime: Runtime, ranks: Ranks, images_per_rank: float) -> Step:
+    """Every rank's network gets the first rank's weights. `images_per_rank` is the length of the run."""
+    if s.sync_bn and runtime.on_gpu and ranks.size > 1:
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(network, ranks.tensor_group)
+    elif s.sync_bn:
+        log.warning("--sync-bn has no effect without several GPUs.")
+    runtime.place(network)
+    ranks.copy_from_first(list(network.state_dict().values()))
+    runtime.synchronize()
+    freeze(network.train(), s.freeze, s.freeze_bn)
+    rules = [Rule(**dict(rule)) for rule in s.param_rules]
+    groups = parameter_groups(
+        network,
+        s.learning_rate,
+        s.momentum,
+        s.weight_decay,
+        s.no_decay_names,
+        s.no_decay_keywords,
+        s.layer_decay,
+        rules,
+    )
+    sparse = not runtime.on_gpu if s.sparse_heads is None else s.sparse_heads
+    objective = Objective(network, runtime, s.background_images, sparse, _compiles(s, runtime, images_per_rank))
+    optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex)
+    ema = None if s.ema is None else Ema(network)
+    return Step(objective, groups, optimizer, ema, ranks, s.accumulate, s.clip_grad_norm, s.deterministic)
+
+
+def training_job(s: Settings, catalog: Catalog, spec: ModelSpec, runtime: Runtime, ranks: Ranks) -> Job:
+    cache = None
+    if s.cache_images:
+        sizes = cached_sizes(catalog, spec.image_size, s.crop_min_scale if s.crop else 1.0)
+        needed = 3 * int(sizes.prod(axis=1).sum()) * ranks.local_size
+        if ranks.highest(needed > available_bytes() / 2):
+            log.warning(f"--cache-images has no effect: {needed / 2**30:.1f} GiB are over half of the free memory.")
+        else:
+            log.info(f"Decoding the training images into {needed / 2**20:,.0f} MiB of memory.")
+            cache = ImageCache(catalog, sizes, runtime.workers)
+    return Job(catalog, spec, runtime.device, s.batch_size, runtime.workers, s.color, cache)

@@ -1,0 +1,115 @@
+"""Evaluation: the ranks share the images, and the first one scores them."""
+
+import logging
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from ssd.boxes import Found, to_xywh
+from ssd.config import EvaluationSettings
+from ssd.data.catalog import PLAIN, Catalog
+from ssd.data.loader import load
+from ssd.data.pixels import Job, to_device
+from ssd.data.plan import Sharing, evaluation_plans
+from ssd.engine.inference import Inference, in_pixels
+from ssd.engine.ranks import Ranks
+from ssd.engine.runtime import Runtime
+from ssd.evaluation.coco import FIGURES, Scores, score
+from ssd.model.loss import multibox_loss
+from ssd.model.matching import match
+from ssd.model.network import SSD
+from ssd.reporting.console import track
+
+log = logging.getLogger(__name__)
+METRICS = (*FIGURES, "val_loss")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    catalog: Catalog
+    found: list[Found]
+    scores: Scores
+
+    def coco_results(self) -> list[dict[str, object]]:
+        """With the data set's own ids. A class that it does not list has no id, and is left out."""
+        ids = (None, *self.catalog.category_ids)
+        return [
+            {"image_id": image_id, "category_id": ids[label], "bbox": box, "score": value}
+            for image, found in enumerate(self.found)
+            for image_id in [self.catalog.image_id(image)]
+            for box, value, label in zip(to_xywh(found.boxes).round(3).tolist(), found.scores.tolist(), found.labels)
+            if ids[label] is not None
+        ]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    metrics: dict[str, float]  # on every rank; those of a further set are named NAME/mAP and so on
+    main: Evaluation | None  # on the first rank
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    sets: dict[str, Catalog]  # the main one is named ""
+    settings: EvaluationSettings
+    runtime: Runtime
+    ranks: Ranks
+    executor: str
+
+    def __post_init__(self) -> None:
+        cap = self.settings.eval_max_detections
+        for name, catalog in self.sets.items():
+            counts = np.bincount(catalog.owners[catalog.kinds == PLAIN], minlength=1)
+            if crowded := int((counts > cap).sum()):
+                log.warning(
+                    f"{crowded:,} images of {name or 'the validation split'} hold more than {cap} boxes (up to "
+                    f"{counts.max():,}), and the metric counts only {cap} detections an image and class. Raise "
+                    "--eval-max-detections and --max-detections."
+                )
+
+    def metric_names(self) -> list[str]:
+        return [f"{name}/{metric}".lstrip("/") for name in self.sets for metric in METRICS]
+
+    def _detect(self, model: Inference, catalog: Catalog, stop: Callable[[], int]) -> dict[int, tuple[Found, float]]:
+        """For each of this rank's images: its detections and its loss."""
+        batch_size, device = self.settings.eval_batch_size, self.runtime.device
+        job = Job(catalog, model.spec, device, batch_size, self.runtime.workers, coloured=False)
+        plans = evaluation_plans(catalog, Sharing(batch_size, 1, self.ranks.size, self.ranks.rank))
+        results: dict[int, tuple[Found, float]] = {}
+        with closing(load(job, plans, self.executor, training=False)) as batches:
+            for plan, images in track(batches, math.ceil(len(catalog) / self.ranks.size / batch_size), "Evaluating"):
+                outputs = model.outputs(images)
+                known = plan.labels <= len(model.spec.classes)
+                boxes, labels = to_device(plan.boxes * known[..., None], device), to_device(plan.labels * known, device)
+                losses = multibox_loss(*outputs, match(boxes, labels, model.network.anchors))
+                found = in_pixels(model.detections(outputs), catalog.sizes[plan.images])
+                results.update(zip(plan.images.tolist(), zip(found, losses.tolist())))
+                if stop():
+                    break
+        return results
+
+    def __call__(self, network: SSD, stop: Callable[[], int] = lambda: 0) -> Outcome | None:
+        """Nothing, if `stop` came true on any rank meanwhile."""
+        model = Inference(network, self.runtime)
+        self.ranks.copy_from_first(list(model.network.state_dict().values()))  # for its BatchNorm statistics
+        metrics: dict[str, float] = {}
+        main = None
+        for name, catalog in self.sets.items():
+            with self.ranks.together():
+                results = self._detect(model, catalog, stop)
+            if self.ranks.highest(stop()):
+                return None
+            if shares := self.ranks.collect(results):
+                results = {image: result for share in shares for image, result in share.items()}
+                found, losses = zip(*(results[image] for image in range(len(catalog))))
+                truth = [catalog.truth(image) for image in range(len(catalog))]
+                scores = score(
+                    truth, found, catalog.classes, self.settings.evaluator, self.settings.eval_max_detections
+                )
+                figures = scores.figures | {"val_loss": float(np.mean(losses))}
+                metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
+                main = main or Evaluation(catalog, list(found), scores)
+        return Outcome(self.ranks.from_first(lambda: metrics), main)

@@ -1,0 +1,49 @@
+"""This process's place among the ranks, from torchrun's environment or SLURM's."""
+
+import os
+from dataclasses import dataclass
+
+from ssd.errors import UserError
+
+
+@dataclass(frozen=True)
+class Placement:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def _slurm_tasks() -> int:
+    """A batch script's own shell sees SLURM_NTASKS too, though it is one process."""
+    env = os.environ
+    in_step = "SLURM_STEP_ID" in env or "MASTER_ADDR" in env or env.get("SLURM_PROCID", "0") != "0"
+    return int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1) if in_step else 1))
+
+
+def _from_slurm(tasks: int) -> Placement:
+    env = os.environ
+    nodes = int(env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 0)))
+    if "MASTER_ADDR" not in env and nodes != 1:
+        raise UserError(
+            f"srun started {tasks} tasks, and they can't find each other. Export MASTER_ADDR as the first node's "
+            "name, or start one torchrun a node, as scripts/slurm.sbatch does."
+        )
+    env.setdefault("MASTER_ADDR", "127.0.0.1")
+    env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000))
+    rank = int(env.get("SLURM_PROCID", 0))
+    return Placement(rank, tasks, int(env.get("SLURM_LOCALID", rank)), max(tasks // max(nodes, 1), 1))
+
+
+def find_placement() -> Placement:
+    env = os.environ
+    if "WORLD_SIZE" not in env or "RANK" not in env:
+        return _from_slurm(tasks) if (tasks := _slurm_tasks()) > 1 else Placement()
+    if int(env["WORLD_SIZE"]) > 1 and not ("MASTER_ADDR" in env and "MASTER_PORT" in env):
+        raise UserError("WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT. Start the ranks with torchrun.")
+    local_rank, local_size = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+    return Placement(int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, local_size)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,48 @@
+"""Object storage, through fsspec. Credentials come from the environment and are never seen here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ssd.errors import UserError, brief, without_secrets
+
+_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "oss": "oss"}
+# Retrying is the caller's, so the client should give up soon.
+_S3_OPTIONS = {"config_kwargs": {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}}
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def filesystem(url: str, flag: str) -> tuple[Any, str]:
+    import fsspec
+
+    scheme = url.partition("://")[0]
+    try:
+        options = _S3_OPTIONS | fsspec.config.conf.get("s3", {}) if scheme == "s3" else {}
+        return fsspec.core.url_to_fs(url, use_listings_cache=False, **options)
+    except (ImportError, ValueError) as error:
+        remedy = f'Install it with pip install ".[{_EXTRAS[scheme]}]".' if scheme in _EXTRAS else "Check the URL."
+        raise UserError(
+            f"{flag} {without_secrets(url)}: there is no back end for it ({brief(error)}). {remedy}"
+        ) from None
+
+
+@contextmanager
+def reaching(url: str, flag: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # each back end has its own kinds
+        cause = "there is no such file" if isinstance(error, FileNotFoundError) else brief(error)
+        raise UserError(
+            f"{flag} {without_secrets(url)} can't be read: {cause}. Check the URL, the network and the credentials."
+        ) from None
+
+
+def fetch(url: str, flag: str) -> bytes:
+    storage, path = filesystem(url, flag)
+    with reaching(url, flag):
+        return storage.cat_file(path)

@@ -1,0 +1,133 @@
+"""The device, the precision, and the process-wide switches that go with them."""
+
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ssd import __version__
+from ssd.config import DeviceSettings
+from ssd.engine.launch import usable_cores
+from ssd.engine.ranks import Ranks
+from ssd.errors import UserError
+
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+_LIBRARIES = ("torch", "torchvision", "nvidia-dali-cuda120", "nvidia-dali-cuda130", "numpy", "pillow", "timm")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str = "fp32"
+    layout: torch.memory_format = torch.channels_last
+    workers: int = 1
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def autocast(self) -> torch.autocast:
+        if self.precision == "fp32":
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, _DTYPES[self.precision])
+
+    def place(self, network: torch.nn.Module) -> None:
+        network.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
+
+    def synchronize(self) -> None:
+        if self.on_gpu:
+            torch.cuda.synchronize(self.device)
+
+    def peak_memory(self) -> int:
+        if self.on_gpu:
+            return torch.cuda.max_memory_allocated(self.device)
+        if sys.platform == "win32":
+            return psutil.Process().memory_info().peak_wset
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "device": self.device.type,
+            "precision": self.precision,
+            "peak_memory_bytes": self.peak_memory(),
+            "environment": environment(self.device),
+        }
+
+
+def _cpu_fact(key: str) -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith(key):
+                return line.partition(":")[2].strip()
+    return ""
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    facts: dict[str, Any] = {
+        "ssd": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cpu": _cpu_fact("model name") or platform.processor(),
+        "cores": usable_cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+    for library in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            facts[library] = importlib.metadata.version(library)
+    if device.type == "cuda":
+        facts |= {"gpu": torch.cuda.get_device_name(device), "cuda": torch.version.cuda}
+        facts["cudnn"] = torch.backends.cudnn.version()
+        with suppress(OSError, subprocess.SubprocessError):
+            query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+            facts["driver"] = subprocess.check_output(query, text=True, timeout=20).partition("\n")[0]
+    return facts
+
+
+def _device(settings: DeviceSettings, ranks: Ranks) -> torch.device:
+    if not (settings.cuda and torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, count = ranks.local_rank if settings.local_rank is None else settings.local_rank, torch.cuda.device_count()
+    if count == 1 and "SLURM_PROCID" in os.environ and "LOCAL_RANK" not in os.environ:
+        index = 0  # srun gave each task its own GPU
+    if index >= count:
+        raise UserError(f"Local rank {index} has no GPU: this node shows {count}. Lower --nproc-per-node.")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _precision(settings: DeviceSettings, device: torch.device) -> str:
+    if settings.precision != "auto":
+        return settings.precision
+    if not settings.amp:
+        return "fp32"
+    if device.type == "cuda":
+        return "fp16"
+    # oneDNN also claims bf16 on CPUs that emulate it, three times slower than fp32.
+    return "bf16" if {"avx512_bf16", "amx_bf16"} & set(_cpu_fact("flags").split()) else "fp32"
+
+
+def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = False) -> Runtime:
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cudnn.benchmark = not deterministic
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.allow_tf32
+    with ranks.together():
+        device = _device(settings, ranks)
+    ranks.connect(device)
+    cores = max(usable_cores() // ranks.local_size, 1)
+    if device.type == "cpu" and ranks.local_size > 1:
+        torch.set_num_threads(cores)  # torchrun would leave each rank a single thread
+    layout = torch.channels_last if settings.data_layout == "channels_last" else torch.contiguous_format
+    return Runtime(device, _precision(settings, device), layout, min(settings.num_workers, cores))

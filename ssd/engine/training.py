@@ -1,0 +1,163 @@
+"""Putting a training run together, and seeing it to its end."""
+
+import logging
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from ssd.config import Settings
+from ssd.data.dataset import DataSet
+from ssd.data.loader import choose_executor, load
+from ssd.data.plan import Sharing, training_plans
+from ssd.engine.assembly import make_schedules, make_step, new_network, spec_of, training_job
+from ssd.engine.callbacks import Callback, TensorBoard, load_callback
+from ssd.engine.checkpoint import Progress
+from ssd.engine.datasets import augmentation_of, further_validation_sets
+from ssd.engine.evaluate import Evaluator
+from ssd.engine.journal import FirstJournal, Journal
+from ssd.engine.loop import Loop
+from ssd.engine.memory import check_batch_fits
+from ssd.engine.ranks import Ranks
+from ssd.engine.run_folder import RunFolder
+from ssd.engine.runtime import Runtime
+from ssd.engine.saver import Saver
+from ssd.engine.signals import StopRequest
+from ssd.engine.start import Start, check_same_run, load_first_weights, restore_step
+from ssd.engine.sync import Mirror
+from ssd.errors import Stopped, UserError
+from ssd.recipes import fit_to_data
+from ssd.reporting.console import TrainingBar, show_scores, show_table
+
+log = logging.getLogger(__name__)
+FEW_IMAGES = 10_000
+
+
+class Training:
+    def __init__(self, settings: Settings, start: Start, data: DataSet, runtime: Runtime, ranks: Ranks) -> None:
+        self.start, self.runtime, self.ranks = start, runtime, ranks
+        catalog = data.split("train").for_training(settings.background_images)
+        self.settings = s = fit_to_data(settings, len(catalog), ranks.size, runtime.on_gpu)
+        if s.recipe == "reference" and len(catalog) < FEW_IMAGES:
+            log.info("The reference recipe is made for COCO. On a set this small, try --recipe finetune.")
+        self.sharing = Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
+        self._refuse_other_settings()
+        self.facts: dict[str, Any] = {
+            "labels": data.labels_fingerprint, "catalog": catalog.fingerprint(), "images": len(catalog),
+            "world_size": ranks.size, "global_batch": self.sharing.global_batch,
+        }  # fmt: skip
+        self.progress = self._first_progress(catalog.classes)
+
+        spec = spec_of(s, catalog.classes)
+        sets = {"": data.split("val")} | further_validation_sets(s, spec.classes, ranks)
+        self.job = training_job(s, catalog, spec, runtime, ranks)
+        with ranks.together():
+            executor = choose_executor(s.loader, self.job)
+            self.evaluator = Evaluator(sets, s, runtime, ranks, executor)
+            if s.best_metric not in (names := self.evaluator.metric_names()):
+                raise UserError(f"--best-metric {s.best_metric} is not measured. Choose from {', '.join(names)}.")
+            network = new_network(s, spec)
+            check_batch_fits(network, runtime, s.batch_size, ranks.local_size, training=True)
+            self.callbacks = self._callbacks() if ranks.is_first else []
+            if ranks.is_first:  # the others get its weights, so only it downloads
+                load_first_weights(network, start, s)
+        self.step = make_step(s, network, runtime, ranks, (s.epochs - self.progress.epoch) * len(catalog) / ranks.size)
+        if start.resumed:
+            restore_step(self.step, start.resumed, s.optimizer)
+        self.schedules = make_schedules(s, self.sharing, len(catalog))
+
+    def _refuse_other_settings(self) -> None:
+        keys = ("seed", "epochs", "batch_size", "accumulate", "backbone", "image_size", "optimizer", "learning_rate")
+        seen = self.ranks.gather({key: getattr(self.settings, key) for key in keys})
+        if differing := [key for key in keys if any(values[key] != seen[0][key] for values in seen)]:
+            raise UserError(f"The nodes were given different settings: {', '.join(differing)}. Give all the same.")
+
+    def _first_progress(self, classes: tuple[str, ...]) -> Progress:
+        if not (resumed := self.start.resumed):
+            return Progress()
+        check_same_run(resumed, self.settings, classes, self.facts)
+        stored = resumed.content.get("settings", {})
+        if any(stored.get(name) != getattr(self.settings, name) for name in ("best_metric", "best_mode")):
+            return replace(resumed.progress, best_value=None, best_epoch=None, evaluations_since_best=0)
+        return replace(resumed.progress)
+
+    def _callbacks(self) -> list[Callback]:
+        if self.settings.export_best:
+            from ssd.engine.export import check_exportable
+
+            check_exportable(self.job.spec, self.settings.export_format)
+        callbacks = [load_callback(entry.target, entry.args) for entry in self.settings.callbacks]
+        return callbacks + ([TensorBoard(self.settings.log_interval)] if self.settings.tensorboard else [])
+
+    def _announce(self) -> None:
+        s, first = self.settings, self.schedules.rate.peak
+        log.info(
+            f"Training {self.job.spec.describe()} by the {s.recipe} recipe: {s.epochs} epochs of "
+            f"{self.sharing.steps(len(self.job.catalog))} steps, global batch {self.sharing.global_batch}, seed {s.seed}"
+        )
+        log.info(
+            f"Device: {self.runtime.device.type} x {self.ranks.size}, {self.runtime.precision}. "
+            f"Loader: {self.evaluator.executor}. Folder: {self.start.folder}"
+        )
+        rows = [
+            [g.name, len(g.parameters), f"{sum(p.numel() for p in g.parameters.values()):,}", f"{first * g.lr_ratio:.3g}",
+             f"{g.momentum:g}", f"{g.weight_decay(s.weight_decay):.3g}"]
+            for g in self.step.groups
+        ]  # fmt: skip
+        show_table(["group", "tensors", "values", "peak rate", "momentum", "weight decay"], rows)
+
+    def _train(self, journal: Journal, stop: StopRequest) -> None:
+        s, catalog, progress = self.settings, self.job.catalog, self.progress
+        plans = training_plans(
+            catalog, augmentation_of(s), s.seed or 0, self.sharing, progress.epoch, progress.position
+        )
+        loop = Loop(s, self.step, self.schedules, self.sharing, len(catalog), self.evaluator, progress, journal, stop)
+        with closing(load(self.job, plans, self.evaluator.executor, training=True)) as batches:
+            loop.run(journal.watch(batches))
+
+    def run(self, folder: RunFolder | None, mirror: Mirror | None, stop: StopRequest) -> dict[str, Any]:
+        """Only the first rank has a folder. The others wait for it to end, since torchrun kills it when they leave."""
+        stopped, summary = None, {}
+        try:
+            if folder:
+                summary = self._run_first(folder, mirror, stop)
+            else:
+                self._train(Journal(), stop)
+        except Stopped as request:
+            stopped = request
+        self.ranks.gather(None)
+        if stopped:
+            raise stopped
+        return summary
+
+    def _run_first(self, folder: RunFolder, mirror: Mirror | None, stop: StopRequest) -> dict[str, Any]:
+        s, progress = self.settings, self.progress
+        self._announce()
+        folder.write_config(s)
+        facts: dict[str, Any] = {"recipe": s.recipe, "loader": self.evaluator.executor, "world_size": self.ranks.size}
+        facts |= {"seed": s.seed} | ({"resumed_at": progress.iteration} if self.start.resumed else {})
+        saver = Saver(folder.path, s.keep_last, mirror.nudge if mirror else lambda: None)
+        if mirror:
+            mirror.follow()
+        stopped = None
+        with closing(saver), TrainingBar(s.epochs, progress.epoch + progress.position / len(self.job.catalog)) as bar:
+            journal = FirstJournal(s, folder, self.step, progress, self.sharing, self.facts, saver, self.callbacks, bar)
+            try:
+                self._train(journal, stop)
+            except Stopped as request:
+                stopped = request
+            finally:
+                facts |= journal.close()
+            saver.wait()
+        if saver.fault:
+            raise UserError(f"{saver.fault} Free some space; --resume then continues from the last whole checkpoint.")
+        summary = folder.write_summary(facts | {"finished": not stopped} | self.runtime.summary())
+        if stopped:
+            log.info(f"{stopped} To continue:\n{stop.command_to_continue(folder.path, bool(s.save))}")
+        elif journal.outcome and journal.outcome.main:
+            show_scores(journal.outcome.main.scores.figures, journal.outcome.main.scores.class_ap)
+            log.info(f"Done: mAP {summary['mAP']:.4f}, AP50 {summary['AP50']:.4f}. See {folder.path / 'report.html'}")
+        if mirror:
+            mirror.finish(stop.deadline)
+        if stopped:
+            raise stopped
+        return summary

@@ -1,0 +1,32 @@
+"""The command line's entry: parse, pick the mode, and turn a user's mistake into status 2."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:
+    # As `python ssd/main.py`, which is how NVIDIA's scripts call it, the path holds ssd/ and not its parent.
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from ssd.cli import parse
+from ssd.errors import Stopped, UserError
+from ssd.modes import run
+from ssd.reporting.console import printable
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        run(lambda: parse(sys.argv[1:] if arguments is None else arguments))
+    except UserError as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
+        return 2
+    except Stopped as stop:
+        return stop.status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

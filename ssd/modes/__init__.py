@@ -1,0 +1,47 @@
+"""One file per mode: wiring only."""
+
+import importlib
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ssd.engine.launch import find_placement
+from ssd.engine.ranks import joined
+from ssd.errors import UserError, brief
+from ssd.recipes import idle_settings, resolve
+from ssd.reporting.console import logging_to_console
+
+log = logging.getLogger(__name__)
+_ON_ONE_RANK = ("check-data", "predict", "export", "download-weights")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+
+
+def run(read_values: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+    """Run the mode that the values name, and return its summary.
+
+    They are read once the ranks have met, so that a mistake on one node ends the others too.
+    """
+    with joined(find_placement()) as ranks, logging_to_console(ranks.is_first):
+        with ranks.together():
+            settings = resolve(read_values())
+        for warning in idle_settings(settings):
+            log.warning(warning)
+        if settings.mode in _ON_ONE_RANK and not ranks.is_first:
+            return {}
+        mode = importlib.import_module(f"ssd.modes.{settings.mode.replace('-', '_')}")
+        try:
+            return mode.run(settings, ranks.alone() if settings.mode in _ON_ONE_RANK else ranks)
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, MemoryError) and not any(text in str(error).lower() for text in _OUT_OF_MEMORY):
+                raise
+            raise UserError(
+                f"No memory is left ({brief(error)}). Lower --batch-size (--accumulate keeps the global batch), "
+                "--eval-batch-size or --image-size."
+            ) from error
+        except OSError as error:
+            if error.errno is None:
+                raise
+            raise UserError(
+                f"{error.filename or settings.save or 'A file'}: {error.strerror}. Check the path, its permissions "
+                "and the free space on its disk."
+            ) from error

@@ -1,0 +1,1 @@
+"""Progress, logs, pictures and the report page."""

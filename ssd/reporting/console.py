@@ -1,0 +1,151 @@
+"""The terminal: messages, tables and progress. Without a terminal, progress is plain lines."""
+
+import datetime
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+PLAIN_LINE_PERIOD = 10.0
+_bars: "list[Progress]" = []  # the live display, while there is one
+
+
+def printable(text: str) -> str:
+    """Names come from users' files: they must neither steer the terminal nor fail to encode."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        text = printable(("Warning: " if warning else "") + record.getMessage())
+        try:
+            print(text, file=sys.stderr if warning else sys.stdout, flush=True)
+        except OSError:  # a closed pipe or a full disk must not end the run
+            return
+
+
+@contextmanager
+def logging_to_console(speaks: bool) -> Iterator[None]:
+    """The other ranks would only repeat the first, except about the files that they read themselves."""
+    logger, handler = logging.getLogger("ssd"), _Handler()
+    logger.setLevel(logging.INFO if speaks else logging.ERROR)
+    logging.getLogger("ssd.data.loader").setLevel(logging.WARNING)
+    logger.addHandler(handler)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = True
+
+
+def _has_terminal() -> bool:
+    return sys.stdout.isatty() and log.isEnabledFor(logging.INFO)
+
+
+@contextmanager
+def _bar(description: str, total: float) -> "Iterator[tuple[Progress, int]]":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+    outermost = not _bars
+    if outermost:
+        columns = (
+            TextColumn("{task.description}"),
+            BarColumn(20),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[note]}"),
+        )
+        console = Console(markup=False, highlight=False, soft_wrap=True)
+        _bars.append(
+            Progress(
+                *columns, console=console, transient=True, refresh_per_second=2, redirect_stderr=sys.stderr.isatty()
+            )
+        )
+        _bars[0].start()
+    display = _bars[0]
+    task = display.add_task(description, total=total, note="")
+    try:
+        yield display, task
+    finally:
+        display.remove_task(task)
+        if outermost:
+            _bars.pop().stop()
+
+
+def track(items: Iterable[T], total: int, description: str) -> Iterator[T]:
+    if _has_terminal():
+        with _bar(description, total) as (display, task):
+            for item in items:
+                yield item
+                display.advance(task)  # type: ignore[arg-type]
+        return
+    spoke = time.monotonic()
+    for done, item in enumerate(items, 1):
+        yield item
+        if time.monotonic() - spoke > PLAIN_LINE_PERIOD:
+            spoke = time.monotonic()
+            log.info(f"{description}: {done:,} of {total:,}")
+
+
+def duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(seconds)))
+
+
+class TrainingBar:
+    """Loss, images per second and time left. Progress is in epochs."""
+
+    def __init__(self, epochs: int, done: float) -> None:
+        self._epochs, self._first_done, self._images, self._note = epochs, done, 0, ""
+        self._context = _bar("Training", epochs) if _has_terminal() else None
+
+    def __enter__(self) -> "TrainingBar":
+        self._began = time.perf_counter()
+        self._display = self._context.__enter__() if self._context else None
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._context:
+            self._context.__exit__(None, None, None)
+
+    def advance(self, done: float, epoch: int, iteration: int, loss: float | None, images: int, logged: bool) -> None:
+        self._images += images
+        if loss is not None:
+            elapsed = time.perf_counter() - self._began
+            left = elapsed * (self._epochs - done) / max(done - self._first_done, 1e-9)
+            self._note = f"loss {loss:.3f}, {self._images / elapsed:.1f} images/s, {duration(left)} left"
+        if self._display:
+            display, task = self._display
+            display.update(task, description=f"Epoch {epoch}", completed=done, note=self._note)  # type: ignore[arg-type]
+        elif logged:
+            log.info(f"Epoch {epoch}, step {iteration}: {self._note}")
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.cells import cell_len
+
+    lines = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines)]
+    for line in lines:
+        pads = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths)]
+        log.info("  " + "  ".join([line[0] + pads[0], *(pad + cell for pad, cell in zip(pads[1:], line[1:]))]))
+
+
+def figure(value: float) -> str:
+    return "-" if value == -1 else f"{value:.4f}"
+
+
+def show_scores(metrics: Mapping[str, float], class_ap: Mapping[str, float]) -> None:
+    show_table(["class", "AP"], [(name, figure(value)) for name, value in class_ap.items() if value >= 0])
+    show_table(["metric", "value"], [(name, figure(value)) for name, value in metrics.items()])

@@ -1,0 +1,53 @@
+"""Labelled boxes on pictures."""
+
+import colorsys
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from PIL import Image, ImageDraw, ImageFont
+
+
+class Mark(NamedTuple):
+    box: Sequence[float]
+    label: int
+    text: str
+
+
+def class_colour(label: int) -> str:
+    """Steps of the golden angle keep neighbouring classes apart. All are light enough for black text."""
+    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb((label * 0.618034 + 0.5) % 1, 0.6, 1))
+    return f"#{red:02x}{green:02x}{blue:02x}"
+
+
+@lru_cache(maxsize=1024)
+def _font_file(letters: frozenset[str]) -> str:
+    """matplotlib's DejaVu Sans, or for other scripts the first installed font that has all the letters."""
+    from matplotlib import font_manager
+
+    default = str(font_manager.findfont("DejaVu Sans"))
+    upright = (font.fname for font in font_manager.fontManager.ttflist if font.style == "normal")
+    for path in (default, *sorted(path for path in upright if "LastResort" not in path)):
+        if all(font_manager.get_font(path).get_char_index(ord(letter)) for letter in letters):
+            return path
+    return default
+
+
+@lru_cache(maxsize=64)
+def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
+    return ImageFont.truetype(path, size)
+
+
+def draw_marks(image: Image.Image, marks: Sequence[Mark]) -> None:
+    """In place. The first mark ends up on top."""
+    draw, scale = ImageDraw.Draw(image), max(max(image.size) / 640, 0.75)
+    for (x1, y1, x2, y2), label, text in reversed(marks):
+        x1, y1, x2, y2 = max(x1, 0), max(y1, 0), min(x2, image.width - 1), min(y2, image.height - 1)
+        if x2 < x1 or y2 < y1:
+            continue
+        font = _font(_font_file(frozenset(letter for letter in text if not letter.isascii())), round(12 * scale))
+        width, height = font.getlength(text) + 4 * scale, 15 * scale
+        left, top = max(min(x1, image.width - width), 0), max(y1 - height, 0)
+        draw.rectangle((x1, y1, x2, y2), outline=class_colour(label), width=round(2 * scale))
+        draw.rectangle((left, top, left + width, top + height), fill=class_colour(label))
+        draw.text((left + 2 * scale, top), text, fill="black", font=font)

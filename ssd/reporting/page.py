@@ -1,0 +1,96 @@
+"""report.html: one page with everything inside it, and no script."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ssd.files import write_whole
+from ssd.reporting import plots
+from ssd.reporting.console import duration, figure
+from ssd.reporting.drawing import Mark, class_colour
+
+PICTURE_SIDE = 480
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Its marks are in the pixels of `size`, whatever size the embedded JPEG has."""
+
+    url: str
+    size: tuple[int, int]
+    marks: list[Mark]
+    caption: str = ""
+
+    @classmethod
+    def of(cls, image: Image.Image, size: tuple[int, int], marks: list[Mark], caption: str = "") -> "Picture":
+        small, buffer = image.copy(), io.BytesIO()
+        small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+        small.save(buffer, "JPEG", quality=75, exif=b"")
+        return cls("data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode(), size, marks, caption)
+
+
+@dataclass(frozen=True)
+class ClassRow:
+    name: str
+    boxes: int
+    ap: float
+    ap50: float
+    precision: np.ndarray  # over 101 recalls
+
+
+@dataclass(frozen=True)
+class EvaluationView:
+    figures: Mapping[str, float]
+    classes: list[ClassRow]
+    operating_point: Mapping[str, float]  # threshold, f1, precision, recall
+    confusion_names: list[str]  # the last is "nothing"
+    confusion: np.ndarray
+    classes_not_shown: int
+    best: list[tuple[Picture, Picture]]  # truth, prediction
+    worst: list[tuple[Picture, Picture]]
+
+
+@dataclass(frozen=True)
+class DataView:
+    splits: list[str]
+    class_counts: dict[str, list[int]]  # a count for each split
+    size_chart: str
+    findings: list[str]
+    problems: Sequence[tuple[str, str, list[str]]]
+    samples: list[Picture] = field(default_factory=list)
+
+
+def write_page(
+    path: Path,
+    title: str,
+    facts: Mapping[str, Any],
+    *,
+    rows: Sequence[Mapping[str, Any]] = (),
+    seconds: Mapping[str, float] | None = None,
+    batch: Sequence[Picture] = (),
+    evaluation: EvaluationView | None = None,
+    data: DataView | None = None,
+) -> None:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ssd.reporting"), autoescape=True, undefined=jinja2.StrictUndefined,
+        trim_blocks=True, lstrip_blocks=True,
+    )  # fmt: skip
+    environment.filters.update(figure=figure, duration=duration, colour=class_colour)
+    page = environment.get_template("report.html").render(
+        title=title,
+        facts=facts,
+        charts=plots.curves(rows),
+        seconds=seconds,
+        batch=batch,
+        evaluation=evaluation,
+        data=data,
+    )
+    write_whole(path, page)
