@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, fn, math, types
+
+_COLOURS = ("brightness", "contrast", "saturation", "hue")
 
 
 class Rows(NamedTuple):
@@ -29,7 +31,7 @@ def _decode(paths: Any, origins: Any, extents: Any, on_gpu: bool) -> Any:
         axis_names="WH",
         normalized_anchor=False,
         normalized_shape=False,
-        output_type=types.DALIImageType.RGB,
+        output_type=types.RGB,
         device="mixed" if on_gpu else "cpu",
         jpeg_fancy_upsampling=True,  # as on the CPU
     )
@@ -48,18 +50,23 @@ def detection_pipeline(
     decoded: bool = False,
 ) -> Pipeline:
     """`run()` gives normalised float32 images (rows, size, size, 3). `mean` and `std` are on the scale 0 to 255."""
+    unused = (["origins", "extents"] if decoded else []) + ([] if coloured else list(_COLOURS))
+    names = [name for name in Rows._fields if name not in unused]
     pipeline = Pipeline(batch_size, threads, gpu, exec_dynamic=True, prefetch_queue_depth=2)
     with pipeline:
-        inputs: Any = fn.external_source(
-            batches, num_outputs=len(Rows._fields), layout=["HWC" if decoded else ""] + [""] * (len(Rows._fields) - 1)
-        )
-        images, origins, extents, flips, brightness, contrast, saturation, hue = inputs
+        source = ([getattr(rows, name) for name in names] for rows in batches)
+        layouts = ["HWC" if decoded and name == "sources" else "" for name in names]
+        inputs = dict(zip(names, fn.external_source(source, num_outputs=len(names), layout=layouts)))
+        images = inputs["sources"]
         if not decoded:
-            images = _decode(images, origins, extents, gpu is not None)
+            images = _decode(images, inputs["origins"], inputs["extents"], gpu is not None)
         elif gpu is not None:
             images = images.gpu()
-        images = fn.resize(images, size=[image_size, image_size], interp_type=types.DALIInterpType.INTERP_LINEAR)
+        images = fn.resize(images, size=[image_size, image_size], interp_type=types.INTERP_LINEAR)
         if coloured:
-            images = fn.color_twist(images, brightness=brightness, contrast=contrast, saturation=saturation, hue=hue)
-        pipeline.set_outputs(fn.crop_mirror_normalize(images, mirror=flips, mean=mean, std=std, output_layout="HWC"))
+            # On a CPU, rounding back to bytes would take longer than the twist itself.
+            images = fn.color_twist(images, dtype=types.FLOAT, **{name: inputs[name] for name in _COLOURS})
+            images = math.clamp(images, 0.0, 255.0)
+        images = fn.crop_mirror_normalize(images, mirror=inputs["flips"], mean=mean, std=std, output_layout="HWC")
+        pipeline.set_outputs(images)
     return pipeline

@@ -15,6 +15,11 @@ class Stopped(Exception):
         self.status = 128 + signal_number
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    texts = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(text in str(error).lower() for text in texts)
+
+
 def without_secrets(text: str) -> str:
     """Blank what can hold credentials in each URL of a text: its user part and its query."""
     return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1***", re.sub(r"://[^\s@]*:[^\s@]*@", "://***@", text))

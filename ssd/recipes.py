@@ -50,14 +50,14 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     names = {name: name for name in Settings.model_fields}
     for name, field in Settings.model_fields.items():
         names |= {alias.lstrip("-"): name for alias in typing.cast(dict, field.json_schema_extra)["aliases"]}
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in content.items():
         key = key.lstrip("-").replace("-", "_")
         if key.startswith("no_") and key[3:] in names:
             if value not in ("true", "True", "yes"):
                 continue
             key, value = key[3:], "null" if key == "no_ema" else "false"
-        name = names.get(key, key)
+        name = names.get(str(key), str(key))
         kind = typing.get_origin(Settings.model_fields[name].annotation) if name in names else None
         if value in _YAML_NULLS:
             value = kind() if kind in (list, dict) else None

@@ -105,7 +105,7 @@ class Catalog:
             entry = {"id": self.image_id(image), "file_name": self.name(image), "width": width, "height": height}
             yield ("," if image else "") + "\n" + json.dumps(entry)
         yield '],\n"annotations": ['
-        for image in np.flatnonzero(self.box_counts):
+        for image in np.flatnonzero(self.box_counts).tolist():
             first, end, image_id = int(self.starts[image]), self.starts[image + 1], self.image_id(image)
             columns = to_xywh(self.boxes[first:end]).round(4), *(getattr(self, n)[first:end] for n in _PER_BOX[1:])
             annotations = [

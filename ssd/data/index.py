@@ -50,6 +50,10 @@ def name_key(path: str) -> tuple[str, ...]:
     return (*(folder for folder in folders if folder not in _ROLES), _ENDINGS.sub("", name, count=1))
 
 
+def _shared_start(a: list[str], b: list[str]) -> int:
+    return next((at for at, (x, y) in enumerate(zip(a, b)) if x != y), min(len(a), len(b)))
+
+
 class Match(NamedTuple):
     path: str
     quality: tuple[int, ...]  # of two names that find one image, the higher one means it
@@ -129,11 +133,11 @@ class FolderIndex:
         def likeness(path: str) -> tuple[int, ...]:
             own = path.split("/")
             return (
-                max(len(os.path.commonprefix([own[::-1], parts[::-1]])), 1),  # type: ignore[type-var]
+                max(_shared_start(own[::-1], parts[::-1]), 1),
                 split is not None and split_of(folder_of(path)) == split,
                 own[-1] == parts[-1],
                 os.path.splitext(own[-1])[0] == os.path.splitext(parts[-1])[0],
-                len(os.path.commonprefix([own, home])),  # type: ignore[type-var]
+                _shared_start(own, home),
                 -len(name_key(path)),
                 path.lower().endswith(SUFFIXES),
             )

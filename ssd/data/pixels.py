@@ -75,7 +75,7 @@ def _twist(pixels: Tensor, colours: np.ndarray) -> Tensor:
     matrix = (brightness * contrast)[:, None, None] * (np.linalg.inv(_RGB_TO_YIQ) @ chroma @ _RGB_TO_YIQ)
     shift = (brightness * CONTRAST_PIVOT * (1 - contrast))[:, None, None]
     matrix_t, shift_t = (to_device(np.float32(part), pixels.device) for part in (matrix.transpose(0, 2, 1), shift))  # type: ignore[arg-type]
-    return torch.baddbmm(shift_t, pixels.flatten(1, 2), matrix_t).round_().clamp_(0, 255).view_as(pixels)
+    return torch.baddbmm(shift_t, pixels.flatten(1, 2), matrix_t).clamp_(0, 255).view_as(pixels)
 
 
 def normalised(pixels: Tensor, spec: ModelSpec, device: torch.device, colours: np.ndarray | None = None) -> Tensor:

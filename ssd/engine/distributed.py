@@ -31,7 +31,7 @@ class _PeerFailed(UserError):
 class ManyRanks(Ranks):
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)
-        self._step_group = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)
+        self._step_group: Any = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)
         hosts = self.gather((socket.gethostname(), self.local_rank))
         nodes: list[list[int]] = []
         for rank, (host, local_rank) in enumerate(hosts):

@@ -58,6 +58,7 @@ class Evaluator:
     runtime: Runtime
     ranks: Ranks
     executor: str
+    compiled: bool = False
 
     def __post_init__(self) -> None:
         cap = self.settings.eval_max_detections
@@ -93,7 +94,7 @@ class Evaluator:
 
     def __call__(self, network: SSD, stop: Callable[[], int] = lambda: 0) -> Outcome | None:
         """Nothing, if `stop` came true on any rank meanwhile."""
-        model = Inference(network, self.runtime)
+        model = Inference(network, self.runtime, self.compiled)
         self.ranks.copy_from_first(list(model.network.state_dict().values()))  # for its BatchNorm statistics
         metrics: dict[str, float] = {}
         main = None

@@ -13,8 +13,9 @@ from ssd.engine.runtime import Runtime
 from ssd.errors import brief
 from ssd.model.loss import anchors_with_loss, multibox_loss
 from ssd.model.matching import Targets, match
-from ssd.model.network import SSD, dense_conv
+from ssd.model.network import SSD
 from ssd.model.sparse_conv import sparse_conv
+from ssd.model.winograd import conv3x3
 
 log = logging.getLogger(__name__)
 # Cells per image that the sparse backward pass has room for when shapes are static. COCO needs about 200.
@@ -34,7 +35,7 @@ class Objective(nn.Module):
     def _loss(self, images: Tensor, targets: Targets, sparse: bool) -> Tensor:
         capacity = CELLS_PER_IMAGE * len(images) if self._static else None
         with self.runtime.autocast():
-            offsets, logits = self.network(images, partial(sparse_conv, capacity=capacity) if sparse else dense_conv)
+            offsets, logits = self.network(images, partial(sparse_conv, capacity=capacity) if sparse else conv3x3)
         return multibox_loss(offsets, logits, targets, self.learn_background).mean()
 
     def forward(self, images: Tensor, targets: Targets, sparse: bool) -> Tensor:

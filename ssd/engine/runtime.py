@@ -1,5 +1,6 @@
 """The device, the precision, and the process-wide switches that go with them."""
 
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -116,6 +117,14 @@ def _precision(settings: DeviceSettings, device: torch.device) -> str:
     return "bf16" if {"avx512_bf16", "amx_bf16"} & set(_cpu_fact("flags").split()) else "fp32"
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and faulting the pages in again takes a sixth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_max, 0)
+
+
 def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = False) -> Runtime:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -127,7 +136,9 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
         device = _device(settings, ranks)
     ranks.connect(device)
     cores = max(usable_cores() // ranks.local_size, 1)
-    if device.type == "cpu" and ranks.local_size > 1:
-        torch.set_num_threads(cores)  # torchrun would leave each rank a single thread
+    if device.type == "cpu":
+        _keep_freed_memory()
+        if ranks.local_size > 1:
+            torch.set_num_threads(cores)  # torchrun would leave each rank a single thread
     layout = torch.channels_last if settings.data_layout == "channels_last" else torch.contiguous_format
     return Runtime(device, _precision(settings, device), layout, min(settings.num_workers, cores))

@@ -89,18 +89,19 @@ class Training:
         return callbacks + ([TensorBoard(self.settings.log_interval)] if self.settings.tensorboard else [])
 
     def _announce(self) -> None:
-        s, first = self.settings, self.schedules.rate.peak
+        s, peak = self.settings, self.schedules.rate.peak
         log.info(
             f"Training {self.job.spec.describe()} by the {s.recipe} recipe: {s.epochs} epochs of "
-            f"{self.sharing.steps(len(self.job.catalog))} steps, global batch {self.sharing.global_batch}, seed {s.seed}"
+            f"{self.sharing.steps(len(self.job.catalog))} steps, global batch {self.sharing.global_batch}, "
+            f"seed {s.seed}"
         )
         log.info(
             f"Device: {self.runtime.device.type} x {self.ranks.size}, {self.runtime.precision}. "
             f"Loader: {self.evaluator.executor}. Folder: {self.start.folder}"
         )
         rows = [
-            [g.name, len(g.parameters), f"{sum(p.numel() for p in g.parameters.values()):,}", f"{first * g.lr_ratio:.3g}",
-             f"{g.momentum:g}", f"{g.weight_decay(s.weight_decay):.3g}"]
+            [g.name, len(g.parameters), f"{sum(p.numel() for p in g.parameters.values()):,}",
+             f"{peak * g.lr_ratio:.3g}", f"{g.momentum:g}", f"{g.weight_decay(s.weight_decay):.3g}"]
             for g in self.step.groups
         ]  # fmt: skip
         show_table(["group", "tensors", "values", "peak rate", "momentum", "weight decay"], rows)

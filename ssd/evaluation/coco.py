@@ -31,7 +31,7 @@ def _mean(values: np.ndarray) -> float:
     return float(known.mean()) if known.size else -1.0
 
 
-def _as_coco(images: Sequence[Truth] | Sequence[Found], classes: int) -> dict[str, Any]:
+def _as_coco(images: Sequence[Truth | Found], classes: int) -> dict[str, Any]:
     """Everything is numbered from 1: COCOeval takes id 0 for "unmatched", and faster-coco-eval wants integers."""
     annotations: list[dict[str, Any]] = []
     for image_id, image in enumerate(images, 1):

@@ -6,6 +6,7 @@ import torchvision
 from torch import Tensor, nn
 
 from ssd.errors import UserError, brief
+from ssd.model.winograd import Conv3x3
 
 # torchvision's names, by their position in NVIDIA's checkpoints.
 PARTS = ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3")
@@ -25,6 +26,12 @@ class ResNetFeatures(nn.Module):
         for module in resnet.layer3[0].modules():
             if isinstance(module, nn.Conv2d):
                 module.stride = (1, 1)
+        for block in (*resnet.layer1, *resnet.layer2, *resnet.layer3):
+            for part, conv in list(block.named_children()):
+                if isinstance(conv, nn.Conv2d) and (conv.kernel_size, conv.stride) == ((3, 3), (1, 1)):
+                    quicker = Conv3x3(conv.in_channels, conv.out_channels, 3, padding=1, bias=False)
+                    quicker.weight = conv.weight
+                    setattr(block, part, quicker)
         self.feature_extractor = nn.Sequential(*(getattr(resnet, part) for part in PARTS))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -34,19 +34,6 @@ def suppress_in_torch(boxes: Tensor, scores: Tensor, iou: float, threshold: floa
     return while_loop(changed, sweep, (eligible.clone(), ~eligible))[0]
 
 
-def suppress_in_onnx(boxes: Tensor, scores: Tensor, iou: float, threshold: float) -> Tensor:
-    """ONNX's own operator. This only traces: it computes nothing in torch."""
-    limits = [torch.tensor([scores.shape[1]]), torch.tensor([iou]), torch.tensor([threshold])]
-    chosen = torch.onnx.ops.symbolic(
-        "NonMaxSuppression", [boxes, scores.unsqueeze(1), *limits], dtype=torch.int64, shape=[1, 3]
-    )
-    return _marked(scores, chosen)
-
-
-def _marked(scores: Tensor, chosen: Tensor) -> Tensor:
-    return torch.zeros_like(scores).index_put((chosen[:, 0], chosen[:, 2]), torch.tensor(1.0)) > 0
-
-
 class Deployable(nn.Module):
     """Takes uint8 RGB images (batch, size, size, 3). Boxes are corners in those images' pixels.
 

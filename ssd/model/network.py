@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from ssd.model.anchors import SHAPES_PER_CELL, STRIDED_BLOCKS, make_anchors, map_sides
 from ssd.model.backbone import ResNetFeatures
+from ssd.model.winograd import conv3x3
 from ssd.spec import ModelSpec
 
 LEVEL_CHANNELS = {"resnet18": (256, 512, 512, 256, 256, 128), "resnet34": (256, 512, 512, 256, 256, 256)}
@@ -47,10 +48,6 @@ def _by_shape(loc: Tensor, conf: Tensor, shapes: int, width: int) -> Tensor:
     rows = torch.cat([loc, conf]).unflatten(0, (-1, shapes))
     padded = torch.cat([rows, rows.new_zeros(width - len(rows), *rows.shape[1:])])
     return padded.transpose(0, 1).flatten(0, 1)
-
-
-def dense_conv(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.conv2d(features, weight, bias, padding=1)
 
 
 class SSD(nn.Module):
@@ -97,7 +94,7 @@ class SSD(nn.Module):
             maps.append(block(maps[-1]))
         return maps
 
-    def forward(self, images: Tensor, convolve: HeadConvolution = dense_conv) -> tuple[Tensor, Tensor]:
+    def forward(self, images: Tensor, convolve: HeadConvolution = conv3x3) -> tuple[Tensor, Tensor]:
         """Offsets (batch, anchors, 4) and logits (batch, anchors, labels), in the order of `anchors`.
 
         Each level runs its two heads as one convolution. Padding a shape's outputs to a multiple of 4 makes
@@ -110,8 +107,8 @@ class SSD(nn.Module):
             weight = _by_shape(loc.weight, conf.weight, shapes, width)
             output = convolve(features, weight, _by_shape(loc.bias, conf.bias, shapes, width))
             rows.append(output.permute(0, 2, 3, 1).flatten(1).unflatten(1, (-1, width)))
-        outputs = torch.cat(rows, dim=1)
-        return outputs[..., :4], outputs[..., 4 : 4 + self.labels]
+        offsets, logits, _ = torch.cat(rows, dim=1).split([4, self.labels, width - 4 - self.labels], dim=2)
+        return offsets, logits
 
 
 def for_inference(network: SSD) -> SSD:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ssd.model.winograd import conv3x3
+
 # Above this share of a map's cells, the dense backward pass is the quicker.
 MAX_ACTIVE_SHARE = 0.4
 
@@ -26,7 +28,7 @@ class _SparseBackward(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Tensor:
         ctx.save_for_backward(features, weight)
         ctx.capacity = capacity
-        return F.conv2d(features, weight, bias, padding=1)
+        return conv3x3(features, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
@@ -58,7 +60,7 @@ class _SparseBackward(torch.autograd.Function):
 def sparse_conv(features: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Tensor:
     """With a `capacity`, shapes are static, and the caller vouches that no more cells than that get a gradient."""
     if capacity is not None and capacity > MAX_ACTIVE_SHARE * (features.numel() // features.shape[1]):
-        return F.conv2d(features, weight, bias, padding=1)
+        return conv3x3(features, weight, bias)
     device = features.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     return _SparseBackward.apply(features.to(dtype), weight.to(dtype), bias.to(dtype), capacity)

@@ -7,13 +7,12 @@ from typing import Any
 
 from ssd.engine.launch import find_placement
 from ssd.engine.ranks import joined
-from ssd.errors import UserError, brief
+from ssd.errors import UserError, brief, is_out_of_memory
 from ssd.recipes import idle_settings, resolve
 from ssd.reporting.console import logging_to_console
 
 log = logging.getLogger(__name__)
 _ON_ONE_RANK = ("check-data", "predict", "export", "download-weights")
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 
 
 def run(read_values: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
@@ -32,7 +31,7 @@ def run(read_values: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
         try:
             return mode.run(settings, ranks.alone() if settings.mode in _ON_ONE_RANK else ranks)
         except (RuntimeError, MemoryError) as error:
-            if not isinstance(error, MemoryError) and not any(text in str(error).lower() for text in _OUT_OF_MEMORY):
+            if not is_out_of_memory(error):
                 raise
             raise UserError(
                 f"No memory is left ({brief(error)}). Lower --batch-size (--accumulate keeps the global batch), "

@@ -41,7 +41,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         dllog = DLLog(s.json_summary if folder else None, recorded(s))
 
     began = time.perf_counter()
-    outcome = Evaluator(sets, s, runtime, ranks, executor)(network)
+    outcome = Evaluator(sets, s, runtime, ranks, executor, bool(s.compile))(network)
     seconds = time.perf_counter() - began
     if not (folder and outcome and outcome.main):
         return {}

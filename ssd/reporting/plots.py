@@ -53,8 +53,9 @@ def curves(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 def box_sizes(sides: np.ndarray, anchors: np.ndarray) -> str:
     """Both are (n, 2) widths and heights in the network's input pixels."""
     axes = _axes("width at the network's input (px)", "height (px)", (5.2, 4.2))
-    axes.scatter(*sides[:: len(sides) // MAX_POINTS + 1].T, s=6, alpha=0.3, linewidths=0, label="boxes")
-    axes.scatter(*anchors.T, s=30, marker="x", color="black", linewidths=1, label="anchors")
+    sides = sides[:: len(sides) // MAX_POINTS + 1]
+    axes.scatter(sides[:, 0], sides[:, 1], s=6, alpha=0.3, linewidths=0, label="boxes")
+    axes.scatter(anchors[:, 0], anchors[:, 1], s=30, marker="x", color="black", linewidths=1, label="anchors")
     axes.set(xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")

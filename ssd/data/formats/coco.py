@@ -82,7 +82,8 @@ def _load(path: Path) -> dict[str, list[Any]]:
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise UserError(f'{path} has no "{key}" list. Export the labels as COCO JSON for object detection.')
         for at, item in enumerate(content[key]):
-            if not isinstance(item, dict if fields else _Annotation) or any(item.get(f) is None for f in fields):
+            whole = isinstance(item, dict) and bool(fields) and all(item.get(name) is not None for name in fields)
+            if not (whole or (not fields and isinstance(item, _Annotation))):
                 lacking = " or ".join(f'"{name}"' for name in fields or ("image_id",))
                 raise UserError(f"{path}: {key}[{at}] lacks {lacking}. Export the labels again.")
     return content

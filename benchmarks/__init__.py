@@ -1,0 +1,1 @@
+"""Comparisons with peers, and checks of scale and endurance. Run them from the repository's root."""

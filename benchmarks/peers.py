@@ -1,0 +1,130 @@
+"""The usual ways of doing what this trainer does, on the same network. The tests use them as oracles too."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
+from torchvision.ops import nms
+
+from ssd.data.loader import Batch
+from ssd.data.pixels import to_device
+from ssd.engine.runtime import Runtime
+from ssd.model.anchors import RATIOS, SIZES
+from ssd.model.coder import decode
+from ssd.model.matching import Targets, match
+from ssd.model.network import SSD
+from ssd.spec import NVIDIA_IMAGE_SIZE, ModelSpec
+
+LEARNING_RATE = 1e-4
+
+
+def plain(network: SSD) -> SSD:
+    """A copy whose convolutions are all torch's own."""
+    copied = copy.deepcopy(network)
+    for module in copied.modules():
+        if isinstance(module, nn.Conv2d):
+            module.__class__ = nn.Conv2d
+    return copied
+
+
+def plain_outputs(network: SSD, images: Tensor) -> tuple[Tensor, Tensor]:
+    """Two convolutions a level."""
+    offsets, logits = [], []
+    for features, (loc, conf, shapes) in zip(network.feature_maps(images), network.heads()):
+        for outputs, head in ((offsets, loc), (logits, conf)):  # type: ignore[var-annotated]
+            outputs.append(head(features).unflatten(1, (-1, shapes)).permute(0, 3, 4, 2, 1).flatten(1, 3))
+    return torch.cat(offsets, dim=1), torch.cat(logits, dim=1)
+
+
+def plain_loss(offsets: Tensor, logits: Tensor, targets: Targets) -> Tensor:
+    """Mining by two sorts."""
+    positive = targets.labels > 0
+    count = positive.sum(dim=1)
+    boxes = F.smooth_l1_loss(offsets.float(), targets.offsets, reduction="none").sum(dim=2)
+    classes = F.cross_entropy(logits.float().flatten(0, 1), targets.labels.flatten(), reduction="none").view_as(
+        positive
+    )
+    rank = (classes.detach() * ~positive).argsort(dim=1, descending=True).argsort(dim=1)
+    counted = positive | (rank < 3 * count[:, None])
+    return ((boxes * positive + classes * counted).sum(dim=1) / count.clamp(min=1)).mean()
+
+
+def _sgd_loop(model: nn.Module, loss_of: Callable[[Batch], Tensor], runtime: Runtime) -> Callable[[Batch], float]:
+    runtime.place(model.train())
+    optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9, weight_decay=5e-4)
+    scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
+
+    def step(batch: Batch) -> float:
+        with runtime.autocast():
+            loss = loss_of(batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def eager_step(spec: ModelSpec, runtime: Runtime) -> Callable[[Batch], float]:
+    """A loop of NVIDIA's kind."""
+    network = plain(SSD(spec))
+
+    def loss_of(batch: Batch) -> Tensor:
+        boxes, labels = (to_device(column, runtime.device) for column in (batch.plan.boxes, batch.plan.labels))
+        return plain_loss(*plain_outputs(network, batch.images), match(boxes, labels, network.anchors))
+
+    return _sgd_loop(network, loss_of, runtime)
+
+
+class _Maps(nn.Module):
+    def __init__(self, network: SSD) -> None:
+        super().__init__()
+        self.out_channels = [loc.in_channels for loc, _, _ in network.heads()]
+        del network.loc, network.conf
+        self.network = network
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        # torchvision's transform undoes the layout; giving it back is the faster, so the fairer, choice.
+        maps = self.network.feature_maps(images.contiguous(memory_format=torch.channels_last))
+        return {str(level): features for level, features in enumerate(maps)}
+
+
+def torchvision_step(spec: ModelSpec, runtime: Runtime) -> Callable[[Batch], float]:
+    anchors = DefaultBoxGenerator(list(map(list, RATIOS)), scales=[size / NVIDIA_IMAGE_SIZE for size in SIZES])
+    model = detection.ssd.SSD(
+        _Maps(plain(SSD(spec))), anchors, (spec.image_size,) * 2, len(spec.classes) + 1, [0] * 3, [1] * 3
+    )
+
+    def loss_of(batch: Batch) -> Tensor:
+        targets = [
+            {"boxes": to_device(boxes[labels > 0] * spec.image_size, runtime.device)}
+            | {"labels": to_device(labels[labels > 0], runtime.device)}
+            for boxes, labels in zip(batch.plan.boxes, batch.plan.labels)
+        ]
+        losses = model(list(batch.images), targets)
+        return losses["classification"] + losses["bbox_regression"]
+
+    return _sgd_loop(model, loss_of, runtime)
+
+
+def detect_in_a_loop(offsets: Tensor, logits: Tensor, anchors: Tensor, spec: ModelSpec) -> list[Any]:
+    """Over images and classes, with torchvision's NMS. For each image: boxes, scores and labels."""
+    results = []
+    for boxes, scores in zip(decode(offsets, anchors), logits.float().softmax(dim=2)):
+        parts = [(boxes[:0], scores[:0, 0], torch.zeros(0, dtype=torch.long, device=boxes.device))]
+        for label in range(1, scores.shape[1]):
+            passing = (scores[:, label] > spec.score_threshold).nonzero().squeeze(1)
+            if len(passing):
+                passing = passing[scores[passing, label].argsort(descending=True)[: spec.max_detections]]
+                kept = passing[nms(boxes[passing], scores[passing, label], spec.nms_iou)]
+                parts.append((boxes[kept], scores[kept, label], torch.full_like(kept, label)))
+        columns = [torch.cat(column) for column in zip(*parts)]
+        best = columns[1].argsort(descending=True)[: spec.max_detections]
+        results.append(tuple(column[best] for column in columns))
+    return results

@@ -1,0 +1,198 @@
+"""The comparisons. The sides of each take turns, so that a machine's drift falls on all alike."""
+
+import gc
+import importlib.util
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import peer_loaders, peers
+from ssd.config import Settings
+from ssd.data.cache import ImageCache, cached_sizes
+from ssd.data.catalog import Catalog
+from ssd.data.loader import load
+from ssd.data.pixels import Job, to_device
+from ssd.data.plan import Augmentation, Sharing, evaluation_plans, training_plans
+from ssd.engine.assembly import make_schedules, make_step, spec_of
+from ssd.engine.inference import Inference, in_pixels
+from ssd.engine.launch import Placement
+from ssd.engine.ranks import Ranks
+from ssd.engine.runtime import Runtime
+from ssd.evaluation.coco import score
+from ssd.model.anchors import make_anchors
+from ssd.model.matching import match
+from ssd.model.network import SSD
+from ssd.model.postprocess import detect
+from ssd.spec import ModelSpec
+
+HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
+Sides = dict[str, Callable[[], object]]
+
+
+@dataclass(frozen=True)
+class Track:
+    """What all the sides share."""
+
+    settings: Settings
+    runtime: Runtime
+    catalog: Catalog
+    rounds: int
+    effort: float  # scales the work in a turn
+
+    @property
+    def spec(self) -> ModelSpec:
+        return spec_of(self.settings, self.catalog.classes)
+
+    def job(self, batch_size: int) -> Job:
+        return Job(self.catalog, self.spec, self.runtime.device, batch_size, self.runtime.workers)
+
+    def race(self, sides: Sides, images: int, calls: int, untimed: int = 0, alone: bool = False) -> dict[str, Any]:
+        """Images per second of each side; the first is ours. `untimed` calls open a turn, to use up a prefetch."""
+        calls = max(round(calls * self.effort), 1)
+        rates: dict[str, list[float]] = {name: [] for name in sides}
+        for _ in range(1 + self.rounds):  # the first warms up
+            for name, work in sides.items():
+                time.sleep(0.5 * alone * min(self.effort, 1))  # for the last side's prefetching to come to rest
+                for _ in range(untimed):
+                    work()
+                self.runtime.synchronize()
+                began = time.perf_counter()
+                for _ in range(calls):
+                    work()
+                self.runtime.synchronize()
+                rates[name].append(images * calls / (time.perf_counter() - began))
+        ours = np.array(next(iter(rates.values()))[1:])
+        return {
+            "sides": {
+                name: {"median": np.median(values[1:]), "least": min(values[1:]), "most": max(values[1:])}
+                | {"ours_over_this": np.median(ours / values[1:])}
+                for name, values in rates.items()
+            }
+        }
+
+
+def _batches(job: Job, executor: str = "dali" if HAS_DALI else "torch") -> Any:
+    return load(job, training_plans(job.catalog, Augmentation(), 0, Sharing(job.batch_size)), executor, training=True)
+
+
+def _matrix_product_flops(runtime: Runtime) -> float:
+    side, times = (8192 if runtime.on_gpu else 2048), []
+    matrix = torch.randn(side, side, device=runtime.device)
+    with runtime.autocast():
+        matrix = matrix @ torch.eye(side, device=runtime.device)  # now in the step's precision
+    for _ in range(8):
+        runtime.synchronize()
+        began = time.perf_counter()
+        torch.mm(matrix, matrix)
+        runtime.synchronize()
+        times.append(time.perf_counter() - began)
+    return 2 * side**3 / min(times)
+
+
+def training(track: Track) -> dict[str, Any]:
+    """Every side gets the same batches from a loader of its own, and its time includes the wait for them."""
+    s, spec, runtime = track.settings, track.spec, track.runtime
+    ours = make_step(s, SSD(spec), runtime, Ranks(Placement()), math.inf)
+    values = replace(make_schedules(s, Sharing(s.batch_size), len(track.catalog))(0), lr=peers.LEARNING_RATE)
+    sides: Sides = {"ours": partial(ours, _batches(track.job(s.batch_size)), values)}
+    for name, make in (("eager loop", peers.eager_step), ("torchvision's SSD", peers.torchvision_step)):
+        step, batches = make(spec, runtime), _batches(track.job(s.batch_size))
+        sides[name] = partial(lambda step, batches: step(next(batches)), step, batches)
+    result = track.race(sides, s.batch_size, 10 if runtime.on_gpu else 2, untimed=4 * runtime.on_gpu)
+
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        peers.plain_outputs(peers.plain(SSD(spec)).eval(), torch.zeros(1, 3, spec.image_size, spec.image_size))
+    # As is usual, a step counts as three dense forward passes, though ours gets by with fewer multiplications.
+    flops, limit = 3 * counter.get_total_flops() * result["sides"]["ours"]["median"], _matrix_product_flops(runtime)
+    result |= {"forward_gflop_per_image": counter.get_total_flops() / 1e9, "step_gflops": flops / 1e9}
+    result |= {
+        "matrix_product_gflops": limit / 1e9,
+        "share_of_limit": flops / limit,
+        "compiled": ours.objective.compiled,
+    }
+    return result | {"what": f"{spec.describe()}, batch {s.batch_size}, {runtime.precision}"}
+
+
+def trained_like_outputs(track: Track, images: int, background: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Offsets, logits and anchors. Anchors on the data's boxes favour their class, amid noise under the background."""
+    catalog, device = track.catalog, track.runtime.device
+    plan = next(evaluation_plans(catalog.with_images(np.arange(images) % len(catalog)), Sharing(images)))
+    anchors = torch.from_numpy(make_anchors(track.spec.image_size)).to(device)
+    targets = match(to_device(plan.boxes, device), to_device(plan.labels, device), anchors)
+    torch.manual_seed(0)
+    logits = 1.5 * torch.randn(*targets.labels.shape, len(catalog.classes) + 1, device=device)
+    logits[..., 0] += background
+    logits.scatter_add_(2, targets.labels[..., None], background * (targets.labels[..., None] > 0).float())
+    return targets.offsets + torch.randn_like(targets.offsets), logits, anchors
+
+
+def post_processing(track: Track, background: float) -> dict[str, Any]:
+    arguments = *trained_like_outputs(track, 32, background), track.spec
+    sides: Sides = {"ours": lambda: detect(*arguments), "loop": lambda: peers.detect_in_a_loop(*arguments)}
+    passing = (arguments[1].softmax(dim=2)[..., 1:] > track.spec.score_threshold).sum() / 32
+    what = f"{len(track.spec.classes)} classes, {passing:,.0f} candidates an image"
+    return track.race(sides, 32, 2) | {"what": what}
+
+
+def inference(track: Track) -> dict[str, Any]:
+    """Ours does NMS on outputs like a trained model's, since an untrained network's would mislead."""
+    size, runtime = track.settings.eval_batch_size, track.runtime
+    runtime.place(network := SSD(track.spec).eval())
+    model = Inference(network, runtime, compiled=runtime.on_gpu)
+    network = peers.plain(network)
+    images, sizes = next(_batches(track.job(size))).images, np.ones((size, 2))
+    offsets, logits, _ = trained_like_outputs(track, size, 10)
+
+    def ours() -> None:
+        model.outputs(images)
+        in_pixels(model.detections((offsets, logits)), sizes)
+
+    def eager() -> None:
+        with torch.no_grad(), runtime.autocast():
+            peers.plain_outputs(network, images)
+
+    sides: Sides = {"ours, with NMS": ours, "eager network, no NMS": eager}
+    return track.race(sides, size, 20 if runtime.on_gpu else 1) | {"what": f"{track.spec.backbone}, batch {size}"}
+
+
+def loader(track: Track, scratch: Path) -> dict[str, Any]:
+    """Ours includes matching, since DALI's reader does that too."""
+    job = track.job(16)
+    anchors = torch.from_numpy(make_anchors(job.spec.image_size)).to(job.device)
+
+    def matched(batches: Any) -> None:
+        plan = next(batches).plan
+        match(to_device(plan.boxes, job.device), to_device(plan.labels, job.device), anchors)
+
+    cache = ImageCache(job.catalog, cached_sizes(job.catalog, job.spec.image_size, 0.3), job.workers)
+    sides: Sides = {"ours": partial(matched, _batches(job)), "torchvision v2": peer_loaders.torchvision_loader(job)}
+    if HAS_DALI:
+        sides["DALI's own reader"] = peer_loaders.dali_reader(job, scratch)
+        sides["ours, --loader torch"] = partial(matched, _batches(job, "torch"))
+    sides["ours, --cache-images"] = partial(matched, _batches(replace(job, cache=cache)))
+    result = track.race(sides, job.batch_size, 16 * job.workers, untimed=2 * job.workers + 2, alone=True)
+    return result | {
+        "what": f"{job.workers} core{'s' * (job.workers > 1)}, {job.catalog.file_sizes.mean() / 1000:.0f} kB JPEGs"
+    }
+
+
+def scoring(track: Track) -> dict[str, Any]:
+    catalog, images = track.catalog, max(round(256 * track.effort), 4)
+    chosen = np.arange(images) % len(catalog)
+    found = in_pixels(detect(*trained_like_outputs(track, images, 10), track.spec), catalog.sizes[chosen])
+    truth = [catalog.truth(image) for image in chosen]
+    sides: Sides = {
+        "ours": lambda: score(truth, found, catalog.classes),
+        "pycocotools": lambda: score(truth, found, catalog.classes, "pycocotools"),
+    }
+    gc.collect()
+    return track.race(sides, images, 1) | {"what": f"{images} images, {sum(len(f.scores) for f in found):,} detections"}

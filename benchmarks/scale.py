@@ -1,0 +1,86 @@
+"""Time and memory on a data set of COCO's size: check-data on it and on a tenth, and the start of training.
+
+The JSON has polygons, as COCO's does. The images are small, so this measures the catalog and not the decoder.
+"""
+
+import argparse
+import io
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+from PIL import Image
+
+BOXES_PER_IMAGE = 7
+POLYGON_POINTS = 28  # with these, the file is as large as COCO's instances_train2017.json
+
+
+def write_set(folder: Path, images: int) -> None:
+    rng, jpeg = np.random.default_rng(0), io.BytesIO()
+    Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8)).save(jpeg, "JPEG")
+    polygon = json.dumps([rng.uniform(100, 500, 2 * POLYGON_POINTS).round(2).tolist()], separators=(",", ":"))
+    (folder / "annotations").mkdir(parents=True)
+    for split, numbers in (("train", range(images // 25, images)), ("val", range(images // 25))):
+        (folder / f"{split}2017").mkdir()
+        with (folder / f"annotations/instances_{split}2017.json").open("w") as file:
+            listed = [{"id": n, "file_name": f"{n:012}.jpg", "width": 64, "height": 48} for n in numbers]
+            categories = [{"id": n, "name": f"class {n}"} for n in range(1, 81)]
+            file.write(f'{{"images": {json.dumps(listed)}, "categories": {json.dumps(categories)}, "annotations": [')
+            for number in numbers:
+                (folder / f"{split}2017/{number:012}.jpg").write_bytes(
+                    jpeg.getvalue() + str(number).encode() + b"\xff\xd9"
+                )
+                for at, box in enumerate(rng.uniform(2, 22, (BOXES_PER_IMAGE, 4)).round(2).tolist()):
+                    comma = "," if at or number != numbers[0] else ""
+                    file.write(
+                        f'{comma}{{"segmentation":{polygon},"area":{box[2] * box[3]},"iscrowd":0,"image_id":{number},'
+                        f'"bbox":{box},"category_id":{(number + at) % 80 + 1},"id":{number * BOXES_PER_IMAGE + at}}}'
+                    )
+            file.write("]}")
+
+
+def measure(flags: list[object], until: Path | None = None) -> dict[str, float]:
+    """Seconds, the peak memory of all the processes together, and what one worker holds by itself at the end."""
+    began, peak, worker = time.perf_counter(), 0, 0
+    process = psutil.Popen([sys.executable, "-m", "ssd.main", *map(str, flags)], stdout=subprocess.DEVNULL)
+    while process.poll() is None and not (until and until.exists() and until.stat().st_size):
+        with suppress(psutil.NoSuchProcess):
+            children = [child.memory_full_info().uss for child in process.children(recursive=True)]
+            peak, worker = max(peak, process.memory_info().rss + sum(children)), max(children, default=0)
+        time.sleep(0.2)
+    seconds = time.perf_counter() - began
+    if process.poll() is None:
+        process.terminate()
+    elif process.returncode:
+        sys.exit(f"{flags} failed")
+    process.wait()
+    return {"seconds": round(seconds, 1), "peak_gb": round(peak / 1e9, 2), "worker_mb": round(worker / 1e6)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--images", type=int, default=120_000)
+    images = parser.parse_args().images
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        for count in (images // 10, images):
+            write_set(data := scratch / str(count), count)
+            size = sum(path.stat().st_size for path in data.glob("annotations/*")) / 1e6
+            result = measure(["--mode", "check-data", "--data", data, "--save", scratch / f"checked-{count}"])
+            print(
+                f"check-data, {count:,} images, {count * BOXES_PER_IMAGE:,} boxes, {size:.0f} MB: {result}", flush=True
+            )
+        for loader in ("dali", "torch"):
+            flags: list[object] = ["--data", data, "--save", scratch / loader, "--loader", loader, "--no-pretrained"]
+            result = measure([*flags, "--backbone", "resnet18", "--batch-size", 2], scratch / loader / "metrics.jsonl")
+            print(f"to the end of the first training step, --loader {loader}: {result}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

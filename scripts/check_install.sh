@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Install into a new environment outside the checkout, then train, predict and export there, with DALI and without.
+#   scripts/check_install.sh        from a wheel built here
+#   scripts/check_install.sh git    from this repository's git URL
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+prepare dev
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+export XDG_CACHE_HOME=$scratch/cache PIP_CACHE_DIR=$("$venv/bin/python" -m pip cache dir)
+
+if [[ ${1:-wheel} == git ]]; then
+    package="ssd-dali[onnx] @ git+file://$root"
+else
+    "$venv/bin/python" -m build --outdir dist "$root" > build.log 2>&1 || { cat build.log; exit 1; }
+    package="$(echo dist/*.whl)[onnx]"
+fi
+"${PYTHON:-python3}" -m venv env
+env/bin/pip install --quiet --no-compile "$package"
+
+env/bin/ssd --version
+env/bin/ssd --epochs 1 --save with-dali
+grep -q '"loader": "dali"' with-dali/summary.json
+env/bin/ssd --mode predict --checkpoint with-dali/best.pt --input cache/ssd-dali/demo-1/val --save predicted
+env/bin/ssd --mode export --checkpoint with-dali/best.pt --save exported
+test -s with-dali/report.html -a -s predicted/detections.json -a -s exported/model.onnx
+
+env/bin/pip uninstall --quiet --yes nvidia-dali-cuda120
+env/bin/ssd --epochs 1 --save without-dali
+grep -q '"loader": "torch"' without-dali/summary.json
+echo "The installed package works."

@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Set up a virtual environment and run the trainer with these arguments. Without any, it trains the demo.
+set -euo pipefail
+source "$(dirname "$0")/environment.sh"
+prepare onnx
+exec "$venv/bin/python" -m ssd.main "$@"

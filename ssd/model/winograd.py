@@ -1,0 +1,98 @@
+"""3 x 3 convolutions by Winograd's F(4 x 4, 3 x 3), in fp32 on a CPU.
+
+It needs a quarter of the multiplications, and agrees with the direct sum to about 1e-5. cuDNN has its own.
+"""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+# Below these, the transforms cost more than the product saves.
+MIN_CHANNELS = 64
+MIN_CELLS = 1024
+TILES_AT_ONCE = 200  # so that the transformed tiles stay in the cache
+_POINTS = (0.0, 1.0, -1.0, 0.5, -2.0)  # and infinity; these round less than the usual 0, +-1, +-2
+
+
+@cache
+def _transforms() -> tuple[Tensor, Tensor, Tensor]:
+    """For flattened input tiles (36, 36), kernels (36, 9) and output tiles (16, 36), by Toom-Cook interpolation."""
+
+    def evaluation(terms: int) -> Tensor:
+        powers = torch.vander(torch.tensor(_POINTS, dtype=torch.float64), terms, increasing=True)
+        return torch.cat([powers, torch.eye(terms, dtype=torch.float64)[-1:]])
+
+    sides = evaluation(6).inverse().T.contiguous(), evaluation(3), evaluation(4).T.contiguous()
+    inputs, kernels, outputs = (torch.kron(side, side).float() for side in sides)
+    return inputs, kernels, outputs
+
+
+def _tiles(maps: Tensor, side: int, transform: Tensor) -> Tensor:
+    """(36, tiles, channels), from tiles of `side` cells at a stride of 4: 6 with a border, or 4 without."""
+    height, width, border = *maps.shape[2:], (side - 4) // 2
+    padded = F.pad(maps.permute(0, 2, 3, 1), (0, 0, border, border + -width % 4, border, border + -height % 4))
+    tiles = padded.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
+    return (transform @ tiles.reshape(side * side, -1)).view(36, -1, maps.shape[1])
+
+
+def _images_at_once(maps: Tensor) -> int:
+    return max(16 * TILES_AT_ONCE // maps[0, 0].numel(), 1)
+
+
+def _convolve(maps: Tensor, weight: Tensor) -> Tensor:
+    inputs, kernels, outputs = _transforms()
+    (batch, channels, height, width), filters = maps.shape, len(weight)
+    rows, columns = -(-height // 4), -(-width // 4)
+    taps = (kernels @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(36, filters, channels).transpose(1, 2)
+    result = maps.new_empty(batch, rows, 4, columns, 4, filters)
+    for part, target in zip(maps.split(_images_at_once(maps)), result.split(_images_at_once(maps))):
+        tiles = outputs @ torch.bmm(_tiles(part, 6, inputs), taps).view(36, -1)
+        target.copy_(tiles.view(4, 4, -1, rows, columns, filters).permute(2, 3, 0, 4, 1, 5))
+    cut = result.view(batch, 4 * rows, 4 * columns, filters)[:, :height, :width]
+    return cut.permute(0, 3, 1, 2).clone(memory_format=torch.channels_last)
+
+
+def _weight_gradient(maps: Tensor, gradient: Tensor) -> Tensor:
+    inputs, kernels, outputs = _transforms()
+    taps = maps.new_zeros(36, gradient.shape[1], maps.shape[1])
+    for part, own in zip(maps.split(_images_at_once(maps)), gradient.split(_images_at_once(maps))):
+        taps.baddbmm_(_tiles(own, 4, outputs.T).transpose(1, 2), _tiles(part, 6, inputs))
+    return (kernels.T @ taps.view(36, -1)).view(3, 3, *taps.shape[1:]).permute(2, 3, 0, 1)
+
+
+class _Winograd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, maps: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(maps, weight)
+        return _convolve(maps, weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:  # type: ignore[override]
+        maps, weight = ctx.saved_tensors
+        return (
+            _convolve(gradient, weight.transpose(0, 1).flip(2, 3)) if ctx.needs_input_grad[0] else None,
+            _weight_gradient(maps, gradient) if ctx.needs_input_grad[1] else None,
+        )
+
+
+def conv3x3(maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Stride 1 and padding 1, by whichever way is quicker."""
+    usable = not torch.compiler.is_compiling() and maps.is_cpu and not torch.is_autocast_enabled("cpu")
+    if not (
+        usable
+        and maps.dtype == torch.float32
+        and maps.is_contiguous(memory_format=torch.channels_last)
+        and min(weight.shape[:2]) >= MIN_CHANNELS
+        and maps.numel() >= MIN_CELLS * maps.shape[1]
+    ):
+        return F.conv2d(maps, weight, bias, padding=1)
+    output = _Winograd.apply(maps, weight)
+    return output if bias is None else output.add_(bias[:, None, None])
+
+
+class Conv3x3(nn.Conv2d):
+    def forward(self, maps: Tensor) -> Tensor:
+        return conv3x3(maps, self.weight, self.bias)

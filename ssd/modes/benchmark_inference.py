@@ -1,0 +1,72 @@
+"""--mode benchmark-inference: evaluation's own network and post-processing, on a batch that is on the device."""
+
+import copy
+import logging
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from ssd.config import Settings
+from ssd.data.loader import choose_executor, load
+from ssd.data.pixels import Job
+from ssd.data.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.engine.assembly import spec_of, trained_network
+from ssd.engine.benchmark import Benchmark, Result
+from ssd.engine.inference import Inference, in_pixels
+from ssd.engine.ranks import Ranks
+from ssd.engine.timing import time_laps
+from ssd.model.network import SSD
+
+log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def _settle_statistics(network: SSD, images: torch.Tensor) -> None:
+    """Without BatchNorm statistics, untrained weights overflow fp16 and leave NMS nothing to do."""
+    for module in network.train().modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            module.momentum = 1.0
+    network(images)
+
+
+def _measure(benchmark: Benchmark, network: SSD, size: int) -> Result:
+    s, runtime, ranks, catalog = benchmark.settings, benchmark.runtime, benchmark.ranks, benchmark.catalog
+    job = Job(catalog, network.spec, runtime.device, size, runtime.workers, coloured=False)
+    with ranks.together():
+        executor = choose_executor(s.loader, job)
+    laps = s.benchmark_warmup, s.benchmark_iterations, size, runtime, ranks
+    with closing(load(job, training_plans(catalog, NO_AUGMENTATION, 0, Sharing(size)), executor, True)) as batches:
+        loader = time_laps(lambda: next(batches), "Loader alone", 2 * runtime.workers + 2, *laps[1:])
+        plan, images = next(batches)
+    runtime.place(network)
+    if not s.checkpoint:
+        _settle_statistics(network, images[:4])
+    model = Inference(network, runtime, bool(s.compile))
+    counts: list[int] = []
+
+    def detect() -> None:
+        found = in_pixels(model.detections(model.outputs(images)), catalog.sizes[plan.images])
+        counts.extend(len(image.scores) for image in found)
+
+    alone = time_laps(lambda: model.outputs(images), "Network alone", *laps)
+    whole = time_laps(detect, "With post-processing", min(s.benchmark_warmup, 3), *laps[1:])
+    limit = "loader" if loader.images_per_second < whole.images_per_second else "network"
+    facts = {"loader": executor, "limited_by": limit, "detections_per_image": sum(counts) / len(counts)}
+    return Result({"with post-processing": whole, "network alone": alone, "loader alone": loader}, facts)
+
+
+def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    network, settings = trained_network(settings, ranks) if settings.checkpoint else (None, settings)
+    benchmark = Benchmark(settings, ranks, training=False)
+    torch.manual_seed(settings.seed or 0)
+    measured = network or SSD(spec_of(settings, benchmark.catalog.classes))
+    passes = settings.benchmark_warmup + min(settings.benchmark_warmup, 3) + 2 * settings.benchmark_iterations
+    benchmark.prepare(copy.deepcopy(measured), passes)
+    best, summary = benchmark.sweep(lambda size: _measure(benchmark, measured, size))
+    log.info(
+        f"At batch {best.facts['batch_size']}, the {best.facts['limited_by']} limits this machine. Post-processing "
+        f"kept {best.facts['detections_per_image']:.0f} detections an image."
+    )
+    log.info(f"Inference performance = {best.headline.images_per_second:.3f} FPS")
+    return summary

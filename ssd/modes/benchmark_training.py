@@ -1,0 +1,66 @@
+"""--mode benchmark-training: training's own step and loader, together and each alone."""
+
+import itertools
+import logging
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from ssd.config import Settings
+from ssd.data.loader import Batch, choose_executor, load
+from ssd.data.plan import Sharing, training_plans
+from ssd.engine.assembly import make_schedules, make_step, new_network, spec_of, training_job
+from ssd.engine.benchmark import Benchmark, Result
+from ssd.engine.datasets import augmentation_of
+from ssd.engine.ranks import Ranks
+from ssd.engine.timing import time_laps
+
+log = logging.getLogger(__name__)
+LEAST_LOADER_LAPS = 10
+
+
+def _measure(benchmark: Benchmark, s: Settings) -> Result:
+    runtime, ranks, laps = benchmark.runtime, benchmark.ranks, s.benchmark_iterations
+    catalog = benchmark.catalog.for_training(s.background_images)
+    spec, sharing = spec_of(s, catalog.classes), Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
+    job = training_job(s, catalog, spec, runtime, ranks)
+    with ranks.together():
+        executor = choose_executor(s.loader, job)
+    step = make_step(s, new_network(s, spec), runtime, ranks, images_per_rank=math.inf)
+    values = make_schedules(s, sharing, len(catalog))(0)
+    images, waits = s.batch_size * s.accumulate, []
+
+    def timed(batches: Iterator[Batch]) -> Iterator[Batch]:
+        while True:
+            began = time.perf_counter()
+            batch = next(batches)
+            waits.append(time.perf_counter() - began)
+            yield batch
+
+    plans = training_plans(catalog, augmentation_of(s), s.seed or 0, sharing)
+    with closing(load(job, plans, executor, training=True)) as batches:
+        fed = timed(batches)
+        whole = time_laps(lambda: step(fed, values), "Training", s.benchmark_warmup, laps, images, runtime, ranks)
+        data_wait = sum(waits[-laps * s.accumulate :])
+        same = itertools.repeat(next(batches))
+        alone = time_laps(lambda: step(same, values), "Step alone", 0, laps, images, runtime, ranks)
+        prefetched = 2 * runtime.workers + 2  # these come for free, so they are no part of the time
+        laps = max(laps, LEAST_LOADER_LAPS)
+        loader = time_laps(lambda: next(batches), "Loader alone", prefetched, laps, s.batch_size, runtime, ranks)
+    limit = "loader" if loader.images_per_second < alone.images_per_second else "step"
+    facts = {"loader": executor, "data_wait_seconds": data_wait, "limited_by": limit}
+    facts |= {"compiled": step.objective.compiled, "sparse_heads": step.objective.sparse}
+    return Result({"with data": whole, "step alone": alone, "loader alone": loader}, facts)
+
+
+def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    benchmark = Benchmark(settings, ranks, training=True)
+    passes = (settings.benchmark_warmup + 2 * settings.benchmark_iterations) * settings.accumulate
+    benchmark.prepare(new_network(settings, spec_of(settings, benchmark.catalog.classes)), passes)
+    best, summary = benchmark.sweep(lambda size: _measure(benchmark, settings.model_copy(update={"batch_size": size})))
+    advice = " More --num-workers, --cache-images or a faster disk may help." * (best.facts["limited_by"] == "loader")
+    log.info(f"At batch {best.facts['batch_size']}, the {best.facts['limited_by']} limits this machine.{advice}")
+    log.info(f"Training performance = {best.headline.images_per_second:.3f} FPS")
+    return summary

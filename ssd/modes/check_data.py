@@ -1,0 +1,44 @@
+"""--mode check-data. It does not import torch."""
+
+import logging
+from typing import Any
+
+from ssd.config import Settings
+from ssd.data.formats.labels import SPLITS
+from ssd.engine.datasets import read_shared, source_of
+from ssd.engine.inspection import Sizes, data_view
+from ssd.engine.ranks import Ranks
+from ssd.engine.run_folder import RunFolder
+from ssd.errors import UserError
+from ssd.files import replacing, write_json
+from ssd.reporting.console import show_table
+from ssd.reporting.page import write_page
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    if not settings.data:
+        raise UserError("--mode check-data needs a data set. Name its folder with --data.")
+    data = read_shared(source_of(settings, settings.data), SPLITS, ranks, thorough=True)
+    catalog = data.splits.get("train") or data.split("val")
+    for split in {"train", "val"} - set(data.splits):
+        log.warning(f"There is no {split} split, which training needs. Name one with --{split}-split, or add images.")
+    folder = RunFolder(settings)
+    sizes = Sizes.of(catalog, settings.image_size)
+    view = data_view(data, catalog, sizes, settings.image_size)
+    show_table(["class", *view.splits], [[name, *counts] for name, counts in view.class_counts.items()])
+    for finding in view.findings:
+        log.info(finding)
+
+    for split, part in data.splits.items():
+        with replacing(folder.path / f"{split}.coco.json") as scratch, scratch.open("w") as file:
+            file.writelines(part.coco_json())
+    write_json(folder.path / "problems.json", [problem._asdict() for problem in data.problems], indent=1)
+    counts = {split: {"images": len(part), "boxes": len(part.boxes)} for split, part in data.splits.items()}
+    facts = {split: f"{count['images']:,} images, {count['boxes']:,} boxes" for split, count in counts.items()}
+    write_page(folder.record("report.html"), "Data", {"Data": f"{settings.data} ({data.format})"} | facts, data=view)
+    folder.write_config(settings)
+    log.info(f"See {folder.record('report.html')}")
+    summary = {"format": data.format, "splits": counts, "classes": view.class_counts, "too_small": sizes.too_small}
+    return folder.write_summary(summary)

@@ -1,0 +1,54 @@
+"""--mode predict."""
+
+import logging
+import time
+from typing import Any
+
+from ssd.config import Settings
+from ssd.engine.assembly import trained_network
+from ssd.engine.detector import named
+from ssd.engine.inference import Inference
+from ssd.engine.prediction import drawing, find_inputs, predict
+from ssd.engine.ranks import Ranks
+from ssd.engine.run_folder import RunFolder
+from ssd.engine.runtime import start_runtime
+from ssd.errors import UserError
+from ssd.files import write_json
+from ssd.reporting.console import track
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    if not settings.input:
+        raise UserError("--mode predict needs pictures. Name an image, a folder or a pattern with --input.")
+    network, s = trained_network(settings, ranks)
+    runtime, folder = start_runtime(s, ranks, s.deterministic), RunFolder(s)
+    pictures = folder.path / "pictures"
+    targets = {path: pictures / name for path, name in find_inputs(settings.input, pictures).items()}
+    model = Inference(network, runtime, bool(s.compile))
+
+    began = time.perf_counter()
+    predictions = predict(model, targets, s.eval_batch_size)
+    if s.draw:
+        predictions = drawing(predictions, targets, model, s.draw_threshold)
+    rows, unreadable = [], []
+    for path, found in track(predictions, len(targets), "Predicting"):
+        if found is None:
+            unreadable.append(path)
+            continue
+        for item in named(found, network.spec.classes):
+            rows.append(
+                {"file": path, "class": item.class_name, "score": item.score, "bbox": [round(v, 3) for v in item.bbox]}
+            )
+    if not (images := len(targets) - len(unreadable)):
+        raise UserError(f"No image in --input {s.input} can be read. Convert them to JPEG or PNG.")
+
+    seconds = time.perf_counter() - began
+    write_json(folder.path / "detections.json", rows)
+    folder.write_config(s)
+    log.info(f"{len(rows):,} detections in {images:,} images: {folder.path / 'detections.json'}")
+    if s.draw:
+        log.info(f"Those that score {s.draw_threshold:g} or more (--draw-threshold) are drawn in {pictures}")
+    facts = {"images": images, "unreadable": unreadable, "seconds": seconds, "images_per_second": images / seconds}
+    return folder.write_summary(facts | runtime.summary())

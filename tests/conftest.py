@@ -1,0 +1,87 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, TINY, write_shapes
+from hypothesis import HealthCheck, settings
+
+from ssd.main import main
+
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The drawn data sets go into a scratch folder, and not the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    """Checkpoints are large, so each test's folder goes when it ends."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    path = Path(os.environ.get("SSD_SHARED", ROOT.parent / "shared"))
+    if not (path / "reference").is_dir():
+        pytest.skip(f"the reference figures and real data are not at {path}; set SSD_SHARED")
+    return path
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """12 training and 5 validation images."""
+    return write_shapes(tmp_path_factory.mktemp("shapes"))
+
+
+@pytest.fixture
+def ssd(capsys):
+    """Run the command line in this process, and return what it printed."""
+
+    def run(*arguments, status=0):
+        got = main([str(argument) for argument in arguments])
+        output = "".join(capsys.readouterr())
+        assert got == status, output
+        return output
+
+    return run
+
+
+@pytest.fixture
+def train(ssd, shapes):
+    """Three steps an epoch, into ./run."""
+    return lambda *more, status=0: ssd(*TINY, "--data", shapes, "--save", "run", *more, status=status)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, shapes):
+    """The folder of a short run whose model detects something."""
+    folder = tmp_path_factory.mktemp("trained")
+    flags = ["--recipe", "demo", "--epochs", 10, "--eval-interval", 5, "--keep-last", 1, "--ema", 0.5]
+    flags += ["--data", shapes, "--save", folder, "--json-summary", folder / "dllogger.json"]
+    assert main([str(flag) for flag in (*TINY, *flags)]) == 0
+    return folder
+
+
+@pytest.fixture(scope="session")
+def nvidia_checkpoint(shared, tmp_path_factory):
+    from helpers import python
+
+    def make(backbone):
+        path = tmp_path_factory.getbasetemp() / f"nvidia_{backbone}.pt"
+        if not path.exists():
+            python(shared / "reference/make_checkpoint.py", backbone, path)
+        return path
+
+    return make

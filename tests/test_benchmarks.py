@@ -1,0 +1,47 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from helpers import TINY, python, read_json
+
+SHORT = [*TINY, "--benchmark-warmup", 1, "--benchmark-iterations", 4, "--save", "run"]
+
+
+def test_the_training_benchmark_needs_no_data_and_no_download(ssd):
+    output = ssd(
+        "--mode", "benchmark-training", *SHORT, "--pretrained", "--accumulate", 2, "--bs", 2, "--json-summary", "log"
+    )
+    summary = read_json("run/summary.json")
+    assert "80 classes" in output and output.index("will take about") < output.index("images/s")
+    assert float(re.search(r"Training performance = ([\d.]+) FPS\n$", output)[1]) == pytest.approx(
+        16 / summary["seconds"], rel=1e-3
+    )
+    slower = min(("loader", "step"), key=lambda part: summary[f"{part}_alone"]["images_per_second"])
+    assert summary["limited_by"] == slower and summary["iterations"] == 4
+    assert summary["with_data"]["median_ms"] <= summary["with_data"]["p99_ms"]
+    data = json.loads(Path("log").read_text().splitlines()[-1][5:])["data"]
+    assert data["min_img/sec"] <= data["med_img/sec"] <= data["max_img/sec"]
+    assert data["avg_img/sec"] == summary["images_per_second"]
+
+
+@pytest.mark.parametrize("mode", ["benchmark-training", "benchmark-inference"])
+def test_a_sweep_passes_over_what_does_not_fit_and_data_repeats(ssd, shapes, mode):
+    output = ssd("--mode", mode, *SHORT, "--data", shapes, "--benchmark-batch-sizes", 2, 10**7, 7)
+    assert "Batch size 10000000 is passed over" in output
+    assert [result["batch_size"] for result in read_json("run/summary.json")["sweep"]] == [2, 7]
+
+
+def test_the_inference_benchmark_with_a_checkpoint(ssd, trained, shapes):
+    ssd("--mode", "benchmark-inference", *SHORT, "--checkpoint", trained / "best.pt", "--data", shapes, "--ebs", 3)
+    summary = read_json("run/summary.json")
+    assert summary["detections_per_image"] > 0 and summary["network_alone"]["median_ms"] > 0
+    assert summary["images_per_second"] == pytest.approx(12 / summary["seconds"])
+
+
+def test_the_comparisons_run():
+    python("-m", "benchmarks.compare", "--smoke", "--save", "out")
+    results = read_json("out/results.json")["comparisons"]
+    assert set(results) >= {"training", "inference", "loader", "post-processing", "scoring"}
+    assert all(side["median"] > 0 for comparison in results.values() for side in comparison["sides"].values())
+    assert Path("out/results.png").stat().st_size > 10_000

@@ -1,0 +1,124 @@
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, python
+
+from ssd import __version__
+from ssd.cli import build_parser, parse
+from ssd.errors import UserError
+from ssd.recipes import fit_to_data, idle_settings, resolve
+
+
+def settings(line):
+    return resolve(parse(line.split()))
+
+
+def test_the_reference_recipe_is_nvidias():
+    expected = {
+        "recipe": "reference", "epochs": 65, "batch_size": 32, "eval_batch_size": 32, "learning_rate": 2.6e-3,
+        "momentum": 0.9, "weight_decay": 5e-4, "warmup": None, "multistep": [43, 54], "backbone": "resnet50",
+        "evaluation": [21, 31, 37, 42, 48, 53, 59, 64], "amp": True, "allow_tf32": True, "num_workers": 8,
+        "data_layout": "channels_last", "benchmark_warmup": 20, "benchmark_iterations": 20, "log_interval": 20,
+        "torchvision_weights_version": "IMAGENET1K_V2", "score_threshold": 0.05, "max_detections": 200,
+    }  # fmt: skip
+    assert expected.items() <= settings("--data coco").plain().items()
+
+
+def test_a_command_line_for_nvidias_trainer():
+    s = settings(
+        "-d /coco -e 3 --bs 64 --ebs 8 --no-cuda -s 7 --checkpoint a.pt --save out --mode training --evaluation "
+        "--multistep 1 2 --lr 1e-2 -m 0.8 --wd 0 --warmup 300 --benchmark-iterations 5 --benchmark-warmup 1 "
+        "--backbone resnet34 --backbone-path r.pth --num-workers 2 --no-amp --no-allow-tf32 --local_rank=1 "
+        "--data-layout channels_first --log-interval 4 --json-summary log.json --torchvision-weights-version DEFAULT"
+    )
+    assert (s.data, s.epochs, s.batch_size, s.eval_batch_size, s.seed, s.local_rank) == ("/coco", 3, 64, 8, 7, 1)
+    assert (s.evaluation, s.multistep, s.learning_rate, s.momentum, s.weight_decay) == ([], [1, 2], 0.01, 0.8, 0)
+    assert not (s.cuda or s.amp or s.allow_tf32)
+
+
+def test_no_flag_is_one_that_torchrun_takes():
+    assert not {"--log", "--run", "--max", "--start", "--local"} & set(build_parser()._option_string_actions)
+
+
+def test_the_default_recipe():
+    assert [settings(line).recipe for line in ("", "--data x", "--mode benchmark-training", "--lr 1")] == [
+        "demo", "reference", "reference", "demo",
+    ]  # fmt: skip
+
+
+def test_a_flag_beats_the_file_which_beats_the_recipe():
+    Path("c.yaml").write_text(
+        "recipe: finetune\nepochs: 7\nlr: 1e-3\nbatch-size: 2\nsave: 007\nema: 0.9\nno_flip: true\nevaluation: 3"
+    )
+    s = settings("--config c.yaml --epochs 9 --no-ema")
+    assert (s.optimizer, s.learning_rate, s.batch_size, s.epochs, s.ema) == ("adamw", 1e-3, 2, 9, None)
+    assert (s.save, s.flip, s.evaluation) == ("007", False, [3])
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("epohcs: 3", "epohcs is no setting. Did you mean epochs"),
+        ("epochs: many", "c.yaml: epochs can't be 'many'"),
+        ("epochs: 1\nepochs: 2", "twice"),
+        ("- epochs", "key: value"),
+        ("epochs: [", "line 1"),
+        ("save: !!python/object/apply:os.getcwd []", "tag"),
+        ("param_rules: [{match: '('}]", "regular expression"),
+    ],
+)
+def test_faulty_config_files(text, says):
+    Path("c.yaml").write_text(text)
+    with pytest.raises(UserError, match=says):
+        settings("--config c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("--backbone vgg", "resnet152"),
+        ("--image-size 64", "--image-size can't be '64'"),
+        ("--lr nan", "finite"),
+        ("--bs 0", "--batch-size"),
+        ("--frobnicate", "--help"),
+        ("--data nowhere", "--data nowhere does not exist"),
+        ("--config nowhere.yaml", "nowhere.yaml"),
+        ("--mode evaluation", "--checkpoint"),
+        ("--mode evaluation --checkpoint nowhere.pt", "not there"),
+        ("--mode predict", "--input"),
+        ("--resume", "--save"),
+        ("--val-sets night", "NAME=PATH"),
+    ],
+)
+def test_mistakes_end_with_status_2(ssd, line, says):
+    output = ssd(*line.split(), status=2)
+    assert says in output and "Traceback" not in output
+    assert not list(Path().glob("runs/*"))
+
+
+def test_a_setting_without_effect_gets_a_warning():
+    assert idle_settings(settings("--recipe finetune --multistep 3 --ema-end 1 --input x")) == [
+        "--multistep has no effect with --scheduler cosine.",
+        "--ema-end has no effect without --ema.",
+        "--input has no effect in --mode training.",
+    ]
+    assert idle_settings(resolve(settings("--recipe finetune").plain())) == []
+
+
+def test_finetune_suits_the_data_and_the_device_but_obeys_flags():
+    small, large = (fit_to_data(settings("--recipe finetune"), images, 1, on_gpu=True) for images in (200, 50_000))
+    assert (small.batch_size, large.batch_size) == (8, 32)
+    assert small.learning_rate * 8 / 32 == pytest.approx(1e-3)
+    assert small.epochs > large.epochs and small.backbone_weights == "resnet50.a1_in1k"
+    chosen = fit_to_data(settings("--recipe finetune --bs 4 --lr 0.1 --warmup 3 -e 2"), 50_000, 1, on_gpu=True)
+    assert (chosen.batch_size, chosen.learning_rate, chosen.warmup, chosen.epochs) == (4, 0.1, 3, 2)
+
+
+def test_help_and_check_data_do_not_import_torch(shapes):
+    for flags in (["--help"], ["--mode", "check-data", "--data", shapes]):
+        imported = python("-X", "importtime", "-m", "ssd.main", *flags)
+        assert " pydantic\n" in imported and " torch\n" not in imported
+
+
+def test_main_runs_as_a_script():
+    assert python(ROOT / "ssd/main.py", "--version", env={"PYTHONPATH": ""}) == f"ssd {__version__}\n"

@@ -1,0 +1,169 @@
+import sys
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import read_json, write_shapes
+from PIL import Image, ImageOps
+
+from ssd.data import loader
+from ssd.data.cache import ImageCache, cached_sizes
+from ssd.data.dataset import Source, read_dataset
+from ssd.data.pixels import Job, as_pictures
+from ssd.data.plan import NO_AUGMENTATION, Augmentation, Sharing, evaluation_plans, training_plans
+from ssd.errors import UserError
+from ssd.spec import ModelSpec
+
+pytest.importorskip("nvidia.dali")
+SPEC = ModelSpec(image_size=128)
+both = pytest.mark.parametrize("executor", ["dali", "torch"])
+
+
+def job_for(folder, spec=SPEC, batch_size=12):
+    return Job(read_dataset(Source(str(folder))).split("train"), spec, torch.device("cpu"), batch_size, 1)
+
+
+def batches(job, executor, augmentation=None, count=1):
+    plans = training_plans(job.catalog, augmentation or Augmentation(), 0, Sharing(job.batch_size))
+    with closing(loader.load(job, plans, executor, training=True)) as loaded:
+        return [(plan, as_pictures(images, job.spec).astype(int)) for plan, images in islice(loaded, count)]
+
+
+def worst_difference(a, b):
+    """Of the worst image, the mean difference in grey levels."""
+    return np.abs(a - b).mean(axis=(1, 2, 3)).max()
+
+
+@pytest.mark.parametrize("augmentation", [Augmentation(), Augmentation(hue=40), NO_AUGMENTATION])
+def test_the_executors_agree_within_half_a_grey_level(shared, augmentation):
+    job = job_for(shared / "data/coco-sample", ModelSpec(), 33)
+    (_, dali), (_, pillow) = (batches(job, executor, augmentation)[0] for executor in ("dali", "torch"))
+    assert worst_difference(dali, pillow) < 0.5
+    assert np.abs(dali - pillow).max() <= 8
+
+
+@both
+@pytest.mark.parametrize("cached", [False, True])
+def test_boxes_sit_on_their_objects(shapes, executor, cached):
+    """The shapes are bright on a dark ground, so a square's box holds only bright pixels and is as large as they."""
+    job, checked = job_for(shapes), set()
+    if cached:
+        job = replace(job, cache=ImageCache(job.catalog, cached_sizes(job.catalog, 128, 0.8), 1))
+    for plan, pictures in batches(
+        job, executor, replace(NO_AUGMENTATION, crop=True, min_scale=0.3, flip_probability=0.5), 4
+    ):
+        for row, slot in zip(*np.nonzero(plan.labels == job.catalog.classes.index("square") + 1)):
+            bright = np.pad(pictures[row].mean(axis=2) > 120, 8)
+            x1, y1, x2, y2 = np.rint(plan.boxes[row, slot] * 128).astype(int) + 8
+            assert bright[y1 + 3 : y2 - 3, x1 + 3 : x2 - 3].mean() > 0.99
+            assert bright[y1 - 5 : y2 + 5, x1 - 5 : x2 + 5].sum() < 1.25 * (x2 - x1) * (y2 - y1)
+            checked.add((bool(plan.flips[row]), bool(plan.windows[row, :2].any())))
+    assert len(checked) == 4
+
+
+@both
+def test_odd_images_come_out_upright_and_in_rgb(executor):
+    write_shapes("data", train=20)
+    paths = sorted(Path("data/train").iterdir())
+    originals = [Image.open(path).convert("RGB") for path in paths]
+    undo = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}
+    turned = [(o, "JPEG") for o in undo] + [(6, "PNG"), (8, "WEBP"), (6, "TIFF")]
+    for at, (orientation, kind) in enumerate(turned):
+        (exif := Image.Exif())[274] = orientation
+        originals[at].transpose(undo[orientation]).save(
+            paths[at], kind, exif=exif, **{"quality": 98} if kind != "TIFF" else {}
+        )
+    for at, (mode, kind) in enumerate(
+        [("L", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "PNG"), ("P", "PNG"), ("RGB", "BMP")], 10
+    ):
+        originals[at].convert(mode).save(paths[at], kind)
+        originals[at] = Image.open(paths[at]).convert("RGB")
+    originals[15] = originals[15].convert("L").convert("RGB")
+    Image.fromarray(np.array(originals[15])[..., 0].astype(np.uint16) * 257).save(paths[15], "PNG")
+    xmp = b'<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+    originals[16].save(paths[16], quality=98, xmp=xmp)
+    assert np.array(ImageOps.exif_transpose(Image.open(paths[16]))).tolist() != np.array(Image.open(paths[16])).tolist()
+
+    ((plan, pictures),) = batches(
+        job_for("data", batch_size=20), executor, replace(NO_AUGMENTATION, crop=True, min_scale=0.3)
+    )
+    windows = [(x, y, x + w, y + h) for x, y, w, h in plan.windows]
+    expected = [
+        originals[image].crop(box).resize((128, 128), Image.BILINEAR) for image, box in zip(plan.images, windows)
+    ]
+    assert worst_difference(pictures, np.array(expected)) < 2
+
+
+def test_large_photos_decode_small_and_look_the_same():
+    write_shapes("data", train=2)
+    for path in Path("data/train").iterdir():
+        Image.open(path).resize((2001, 2001)).save(path, quality=95)
+    job = job_for("data", batch_size=4)
+    assert worst_difference(batches(job, "dali")[0][1], batches(job, "torch")[0][1]) < 1
+
+
+@both
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(bytes(path.stat().st_size))])
+def test_an_image_that_goes_bad_is_replaced_and_named(executor, damage, caplog):
+    job = job_for(write_shapes("data"), batch_size=4)
+    before = batches(job, executor, count=6)
+    damage(Path(job.catalog.path(5)))
+    for (plan, pictures), (old_plan, old_pictures) in zip(batches(job, executor, count=6), before, strict=True):
+        assert 5 not in plan.images
+        origins = [old_plan.images.tolist().index(image) for image in plan.images]
+        assert worst_difference(pictures, old_pictures[origins]) < 0.5
+        assert (plan.boxes == old_plan.boxes[origins]).all()
+    assert caplog.text.count("train_0005.jpg") == 1
+
+
+@both
+def test_many_bad_images_stop_the_run(executor):
+    job = job_for(write_shapes("data"))
+    for image in range(6):
+        Path(job.catalog.path(image)).write_text("gone")
+    with pytest.raises(UserError, match="images have gone bad"):
+        batches(job, executor)
+
+
+@both
+def test_evaluation_ends_with_a_short_batch(shapes, executor):
+    job = job_for(shapes, batch_size=5)
+    loaded = loader.load(job, evaluation_plans(job.catalog, Sharing(5)), executor, training=False)
+    assert [len(batch.images) for batch in loaded] == [5, 5, 2]
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_the_gpu_graph_builds_and_serialises(shapes, cached):
+    from ssd.data.dali_executor import build_pipeline
+
+    job = replace(job_for(shapes), device=torch.device("cuda", 0))
+    job = replace(job, cache=ImageCache(job.catalog, job.catalog.sizes, 1) if cached else None)
+    graph = build_pipeline(job, iter(())).serialize()
+    assert b"gpu" in graph and (b"mixed" in graph or cached)
+
+
+def test_the_start_up_comparison_passes_on_a_cpu_and_sees_wrong_pixels(shapes, monkeypatch):
+    from ssd.data import dali_executor
+
+    assert loader.executor_difference(job_for(shapes)) < 0.5
+    right = dali_executor.run_once
+    monkeypatch.setattr(dali_executor, "run_once", lambda *arguments: right(*arguments).flip(1))
+    assert loader.executor_difference(job_for(shapes)) > loader.MAX_EXECUTOR_DIFFERENCE
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that does not work")
+def test_auto_changes_over_when_the_gpu_batch_fails(shapes, caplog):
+    job = replace(job_for(shapes), device=torch.device("cuda", 0))
+    assert loader.choose_executor("auto", job) == "torch"
+    assert "torch loader is used" in caplog.text
+
+
+def test_without_dali_auto_trains_with_the_other_loader(train, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ssd.data.dali_executor", None)
+    assert "--loader torch" in train("--loader", "dali", status=2)
+    assert "torch loader is used" in train()
+    assert read_json("run/summary.json")["loader"] == "torch"

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+from helpers import read_json
+
+from ssd.boxes import Found, Truth, area
+from ssd.evaluation.coco import score
+from ssd.evaluation.diagnosis import diagnose
+
+EVALUATORS = ["faster-coco-eval", "pycocotools"]
+
+
+def truth(boxes, labels, ignored=None):
+    boxes = np.array(boxes, float).reshape(-1, 4)
+    return Truth(boxes, np.array(labels, int), np.array(ignored or [False] * len(boxes), bool), area(boxes))
+
+
+def found(boxes, scores, labels):
+    return Found(np.array(boxes, float).reshape(-1, 4), np.array(scores, float), np.array(labels, int))
+
+
+@pytest.mark.parametrize("evaluator", EVALUATORS)
+def test_the_twelve_figures(shared, evaluator):
+    content, results = (read_json(shared / f"data/coco-eval/{name}.json") for name in ("ground_truth", "detections"))
+    label = {category["id"]: number for number, category in enumerate(content["categories"], 1)}
+
+    def columns(items, image):
+        own = [item for item in items if item["image_id"] == image]
+        boxes = [[x, y, x + w, y + h] for x, y, w, h in (item["bbox"] for item in own)]
+        return own, boxes, [label[item["category_id"]] for item in own]
+
+    truths, founds = [], []
+    for image in sorted(image["id"] for image in content["images"]):
+        own, boxes, labels = columns(content["annotations"], image)
+        areas = np.array([item["area"] for item in own])
+        truths.append(truth(boxes, labels, [item["iscrowd"] for item in own])._replace(areas=areas))
+        own, boxes, labels = columns(results, image)
+        founds.append(found(boxes, [item["score"] for item in own], labels))
+    scores = score(truths, founds, [category["name"] for category in content["categories"]], evaluator)
+    expected = read_json(shared / "data/coco-eval/expected.json")["stats"]
+    np.testing.assert_allclose(list(scores.figures.values()), expected, atol=1e-9)
+    assert np.mean([ap for ap in scores.class_ap.values() if ap >= 0]) == pytest.approx(expected[0])
+
+
+@pytest.mark.parametrize("evaluator", EVALUATORS)
+def test_no_detections_score_zero(evaluator):
+    scores = score([truth([0, 0, 9, 9], [1])], [found([], [], [])], ["a", "b"], evaluator)
+    assert scores.figures["mAP"] == 0
+    assert scores.class_ap == {"a": 0, "b": -1}
+
+
+@pytest.mark.parametrize("evaluator", EVALUATORS)
+def test_the_cap_on_detections_can_be_raised(evaluator):
+    boxes = [[10 * n, 0, 10 * n + 8, 8] for n in range(200)]
+    images = [truth(boxes, [1] * 200)], [found(boxes, np.linspace(1, 0.5, 200), [1] * 200)], ["a"], evaluator
+    assert score(*images).figures["AR100"] == pytest.approx(0.5)
+    assert score(*images, cap=300).figures["mAP"] == pytest.approx(1)
+
+
+def test_an_ignored_box_is_neither_missed_nor_a_false_find():
+    boxes = [[0, 0, 9, 9], [20, 20, 40, 40]]
+    for detections in (found(boxes[:1], [0.5], [1]), found(boxes[::-1], [0.9, 0.5], [1, 1])):
+        assert score([truth(boxes, [1, 1], [False, True])], [detections], ["a"]).figures["mAP"] == pytest.approx(1)
+
+
+def test_diagnosis_worked_out_by_hand():
+    a, b, c, d, elsewhere = ([20 * n, 0, 20 * n + 10, 10] for n in range(5))
+    detections = found([a, b, c, elsewhere], [0.9, 0.8, 0.7, 0.2], [1, 1, 2, 2])  # b is of the wrong class
+    diagnosis = diagnose([truth([a, b, c, d], [1, 2, 2, 1]), truth([], [])], [detections, found([], [], [])], 2)
+    assert (diagnosis.threshold, diagnosis.precision, diagnosis.recall) == pytest.approx((0.7, 2 / 3, 2 / 4))
+    assert diagnosis.confusion.tolist() == [[0, 0, 0], [1, 1, 0], [0, 1, 1]]
+    np.testing.assert_allclose(diagnosis.image_f1, [4 / 7, np.nan])

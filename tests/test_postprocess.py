@@ -1,0 +1,35 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.peers import detect_in_a_loop
+from ssd.model.anchors import make_anchors
+from ssd.model.postprocess import detect
+from ssd.spec import ModelSpec
+
+ANCHORS = torch.from_numpy(make_anchors(128))
+
+
+@given(
+    seed=st.integers(0, 1000),
+    classes=st.sampled_from([1, 3, 20]),
+    background=st.sampled_from([0, 4, 7, 30]),
+    most=st.sampled_from([1, 10, 200]),
+    threshold=st.sampled_from([0, 0.05, 0.5]),
+    iou=st.sampled_from([0.1, 0.5]),
+)
+def test_detections_are_those_of_a_loop_over_images_and_classes(seed, classes, background, most, threshold, iou):
+    torch.manual_seed(seed)
+    offsets, logits = torch.randn(3, len(ANCHORS), 4), 1.5 * torch.randn(3, len(ANCHORS), classes + 1)
+    logits[..., 0] += background
+    spec = ModelSpec(classes=("x",) * classes, score_threshold=threshold, max_detections=most, nms_iou=iou)
+    found = detect(offsets, logits, ANCHORS, spec)
+    for image, expected in enumerate(detect_in_a_loop(offsets, logits, ANCHORS, spec)):
+        used = found.labels[image] > 0
+        torch.testing.assert_close(tuple(part[image][used] for part in found), expected)
+
+
+def test_outputs_that_are_not_finite_give_no_detections():
+    broken = torch.full((1, len(ANCHORS), 4), torch.nan)
+    assert not detect(broken, broken, ANCHORS, ModelSpec()).labels.any()
+    assert not detect(broken, torch.zeros_like(broken), ANCHORS, ModelSpec()).labels.any()

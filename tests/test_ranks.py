@@ -1,0 +1,229 @@
+"""Real torchrun, on the loopback interface. A "node" is a launcher with a folder of its own."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+from helpers import (
+    ROOT,
+    TINY,
+    Process,
+    assert_same_run,
+    callback_file,
+    free_port,
+    load,
+    python,
+    read_json,
+    rows,
+    torchrun,
+    write_shapes,
+)
+
+from ssd.engine.launch import Placement, find_placement
+from ssd.errors import UserError
+
+FLAGS = [*TINY, "--bs", 2, "--epochs", 2, "--deterministic", "--ema", 0.9, "--checkpoint-interval", 1, "--save", "run"]
+SLOW = "def on_step_end(self, e): time.sleep(0.3)"
+
+
+@contextmanager
+def nodes(*flags, restarts=0, second=(), launcher=None):
+    port = free_port()
+    with ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                Process(
+                    *(launcher or torchrun(1, 2, node, port, restarts)),
+                    "-m",
+                    "ssd.main",
+                    *flags,
+                    *(second if node else ()),
+                    cwd=f"node{node}",
+                    env={"OMP_NUM_THREADS": "1"},
+                )
+            )
+            for node in (0, 1)
+        ]
+
+
+@pytest.fixture
+def two_copies(shapes):
+    for node in (0, 1):
+        shutil.copytree(shapes, f"node{node}/data")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, shapes):
+    """Two ranks, each of which also saves its own weights."""
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "spy.py").write_text(
+        "import os, sys, torch\n"
+        "from torch.optim.optimizer import register_optimizer_step_post_hook as after_step\n"
+        "from ssd.main import main\n"
+        "after_step(lambda o, *_: torch.save(o.param_groups[1]['params'], f'rank{os.environ[\"RANK\"]}.pt'))\n"
+        "torch.set_num_threads = lambda n: None\n"
+        "sys.exit(main())\n"
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        python(*torchrun(), "spy.py", *FLAGS, "--data", shapes)
+    return folder / "run"
+
+
+def test_two_ranks_end_with_equal_weights(unbroken):
+    first, second = (load(unbroken.parent / f"rank{rank}.pt") for rank in (0, 1))
+    assert all(a.equal(b) for a, b in zip(first, second, strict=True))
+    assert read_json(unbroken / "summary.json")["world_size"] == 2
+
+
+def test_two_ranks_train_like_one_with_both_batches(train, unbroken):
+    """BatchNorm sees the same pairs of images either way, so the logged loss must be the ranks' mean."""
+    train(*FLAGS, "--accumulate", 2)
+    assert [row["loss"] for row in rows()][:3] == pytest.approx([row["loss"] for row in rows(unbroken)][:3], rel=1e-3)
+    assert [row["lr"] for row in rows()] == [row["lr"] for row in rows(unbroken)]
+
+
+def test_sigterm_then_another_number_of_ranks(train, shapes):
+    with Process(
+        *torchrun(),
+        "-m",
+        "ssd.main",
+        *FLAGS,
+        "--data",
+        shapes,
+        "--loader",
+        "torch",
+        "--checkpoint-interval",
+        0,
+        *callback_file(SLOW),
+    ) as run:
+        run.wait_for("step 0:")
+        run.popen.send_signal(signal.SIGTERM)
+        output = run.finish(None)
+    assert re.search(r"To continue:\n.*torch.distributed.run.*--resume", output) and "SIGKILL" not in output
+    stopped = load()
+    assert stopped["progress"]["position"] == 4 * stopped["iteration"] > 0
+    assert "had 2 ranks and a global batch of 4; now it has 1 and 2" in train(*FLAGS, "--resume")
+    assert load()["iteration"] == stopped["iteration"] + (24 - stopped["progress"]["position"]) // 2
+
+
+def test_two_nodes_restart_after_a_kill_and_end_like_an_unbroken_run(two_copies, unbroken):
+    with nodes(*FLAGS, "--data", "data", "--resume", *callback_file(SLOW), restarts=3) as (first, second):
+        first.wait_for("step 2:")
+        second.children()[0].kill()
+        assert "Another rank died" in first.finish()
+        second.finish()
+    assert read_json("node0/run/summary.json")["resumed_at"] > 0
+    assert not Path("node1/run").exists()
+    assert_same_run("node0/run", unbroken)
+
+
+def test_two_nodes_score_every_image_once(two_copies, ssd, trained):
+    shutil.copy(trained / "last.pt", "node0")
+    flags = [
+        "--mode",
+        "evaluation",
+        "--checkpoint",
+        "last.pt",
+        "--data",
+        "data",
+        "--save",
+        "run",
+        "--no-cuda",
+        "--ebs",
+        1,
+    ]
+    with nodes(*flags) as launchers:
+        for launcher in launchers:
+            launcher.finish()
+    os.chdir("node0")
+    ssd(*flags, "--save", "alone")
+    shared, alone = read_json("run/detections.json"), read_json("alone/detections.json")
+    assert [item["image_id"] for item in shared] == [item["image_id"] for item in alone]
+    assert len({item["image_id"] for item in shared}) == 5
+    assert read_json("run/summary.json")["mAP"] == pytest.approx(read_json("alone/summary.json")["mAP"], abs=1e-6)
+
+
+def test_two_nodes_count_each_image_once_in_the_benchmark(two_copies):
+    flags = ["--mode", "benchmark-training", "--benchmark-warmup", 1, "--benchmark-iterations", 3, "--data", "data"]
+    with nodes(*TINY, *flags, "--save", "run") as launchers:
+        (fps,) = re.findall(r"Training performance = ([\d.]+) FPS", "".join(node.finish() for node in launchers))
+    summary = read_json("node0/run/summary.json")
+    assert float(fps) == pytest.approx(3 * 4 * 2 / summary["seconds"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("second", "says"),
+    [(["--data", "other"], "nodes see different data"), (["--data", "nowhere"], "nowhere does not exist")],
+)
+def test_a_mistake_on_one_node_ends_both_with_the_cause(two_copies, second, says):
+    write_shapes("node1/other", train=11)
+    with nodes(*FLAGS, "--data", "data", second=second) as launchers:
+        assert all(says in launcher.finish(None) for launcher in launchers)
+
+
+def test_a_fault_in_mid_run_reaches_the_other_node(two_copies):
+    with nodes(*FLAGS, "--data", "data", "--epochs", 30, "--checkpoint-interval", 0) as (first, second):
+        first.wait_for("step 0:")
+        shutil.rmtree("node1/data/train")
+        assert re.search("Rank 1 on .* failed: 4 images have gone bad", first.finish(None))
+        second.finish(None)
+
+
+def test_tasks_started_by_srun_are_ranks_of_one_run(shapes):
+    job = {"SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_NNODES": "1", "MASTER_PORT": str(free_port())}
+    tasks = [job | {"SLURM_PROCID": str(task), "SLURM_LOCALID": str(task)} for task in (0, 1)]
+    arguments = ["-m", "ssd.main", *TINY, "--data", shapes]
+    with Process(*arguments, env=tasks[0]) as first, Process(*arguments, env=tasks[1]) as second:
+        assert "Done" in first.finish() and "Done" not in second.finish()
+    (folder,) = Path("runs").iterdir()
+    assert read_json(folder / "summary.json")["world_size"] == 2
+
+
+def test_slurms_environment(monkeypatch):
+    for name, value in {"SLURM_NTASKS": "16", "SLURM_NNODES": "2", "SLURM_PROCID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert find_placement() == Placement()  # the batch script's own shell
+    monkeypatch.setenv("SLURM_STEP_ID", "0")
+    with pytest.raises(UserError, match="MASTER_ADDR"):
+        find_placement()
+
+
+def test_the_batch_script_requeues_and_resumes(shapes):
+    """SLURM's two commands are stand-ins; the script, torchrun and the signal are real."""
+    Path("bin").mkdir()
+    Path("bin/srun").write_text('#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nSLURM_NODEID=0 exec "$@"\n')
+    Path("bin/scontrol").write_text(
+        '#!/bin/bash\nif [[ $1 == show ]]; then echo 127.0.0.1; else echo "scontrol $*"; fi\n'
+    )
+    Path("bin/scancel").write_text('#!/bin/bash\nkill -TERM "$(cat step.pid)"\n')
+    Path("bin/srun").write_text(
+        Path("bin/srun").read_text().replace("SLURM_NODEID", "echo $$ > step.pid\nSLURM_NODEID")
+    )
+    for path in Path("bin").iterdir():
+        path.chmod(0o755)
+    env = {
+        "PATH": os.pathsep.join([str(Path("bin").resolve()), str(Path(sys.executable).parent), os.environ["PATH"]]),
+        "SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_JOB_NODELIST": "n1", "RANKS_PER_NODE": "1",
+        "MASTER_PORT": str(free_port()),
+    }  # fmt: skip
+    command = ["bash", ROOT / "scripts/slurm.sbatch", *TINY, "--data", shapes, "--epochs", 2, *callback_file(SLOW)]
+    shell = ["-c", "import os, sys; os.execvp('bash', sys.argv[1:])", *command]
+    with Process(*shell, env=env) as job:
+        job.wait_for("step 0:")
+        job.popen.send_signal(signal.SIGUSR1)
+        assert "scontrol requeue 7" in job.finish()
+    output = python(*shell, env=env)
+    assert "Resuming" in output and "requeue" not in output
+    assert [row["iteration"] for row in rows("runs/slurm-7")] == list(range(6))
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "scripts").iterdir()), ids=lambda path: path.name)
+def test_scripts_parse(script):
+    assert subprocess.run(["bash", "-n", script]).returncode == 0

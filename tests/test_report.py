@@ -1,0 +1,72 @@
+"""report.html, as a real browser sees it."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import lxml.html
+import pytest
+from helpers import TINY, write_shapes
+from PIL import Image
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+NAMES = ["<img src=x onerror=alert(1)>", '"></text><script>document.title=1</script>', "猫 $\\frac{$ {{ 7*7 }}"]
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+
+
+def rendered(path):
+    flags = [
+        "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+        "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={Path('profile').resolve()}", "--window-size=1200,1600", "--screenshot=page.png",
+        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
+    ]  # fmt: skip
+    dom = subprocess.run(
+        [CHROMIUM, *flags, "--dump-dom", Path(path).resolve().as_uri()], capture_output=True, check=True, timeout=120
+    )
+    page = lxml.html.fromstring(dom.stdout.decode())
+    assert not page.xpath("//script | //@onerror")
+    assert all(url.startswith("data:") for url in page.xpath("//@src | //@href"))
+    assert len(Image.open("page.png").convert("RGB").getcolors(2**24)) > 100
+    return page, page.xpath("//h2/text()")
+
+
+def test_a_training_report(trained):
+    page, headings = rendered(trained / "report.html")
+    assert headings == [
+        "Curves", "COCO metrics", "AP per class", "Confusion matrix", "Best images", "Worst images",
+        "An augmented training batch", "Where the time went",
+    ]  # fmt: skip
+    assert page.xpath("//img/@alt") == ["Loss", "Learning rate", "Validation"]
+    assert "threshold with the best F1" in page.text_content()
+
+
+def test_names_stay_text(ssd):
+    write_shapes("<b>data", classes=NAMES)
+    ssd(*TINY, "--data", "<b>data", "--save", "run")
+    ssd("--mode", "check-data", "--data", "<b>data", "--save", "checked")
+    ssd(
+        "--mode",
+        "predict",
+        "--checkpoint",
+        "run/last.pt",
+        "--input",
+        "<b>data/val",
+        "--score-threshold",
+        0,
+        "--draw-threshold",
+        0,
+    )
+    for folder in ("run", "checked"):
+        page, headings = rendered(f"{folder}/report.html")
+        assert all(name in page.text_content() for name in [*NAMES, "<b>data"])
+    assert headings == ["Findings", "Problems", "Boxes per class", "Box sizes against the anchors", "Samples"]
+
+
+def test_a_report_with_80_classes(ssd, shared, nvidia_checkpoint):
+    flags = ["--checkpoint", nvidia_checkpoint("resnet18"), "--data", shared / "data/coco-sample", "--image-size", 128]
+    ssd("--mode", "evaluation", *flags, "--save", "out")
+    page, _ = rendered("out/report.html")
+    assert len(page.xpath("//polygon")) > 30
+    assert len(page.xpath("//table[@class='confusion']//thead//span")) == 32

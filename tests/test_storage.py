@@ -1,0 +1,114 @@
+"""--sync-to and URLs, against moto's S3 server on the loopback interface, with dummy credentials."""
+
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+import boto3
+import fsspec
+import pytest
+from helpers import assert_same_run, callback_file, free_port, read_json, signal_at
+from moto.server import ThreadedMotoServer
+
+from ssd.engine import sync
+
+SECRET = "dummy-secret-for-tests"
+FLAGS = ["--epochs", 2, "--deterministic", "--freeze", "^feature", "--keep-last", 1]
+
+
+class Storage:
+    def __init__(self):
+        self.port, self.bucket, self.server = free_port(), uuid.uuid4().hex, None
+        self.endpoint, self.url = f"http://127.0.0.1:{self.port}", f"s3://{self.bucket}/run"
+
+    def start(self):
+        self.server = ThreadedMotoServer("127.0.0.1", self.port, verbose=False)
+        self.server.start()
+
+    def stop(self):
+        if self.server:
+            self.server.stop()
+            self.server._server.server_close()
+        self.server = None
+
+    @property
+    def client(self):
+        return boto3.Session().client("s3", endpoint_url=self.endpoint)
+
+    def files(self):
+        keys = [item["Key"] for item in self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])]
+        return {key[4:]: self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read() for key in keys}
+
+
+@pytest.fixture
+def storage(monkeypatch):
+    storage = Storage()
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    environment = {
+        "AWS_ENDPOINT_URL": storage.endpoint, "AWS_ACCESS_KEY_ID": "dummy-key", "AWS_SECRET_ACCESS_KEY": SECRET,
+        "AWS_DEFAULT_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.devnull,
+    }  # fmt: skip
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": storage.endpoint})
+    monkeypatch.setattr(fsspec.get_filesystem_class("s3"), "retries", 1)
+    monkeypatch.setattr(sync, "RETRY_AFTER", 0.1)
+    storage.start()
+    storage.client.create_bucket(Bucket=storage.bucket)
+    yield storage
+    storage.stop()
+
+
+def local_files():
+    return {path.name: path.read_bytes() for path in Path("run").iterdir()}
+
+
+def test_a_run_continues_on_a_new_machine(ssd, train, storage, shapes):
+    train(*FLAGS, "--save", "unbroken")
+    output = train(*FLAGS, "--sync-to", storage.url, "--resume", *signal_at(3), status=143)
+    shutil.rmtree("run")
+    assert "already holds a run" in train(*FLAGS, "--sync-to", storage.url, status=2)
+    output += train(*FLAGS, "--sync-to", storage.url, "--resume")
+    assert read_json("run/summary.json")["resumed_at"] == 4
+    assert_same_run("run", "unbroken")
+    assert storage.files() == local_files()
+
+    signed = storage.client.generate_presigned_url("get_object", {"Bucket": storage.bucket, "Key": "run/best.pt"})
+    for name, url in (("plain", f"{storage.url}/best.pt"), ("signed", signed)):
+        output += ssd("--mode", "evaluation", "--checkpoint", url, "--data", shapes, "--save", name)
+    written = b"".join(path.read_bytes() for path in Path().glob("*/*.*")) + output.encode()
+    assert not any(secret in written for secret in (SECRET.encode(), b"dummy-key", b"Signature"))
+    assert "no such file" in ssd("--mode", "export", "--checkpoint", f"{storage.url}/nothing.pt", status=2)
+
+
+def test_an_outage_costs_a_warning(train, storage, monkeypatch):
+    storage.stop()
+    monkeypatch.setattr("builtins.end_outage", storage.start, raising=False)
+    recover = callback_file("def on_epoch_start(self, e):\n    if e.epoch == 1: end_outage()")
+    output = train(*FLAGS, "--sync-to", storage.url, *recover)
+    assert "will be tried again" in output and "works again" in output
+    assert storage.files() == local_files()
+
+
+def test_a_failed_final_copy_is_reported_and_made_up_for(train, storage):
+    storage.stop()
+    assert "final copy" in train(*FLAGS, "--sync-to", storage.url, status=2)
+    assert "can't be read" in train(*FLAGS, "--sync-to", storage.url, "--resume", "--save", "elsewhere", status=2)
+    storage.start()
+    train(*FLAGS, "--sync-to", storage.url, "--resume")
+    assert storage.files() == local_files()
+
+
+def test_a_stale_local_run_does_not_overwrite_a_newer_copy(train, tmp_path):
+    url = (tmp_path / "copy").as_uri()
+    train(*FLAGS, "--sync-to", url, *signal_at(0), status=143)
+    train(*FLAGS, "--sync-to", url, "--resume", "--save", "other", *signal_at(4), status=143)
+    train(*FLAGS, "--sync-to", url, "--resume")
+    assert read_json("copy/summary.json")["resumed_at"] == 5
+
+
+def test_a_url_with_a_password_is_refused_without_showing_it(ssd, storage):
+    output = ssd("--sync-to", f"s3://key:{SECRET}/x@{storage.bucket}/run", status=2)
+    assert "environment" in output and "dummy" not in output
