@@ -45,22 +45,23 @@ def detection_pipeline(
     mean: Sequence[float],
     std: Sequence[float],
     threads: int,
-    gpu: int | None,
+    on_gpu: bool,
+    device_id: int | None,
     coloured: bool = True,
     decoded: bool = False,
 ) -> Pipeline:
     """`run()` gives normalised float32 images (rows, size, size, 3). `mean` and `std` are on the scale 0 to 255."""
     unused = (["origins", "extents"] if decoded else []) + ([] if coloured else list(_COLOURS))
     names = [name for name in Rows._fields if name not in unused]
-    pipeline = Pipeline(batch_size, threads, gpu, exec_dynamic=True, prefetch_queue_depth=2)
+    pipeline = Pipeline(batch_size, threads, device_id, exec_dynamic=True, prefetch_queue_depth=2)
     with pipeline:
         source = ([getattr(rows, name) for name in names] for rows in batches)
         layouts = ["HWC" if decoded and name == "sources" else "" for name in names]
         inputs = dict(zip(names, fn.external_source(source, num_outputs=len(names), layout=layouts)))
         images = inputs["sources"]
         if not decoded:
-            images = _decode(images, inputs["origins"], inputs["extents"], gpu is not None)
-        elif gpu is not None:
+            images = _decode(images, inputs["origins"], inputs["extents"], on_gpu)
+        elif on_gpu:
             images = images.gpu()
         images = fn.resize(images, size=[image_size, image_size], interp_type=types.INTERP_LINEAR)
         if coloured:

@@ -14,7 +14,7 @@ def test_the_training_benchmark_needs_no_data_and_no_download(ssd):
     )
     summary = read_json("run/summary.json")
     assert "80 classes" in output and output.index("will take about") < output.index("images/s")
-    assert float(re.search(r"Training performance = ([\d.]+) FPS\n$", output)[1]) == pytest.approx(
+    assert float(re.search(r"Training performance = ([\d.]+) FPS\n", output)[1]) == pytest.approx(
         16 / summary["seconds"], rel=1e-3
     )
     slower = min(("loader", "step"), key=lambda part: summary[f"{part}_alone"]["images_per_second"])

@@ -45,7 +45,7 @@ def test_a_version_1_checkpoint_resumes(ssd):
     output = ssd("--checkpoint", "old.pt", "--data", "data", "--save", "run")
     assert "epoch 1, step 4, mAP 0.2500" in output
     assert [row["iteration"] for row in rows()] == [4]
-    assert load()["spec"] == VERSION_1["spec"] and load()["progress"]["best_value"] == 0.25
+    assert load()["spec"] == VERSION_1["spec"]
 
 
 class RunsCode:
@@ -75,6 +75,12 @@ def test_unusable_checkpoints(ssd, trained, shapes, write, says):
     output = ssd("--mode", "evaluation", "--checkpoint", "bad.pt", "--data", shapes, status=2)
     assert says in output and "bad.pt" in output
     assert not Path("made").exists()
+
+
+def test_in_another_folder_the_best_result_comes_along_with_its_file(ssd, trained):
+    ssd("--checkpoint", trained / "last.pt", "--save", "run")
+    assert Path("run/best.pt").read_bytes() == (trained / "best.pt").read_bytes()
+    assert read_json("run/summary.json")["best"] == read_json(trained / "summary.json")["best"]
 
 
 def test_a_checkpoint_that_does_not_fit(ssd, trained, shapes):

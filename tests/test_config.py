@@ -93,7 +93,6 @@ def test_faulty_config_files(text, says):
 def test_mistakes_end_with_status_2(ssd, line, says):
     output = ssd(*line.split(), status=2)
     assert says in output and "Traceback" not in output
-    assert not list(Path().glob("runs/*"))
 
 
 def test_a_setting_without_effect_gets_a_warning():

@@ -1,3 +1,4 @@
+import shutil
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -43,7 +44,7 @@ def test_the_executors_agree_within_half_a_grey_level(shared, augmentation):
     job = job_for(shared / "data/coco-sample", ModelSpec(), 33)
     (_, dali), (_, pillow) = (batches(job, executor, augmentation)[0] for executor in ("dali", "torch"))
     assert worst_difference(dali, pillow) < 0.5
-    assert np.abs(dali - pillow).max() <= 8
+    assert (np.abs(dali - pillow) > 3).mean() < 1e-3
 
 
 @both
@@ -122,11 +123,12 @@ def test_an_image_that_goes_bad_is_replaced_and_named(executor, damage, caplog):
 
 @both
 def test_many_bad_images_stop_the_run(executor):
-    job = job_for(write_shapes("data"))
-    for image in range(6):
-        Path(job.catalog.path(image)).write_text("gone")
+    job = job_for(write_shapes("data"), batch_size=2)
+    loaded = loader.load(job, training_plans(job.catalog, Augmentation(), 0, Sharing(2)), executor, training=True)
+    next(loaded)
+    shutil.rmtree("data")
     with pytest.raises(UserError, match="images have gone bad"):
-        batches(job, executor)
+        list(islice(loaded, 20))
 
 
 @both
@@ -140,7 +142,7 @@ def test_evaluation_ends_with_a_short_batch(shapes, executor):
 def test_the_gpu_graph_builds_and_serialises(shapes, cached):
     from ssd.data.dali_executor import build_pipeline
 
-    job = replace(job_for(shapes), device=torch.device("cuda", 0))
+    job = replace(job_for(shapes), device=torch.device("cuda"))
     job = replace(job, cache=ImageCache(job.catalog, job.catalog.sizes, 1) if cached else None)
     graph = build_pipeline(job, iter(())).serialize()
     assert b"gpu" in graph and (b"mixed" in graph or cached)

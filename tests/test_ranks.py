@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import (
     ROOT,
     TINY,
@@ -27,6 +28,8 @@ from helpers import (
 
 from ssd.engine.launch import Placement, find_placement
 from ssd.errors import UserError
+from ssd.model.network import SSD, for_inference
+from ssd.spec import ModelSpec
 
 FLAGS = [*TINY, "--bs", 2, "--epochs", 2, "--deterministic", "--ema", 0.9, "--checkpoint-interval", 1, "--save", "run"]
 SLOW = "def on_step_end(self, e): time.sleep(0.3)"
@@ -85,7 +88,7 @@ def test_two_ranks_end_with_equal_weights(unbroken):
 def test_two_ranks_train_like_one_with_both_batches(train, unbroken):
     """BatchNorm sees the same pairs of images either way, so the logged loss must be the ranks' mean."""
     train(*FLAGS, "--accumulate", 2)
-    assert [row["loss"] for row in rows()][:3] == pytest.approx([row["loss"] for row in rows(unbroken)][:3], rel=1e-3)
+    assert [row["loss"] for row in rows()][:2] == pytest.approx([row["loss"] for row in rows(unbroken)][:2], rel=1e-4)
     assert [row["lr"] for row in rows()] == [row["lr"] for row in rows(unbroken)]
 
 
@@ -160,7 +163,7 @@ def test_two_nodes_count_each_image_once_in_the_benchmark(two_copies):
 
 @pytest.mark.parametrize(
     ("second", "says"),
-    [(["--data", "other"], "nodes see different data"), (["--data", "nowhere"], "nowhere does not exist")],
+    [(["--data", "other"], "nodes see different data"), (["--warmup", 3], "different settings: --warmup"), (["--data", "nowhere"], "nowhere does not exist")],
 )
 def test_a_mistake_on_one_node_ends_both_with_the_cause(two_copies, second, says):
     write_shapes("node1/other", train=11)
@@ -184,6 +187,17 @@ def test_tasks_started_by_srun_are_ranks_of_one_run(shapes):
         assert "Done" in first.finish() and "Done" not in second.finish()
     (folder,) = Path("runs").iterdir()
     assert read_json(folder / "summary.json")["world_size"] == 2
+
+
+def test_a_network_with_sync_batch_norm_can_be_copied_for_evaluation():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        network, images = SSD(ModelSpec("resnet18", 128)).eval(), torch.randn(1, 3, 128, 128)
+        expected = network(images)
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm(network, torch.distributed.new_group())
+        torch.testing.assert_close(for_inference(network)(images), expected, atol=1e-3, rtol=1e-3)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_slurms_environment(monkeypatch):

@@ -84,7 +84,7 @@ def test_ctrl_c_saves_and_prints_the_command_that_continues(shapes):
 def test_checkpoint_resumes_from_an_epoch(train):
     train(*RICH, "--save", "unbroken")
     shutil.copytree("unbroken", "run")
-    assert "step 3" in train("--checkpoint", "run/epoch_0.pt")
+    assert "step 3" in train("--checkpoint", "run/epoch_0.pt", "--epochs", 2)
     assert_same_run("run", "unbroken")
 
 
@@ -129,6 +129,18 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "the run goes on" in output and "Error: run/last.pt could not be saved" in output
     assert Path("run/last.pt").read_bytes() == before and not list(Path("run").glob(".*"))
+
+
+def test_a_best_checkpoint_that_could_not_be_saved_is_saved_later(train):
+    blocked = callback_file(
+        "def on_run_start(self, e): os.mkdir('run/best.pt')\n"
+        "def on_checkpoint(self, e): pass\n"
+        "def on_epoch_start(self, e):\n"
+        "    if e.epoch == 1: os.rmdir('run/best.pt')"
+    )
+    still = ["--lr", 0, "--freeze-bn", "all", "--eval-interval", 1, "--epochs", 2]
+    assert "best.pt could not be saved" in train(*still, *blocked)
+    assert load("run/best.pt")["epoch"] == 1
 
 
 def test_a_loss_that_stays_non_finite_stops_the_run_and_keeps_good_weights(train):

@@ -109,6 +109,19 @@ def test_a_stale_local_run_does_not_overwrite_a_newer_copy(train, tmp_path):
     assert read_json("copy/summary.json")["resumed_at"] == 5
 
 
+def test_nor_does_it_after_an_outage_at_the_start(train, storage, monkeypatch):
+    train(*FLAGS, "--sync-to", storage.url, *signal_at(0), status=143)
+    train(*FLAGS, "--sync-to", storage.url, "--resume", "--save", "other", *signal_at(4), status=143)
+    newer = storage.files()
+    storage.stop()
+    monkeypatch.setattr("builtins.end_outage", storage.start, raising=False)
+    recover_and_stop = callback_file("def on_step_end(self, e): end_outage(); os.kill(os.getpid(), signal.SIGTERM)")
+    assert "is ahead" in train(*FLAGS, "--sync-to", storage.url, "--resume", *recover_and_stop, status=2)
+    assert storage.files() == newer
+    train(*FLAGS, "--seed", 2, "--save", "third", *signal_at(0), status=143)
+    assert "another run" in train("--save", "third", "--sync-to", storage.url, "--resume", status=2)
+
+
 def test_a_url_with_a_password_is_refused_without_showing_it(ssd, storage):
     output = ssd("--sync-to", f"s3://key:{SECRET}/x@{storage.bucket}/run", status=2)
     assert "environment" in output and "dummy" not in output

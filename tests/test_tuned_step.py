@@ -55,11 +55,10 @@ def test_winograds_convolution_is_the_direct_one(batch, height, width):
         assert (a - b).norm() <= 1e-5 * b.norm()
 
 
-def assert_same_gradients(*losses_and_networks):
-    """Rounding tips a few ReLUs that sit at zero, which shows in the first layers."""
+def assert_same_gradients(*losses_and_networks, tolerance=1e-5):
     gradients = [torch.autograd.grad(loss, list(network.parameters())) for loss, network in losses_and_networks]
     for got, expected in zip(*gradients):
-        assert (got - expected).norm() <= 3e-3 * expected.norm() + 1e-8
+        assert (got - expected).norm() <= tolerance * expected.norm() + 1e-8
 
 
 @pytest.fixture
@@ -68,7 +67,10 @@ def case(shapes):
     spec = ModelSpec("resnet18", 256, catalog.classes)
     plan = next(training_plans(catalog, Augmentation(), 0, Sharing(2)))
     torch.manual_seed(0)
-    return SSD(spec).eval(), render(Job(catalog, spec, CPU, 2, 0), plan)[0], plan
+    # In float64, since in float32 rounding tips a few ReLUs that sit at zero, and that shows in the first layers.
+    network = SSD(spec).eval().double()
+    network.anchors = network.anchors.float()
+    return network, render(Job(catalog, spec, CPU, 2, 0), plan)[0].double(), plan
 
 
 @pytest.mark.parametrize(("static", "capacity", "fits"), [(False, 0, True), (True, 384, True), (True, 4, False)])
@@ -84,6 +86,15 @@ def test_the_step_is_the_plain_one(case, monkeypatch, static, capacity, fits):
     tuned, eager = objective(images, targets, sparse), plain_loss(*plain_outputs(other, images), targets)
     torch.testing.assert_close(tuned, eager)
     assert_same_gradients((tuned, network), (eager, other))
+
+
+def test_the_step_is_the_plain_one_in_float32_with_winograd(case):
+    network, images, plan = case
+    objective, other = Objective(network.float(), Runtime(CPU), False, sparse=True, compiled=False), plain(network)
+    images, targets, sparse = objective.prepare(images.float(), plan)
+    tuned, eager = objective(images, targets, sparse), plain_loss(*plain_outputs(other, images), targets)
+    torch.testing.assert_close(tuned, eager)
+    assert_same_gradients((tuned, network), (eager, other), tolerance=1e-2)
 
 
 def test_the_step_traces_as_one_graph_with_the_same_gradients(case):

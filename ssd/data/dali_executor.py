@@ -51,7 +51,8 @@ def build_pipeline(job: Job, batches: Iterator[Rows]) -> Any:
         mean=[255 * value for value in job.spec.mean],
         std=[255 * value for value in job.spec.std],
         threads=max(job.workers, 1),
-        gpu=(job.device.index or 0) if job.device.type == "cuda" else None,
+        on_gpu=job.device.type == "cuda",
+        device_id=job.device.index,
         coloured=job.coloured,
         decoded=job.cache is not None,
     )
@@ -67,14 +68,14 @@ def run_once(job: Job, plan: Plan) -> Tensor:
     return _next_images(build_pipeline(job, iter([_rows(job, plan)]))).clone()
 
 
-def execute(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
-    upcoming: Iterator[tuple[Plan, np.ndarray]] = ((plan, _suits_dali(job, plan)) for plan in plans)
+def _through_dali(job: Job, upcoming: Iterator[tuple[Plan, np.ndarray]]) -> Iterator[tuple[Plan, Tensor, Faults]]:
+    """Each plan comes with the rows that suit DALI, of which it has at least one."""
     while True:
         upcoming, ahead = itertools.tee(upcoming)
-        pipeline = build_pipeline(job, (_rows(job, plan.rows(suits)) for plan, suits in ahead if suits.any()))
+        pipeline = build_pipeline(job, (_rows(job, plan.rows(suits)) for plan, suits in ahead))
         for plan, suits in upcoming:
             try:
-                images = _next_images(pipeline) if suits.any() else None
+                images = _next_images(pipeline)
             except RuntimeError as error:
                 # DALI loses the batch and may name no file. Pillow redoes it, and a new pipeline goes on after it.
                 images, faults = render(job, plan)
@@ -82,9 +83,7 @@ def execute(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Fa
                     log.warning(f"DALI failed on a batch that Pillow can read, so Pillow did: {brief(error)}")
                 yield plan, images, faults
                 break
-            if images is None:
-                yield plan, *render(job, plan)
-            elif suits.all():
+            if suits.all():
                 yield plan, images, {}
             else:
                 others, faults = render(job, plan.rows(~suits))
@@ -93,3 +92,10 @@ def execute(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Fa
                 yield plan, merged, {int(np.flatnonzero(~suits)[row]): fault for row, fault in faults.items()}
         else:
             return
+
+
+def execute(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
+    # A pipeline ends before a batch that has nothing for it: it would otherwise look ahead without end.
+    sorted_rows = ((plan, _suits_dali(job, plan)) for plan in plans)
+    for has_rows, stretch in itertools.groupby(sorted_rows, lambda item: item[1].any()):
+        yield from _through_dali(job, stretch) if has_rows else ((plan, *render(job, plan)) for plan, _ in stretch)

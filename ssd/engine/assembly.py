@@ -21,7 +21,7 @@ from ssd.engine.runtime import Runtime
 from ssd.engine.step import Step
 from ssd.errors import UserError
 from ssd.model.backbone import timm_weights, torchvision_weights
-from ssd.model.network import SSD
+from ssd.model.network import SSD, frozen_copy
 from ssd.optim.ema import Ema
 from ssd.optim.groups import Rule, freeze, parameter_groups
 from ssd.optim.optimizers import make_optimizer
@@ -126,7 +126,7 @@ def make_step(s: Settings, network: SSD, runtime: Runtime, ranks: Ranks, images_
     sparse = not runtime.on_gpu if s.sparse_heads is None else s.sparse_heads
     objective = Objective(network, runtime, s.background_images, sparse, _compiles(s, runtime, images_per_rank))
     optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex)
-    ema = None if s.ema is None else Ema(network)
+    ema = None if s.ema is None else Ema(network, frozen_copy(network))
     return Step(objective, groups, optimizer, ema, ranks, s.accumulate, s.clip_grad_norm, s.deterministic)
 
 

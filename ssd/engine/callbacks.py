@@ -98,6 +98,12 @@ def load_callback(target: str, arguments: Mapping[str, Any]) -> Callback:
         ) from error
 
 
+def listens(callbacks: list[Callback], hook: str) -> bool:
+    """Whether a user's callback needs what the hook brings. TensorBoard's takes only the logged steps."""
+    own = [callback for callback in callbacks if not isinstance(callback, TensorBoard)]
+    return any(getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook) for callback in own)
+
+
 def notify(callbacks: list[Callback], hook: str, event: Event) -> None:
     """A callback that fails is taken off the list, and the run goes on."""
     for callback in list(callbacks):

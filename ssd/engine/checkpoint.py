@@ -44,6 +44,9 @@ class Progress:
     best_epoch: int | None = None
     evaluations_since_best: int = 0
 
+    def without_best(self) -> "Progress":
+        return replace(self, best_value=None, best_epoch=None, evaluations_since_best=0)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -81,6 +84,8 @@ class Checkpoint:
         names = self.content.get("optimizer_parameters") or nvidia_parameter_order(self.weights)
         numbers = [number for group in stored["param_groups"] for number in group["params"]]
         moments = {name: stored["state"][number] for name, number in zip(names, numbers) if number in stored["state"]}
+        if "step" in (group := stored["param_groups"][0]):  # APEX's Adam counts steps by group, torch's by parameter
+            moments = {name: {"step": torch.tensor(float(group["step"]))} | state for name, state in moments.items()}
         fits = all(
             not isinstance(value, Tensor) or not value.dim() or value.shape == self.weights[name].shape
             for name, state in moments.items()

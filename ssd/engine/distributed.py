@@ -148,11 +148,13 @@ def join(placement: Placement) -> Iterator[Ranks]:
     """A rank that fails leaves its cause in the store, where the others find it when their next exchange breaks."""
     store = _meet(placement)
     ranks = ManyRanks(placement)
+    in_step = True
     try:
         yield ranks
     except (Stopped, _PeerFailed):
         raise
     except Exception as error:
+        in_step = False
         if isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _LOST_PEER):
             raise UserError(
                 _posted_failure(store)
@@ -163,4 +165,6 @@ def join(placement: Placement) -> Iterator[Ranks]:
             store.compare_set(_FAILURE_KEY, "", ranks.describe(error))
         raise
     finally:
+        if not in_step and ranks.tensor_group and dist.get_backend(ranks.tensor_group) == "nccl":
+            ranks.tensor_group.abort()  # an orderly end would wait for an exchange that can't finish
         dist.destroy_process_group()

@@ -13,7 +13,7 @@ from ssd.config import Settings
 from ssd.data.loader import Batch
 from ssd.data.plan import Sharing
 from ssd.engine import report
-from ssd.engine.callbacks import Callback, Event, notify
+from ssd.engine.callbacks import Callback, Event, listens, notify
 from ssd.engine.checkpoint import Progress, describe_model, read_checkpoint
 from ssd.engine.evaluate import Outcome
 from ssd.engine.run_folder import BEST, RunFolder, recorded
@@ -97,7 +97,7 @@ class FirstJournal(Journal):
     def step_ends(self, loss: Tensor, values: StepValues) -> None:
         iteration, row = self.progress.iteration, {}
         logged = iteration % self.settings.log_interval == 0
-        if logged or self.callbacks or not loss.is_cuda:  # reading the loss waits for a GPU
+        if logged or not loss.is_cuda or listens(self.callbacks, "on_step_end"):  # reading the loss waits for a GPU
             row = {"iteration": iteration, "epoch": self._epoch, "loss": loss.item()} | vars(values)
         self._spent("steps")
         done = self._epoch + min((self.progress.position + self.sharing.global_batch) / self.run_facts["images"], 1)
@@ -136,7 +136,7 @@ class FirstJournal(Journal):
         }
         self.saver.save(content, names)
         exports = self.settings.export_best and BEST in names
-        if self.callbacks or exports:
+        if exports or listens(self.callbacks, "on_checkpoint"):
             self.saver.wait()
         if not self.saver.fault:
             for name in names:

@@ -45,5 +45,9 @@ def find_placement() -> Placement:
     return Placement(int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, local_size)
 
 
+def core_numbers() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(core_numbers())

@@ -64,18 +64,21 @@ class Objective(nn.Module):
             self._try_tuned(images, targets, sparse)
         return images, targets, sparse and self.sparse
 
-    def _figures(self, run: Callable[..., Tensor], *arguments: object) -> tuple[Tensor, Tensor, Tensor]:
+    def _figures(self, run: Callable[..., Tensor], scale: float, *arguments: object) -> tuple[Tensor, Tensor, Tensor]:
         """The loss, the last layers' gradient, and the whole gradient's norm."""
         torch.compiler.cudagraph_mark_step_begin()
         loss = run(*arguments)
         trainable = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
-        gradients = [gradient.flatten() for gradient in torch.autograd.grad(loss * 128, trainable)]  # 128: for fp16
+        gradients = [gradient.flatten() for gradient in torch.autograd.grad(loss * scale, trainable)]
         return loss.detach().clone(), torch.cat(gradients[-24:]), torch.cat(gradients).norm()
 
     def _try_tuned(self, images: Tensor, targets: Targets, sparse: bool) -> None:
         """The start-up check: the tuned path is used only if it runs here and gives the eager path's results."""
         buffers = [buffer.clone() for buffer in self.network.buffers()]
-        loss, heads, norm = self._figures(self._loss, images, targets, False)
+        for scale in (128.0, 8.0, 0.5):  # as large as fp16 bears
+            loss, heads, norm = self._figures(self._loss, scale, images, targets, False)
+            if norm.isfinite():
+                break
         try:
             tuned = self._run
             if self.compiled:
@@ -85,7 +88,7 @@ class Objective(nn.Module):
                     self._loss, dynamic=False, mode="reduce-overhead" if self.runtime.on_gpu else None
                 )
             for _ in range(3 if self.runtime.on_gpu else 1):  # a CUDA graph warms up, records, then replays
-                tuned_loss, tuned_heads, tuned_norm = self._figures(tuned, images, targets, sparse)
+                tuned_loss, tuned_heads, tuned_norm = self._figures(tuned, scale, images, targets, sparse)
             # Loose, since half precision reorders the hardest negatives; a wrong graph is off by far more.
             close = (tuned_loss - loss).abs() <= 0.02 * loss and (tuned_heads - heads).norm() <= 0.3 * heads.norm()
             if not (close and (tuned_norm - norm).abs() <= 0.3 * norm):
@@ -93,6 +96,7 @@ class Objective(nn.Module):
             self._run = tuned
         except Exception as error:  # no compiler, no Triton, an old GPU: none may stop a run
             log.warning(f"The tuned step does not work here ({brief(error)}), so the eager one is used.")
+            torch.compiler.reset()  # frees the CUDA graphs' memory
             self.compiled, self._static, self._side_stream = False, self.runtime.on_gpu, None
             self.sparse = self.sparse and not self.runtime.on_gpu
         for buffer, before in zip(self.network.buffers(), buffers):

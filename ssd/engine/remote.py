@@ -1,7 +1,5 @@
 """Object storage, through fsspec. Credentials come from the environment and are never seen here."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from ssd.errors import UserError, brief, without_secrets
@@ -29,20 +27,16 @@ def filesystem(url: str, flag: str) -> tuple[Any, str]:
         ) from None
 
 
-@contextmanager
-def reaching(url: str, flag: str) -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:  # each back end has its own kinds
-        cause = "there is no such file" if isinstance(error, FileNotFoundError) else brief(error)
-        raise UserError(
-            f"{flag} {without_secrets(url)} can't be read: {cause}. Check the URL, the network and the credentials."
-        ) from None
+def unreachable(url: str, flag: str, error: Exception) -> UserError:
+    cause = "there is no such file" if isinstance(error, FileNotFoundError) else brief(error)
+    return UserError(
+        f"{flag} {without_secrets(url)} can't be read: {cause}. Check the URL, the network and the credentials."
+    )
 
 
 def fetch(url: str, flag: str) -> bytes:
     storage, path = filesystem(url, flag)
-    with reaching(url, flag):
+    try:
         return storage.cat_file(path)
+    except Exception as error:  # each back end has its own kinds
+        raise unreachable(url, flag, error) from None

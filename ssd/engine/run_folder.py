@@ -1,9 +1,11 @@
 """The folder that a mode writes into."""
 
 import logging
+import math
 import re
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,12 @@ from ssd.files import write_json, write_whole
 log = logging.getLogger(__name__)
 LAST, BEST = "last.pt", "best.pt"
 CHECKPOINT_NAME = re.compile(r"(last|best|epoch_\d+)\.pt")
+
+
+def surplus_epochs(names: Iterable[str], keep: int, done: float = math.inf) -> list[str]:
+    """The epoch_N.pt files but for the newest `keep`. Those from `done` on are an earlier attempt's, and stay."""
+    epochs = {int(found[1]): found[0] for name in names if (found := re.fullmatch(r"epoch_(\d+)\.pt", name))}
+    return [epochs[epoch] for epoch in sorted(epochs, reverse=True) if epoch < done][keep:]
 
 
 def recorded(settings: Settings) -> dict[str, Any]:

@@ -16,7 +16,7 @@ import torch
 
 from ssd import __version__
 from ssd.config import DeviceSettings
-from ssd.engine.launch import usable_cores
+from ssd.engine.launch import core_numbers, usable_cores
 from ssd.engine.ranks import Ranks
 from ssd.errors import UserError
 
@@ -135,10 +135,12 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
     with ranks.together():
         device = _device(settings, ranks)
     ranks.connect(device)
-    cores = max(usable_cores() // ranks.local_size, 1)
+    mine = platform.node(), core_numbers()
+    sharing = ranks.gather(mine).count(mine)  # srun may have given each task cores of its own
+    cores = max(usable_cores() // sharing, 1)
     if device.type == "cpu":
         _keep_freed_memory()
-        if ranks.local_size > 1:
+        if ranks.size > 1:
             torch.set_num_threads(cores)  # torchrun would leave each rank a single thread
     layout = torch.channels_last if settings.data_layout == "channels_last" else torch.contiguous_format
     return Runtime(device, _precision(settings, device), layout, min(settings.num_workers, cores))

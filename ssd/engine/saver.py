@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from ssd.engine.run_folder import BEST, surplus_epochs
 from ssd.errors import UserError, brief
 from ssd.files import write_whole
 
@@ -24,6 +26,7 @@ class Saver:
         self._checkpoints, self._chores = ThreadPoolExecutor(1, "checkpoint"), ThreadPoolExecutor(1, "report")
         self._save: Future[None] | None = None
         self._chore: Future[None] | None = None
+        self._unsaved_best: dict[str, io.BytesIO] = {}  # no later save would make up for it, so it is tried again
         self.fault = ""  # of the latest save
 
     def save(self, content: dict[str, Any], names: list[str]) -> None:
@@ -41,18 +44,17 @@ class Saver:
         buffer = io.BytesIO()
         torch.save(content, buffer)
         self.fault = ""
-        for name in names:
+        for name, data in (self._unsaved_best | dict.fromkeys(names, buffer)).items():
             try:
-                write_whole(self.folder / name, buffer.getbuffer())
+                self._unsaved_best.pop(name, None)
+                write_whole(self.folder / name, data.getbuffer())
             except OSError as error:
+                self._unsaved_best |= {name: data} if name == BEST else {}
                 self.fault = f"{self.folder / name} could not be saved: {error.strerror}."
                 log.warning(f"{self.fault} The earlier checkpoints are whole. Free some space; the run goes on.")
         if self._keep_last is not None and not self.fault:
-            epochs = {int(p.stem[6:]): p for p in self.folder.glob("epoch_*.pt") if p.stem[6:].isdecimal()}
-            for epoch in sorted((epoch for epoch in epochs if epoch < content["epoch"]), reverse=True)[
-                self._keep_last :
-            ]:
-                epochs[epoch].unlink(missing_ok=True)
+            for name in surplus_epochs(os.listdir(self.folder), self._keep_last, content["epoch"]):
+                (self.folder / name).unlink(missing_ok=True)
         self._after_save()
 
     def wait(self) -> None:

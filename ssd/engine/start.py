@@ -2,7 +2,8 @@
 
 import logging
 import secrets
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ssd.engine.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint
 from ssd.engine.remote import is_url
 from ssd.engine.run_folder import BEST, LAST, RunFolder, recorded
 from ssd.engine.step import Step
-from ssd.engine.sync import Mirror
+from ssd.engine.sync import Mark, Mirror
 from ssd.errors import UserError
 from ssd.model.network import SSD
 from ssd.model.transfer import load_weights, load_with_other_classes
@@ -26,10 +27,10 @@ log = logging.getLogger(__name__)
 class Start:
     """What the first rank decides and sends to the others."""
 
-    folder: Path
-    seed: int
     resumed: Checkpoint | None = None
     initial: Checkpoint | None = None
+    best_file: Path | None = None  # to be copied into the run's folder
+    seed: int = field(default_factory=lambda: secrets.randbelow(2**31))
 
 
 def _newest_good(folder: RunFolder) -> Checkpoint | None:
@@ -45,23 +46,23 @@ def _newest_good(folder: RunFolder) -> Checkpoint | None:
             continue
         if name != BEST:
             break
-    return max(good, key=_reach, default=None)
+    return max(good, key=lambda checkpoint: _mark(checkpoint).reach, default=None)
 
 
-def _reach(checkpoint: Checkpoint) -> tuple[int, int]:
-    return checkpoint.progress.epoch, checkpoint.progress.position
+def _mark(checkpoint: Checkpoint) -> Mark:
+    run = checkpoint.content.get("run", {}).get("labels"), checkpoint.content.get("settings", {}).get("seed")
+    return Mark((*run, checkpoint.spec.backbone), (checkpoint.progress.epoch, checkpoint.progress.position))
 
 
-def _reach_of_file(path: Path) -> tuple[int, int] | None:
-    try:
-        return _reach(read_checkpoint(str(path)))
-    except DamagedCheckpoint:
-        return None
+def _read_mark(path: Path) -> Mark | None:
+    with suppress(DamagedCheckpoint):
+        return _mark(read_checkpoint(str(path))) if path.exists() else None
+    return None
 
 
 def _to_resume(folder: RunFolder, mirror: Mirror | None) -> Checkpoint | None:
     found = _newest_good(folder)
-    if mirror and mirror.fetch(_reach_of_file, _reach(found) if found else None):
+    if mirror and mirror.fetch(_read_mark, _mark(found) if found else None):
         found = _newest_good(folder)
     if not found and folder.checkpoints():
         raise UserError(
@@ -70,27 +71,33 @@ def _to_resume(folder: RunFolder, mirror: Mirror | None) -> Checkpoint | None:
     return found
 
 
+def _continued_elsewhere(location: str) -> Start:
+    """In another folder, a run keeps its best result only if the file of that can come along."""
+    checkpoint = read_checkpoint(location)
+    with suppress(UserError):
+        best = None if is_url(location) else read_checkpoint(str(Path(location).with_name(BEST)))
+        if best and _mark(best).run == _mark(checkpoint).run and best.progress.epoch - 1 == checkpoint.progress.best_epoch:
+            return Start(checkpoint, best_file=Path(best.source).expanduser())
+    return Start(replace(checkpoint, progress=checkpoint.progress.without_best()))
+
+
 def find_start(settings: Settings, folder: RunFolder, mirror: Mirror | None) -> Start:
-    seed = secrets.randbelow(2**31)
     if settings.checkpoint and settings.load_from:
         raise UserError("--checkpoint continues a run and --load-from starts a new one. Give only one of them.")
-    location = settings.checkpoint
-    own = (
-        bool(location) and not is_url(location or "") and Path(location or "").resolve().parent == folder.path.resolve()
-    )
+    location = settings.checkpoint or ""
+    in_folder = bool(location) and Path(location).expanduser().resolve().parent == folder.path.resolve()
+    in_copy = bool(settings.sync_to) and location.rpartition("/")[0] == (settings.sync_to or "").rstrip("/")
     if settings.resume:
         if resumed := _to_resume(folder, mirror):
-            return Start(folder.path, seed, resumed)
-        log.info(f"{folder.path} holds no checkpoint yet, so the run starts afresh.")
-    elif folder.checkpoints() and not own:
+            return Start(resumed)
+        log.info(f"{folder.path} holds no checkpoint to resume yet.")
+    elif folder.checkpoints() and not in_folder:
         raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or name another --save.")
-    elif mirror:
-        mirror.start_new(may_hold_a_run=own or (location or "").startswith(f"{settings.sync_to}".rstrip("/") + "/"))
+    elif mirror and not (in_folder or in_copy):
+        mirror.start_new()
     if location:
-        return Start(folder.path, seed, read_checkpoint(location))
-    return Start(
-        folder.path, seed, initial=read_checkpoint(settings.load_from, "--load-from") if settings.load_from else None
-    )
+        return Start(read_checkpoint(location)) if in_folder else _continued_elsewhere(location)
+    return Start(initial=read_checkpoint(settings.load_from, "--load-from") if settings.load_from else None)
 
 
 def settings_for(start: Start, settings: Settings) -> Settings:

@@ -1,8 +1,10 @@
-"""One optimizer step, for training and its benchmark alike. It reads nothing back from a GPU."""
+"""One optimizer step, for training and its benchmark alike. With torch's fused optimizers it never waits for a GPU."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +18,10 @@ from ssd.optim.ema import Ema
 from ssd.optim.groups import Group
 from ssd.optim.optimizers import set_rates
 from ssd.optim.schedules import StepValues
+
+# torch renamed the argument.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
 
 
 @dataclass
@@ -42,7 +48,7 @@ class Step:
             self._model = DistributedDataParallel(
                 self.objective,
                 process_group=self.ranks.tensor_group,
-                broadcast_buffers=False,  # training never reads them; evaluation copies the first rank's
+                **_NO_BUFFER_SYNC,  # training never reads them; evaluation copies the first rank's
                 gradient_as_bucket_view=True,
                 # This stops DDP from regrouping its buckets after one step, which on more than two ranks would
                 # change the order of the sums between a resumed run and an unbroken one.

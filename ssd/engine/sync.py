@@ -5,12 +5,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
-from ssd.engine.remote import filesystem, reaching
-from ssd.engine.run_folder import CHECKPOINT_NAME, LAST
+from ssd.engine.remote import filesystem, unreachable
+from ssd.engine.run_folder import CHECKPOINT_NAME, LAST, surplus_epochs
 from ssd.errors import UserError, brief, without_secrets
-from ssd.files import replacing
+from ssd.files import replacing, write_whole
 
 log = logging.getLogger(__name__)
 PERIOD = 30.0
@@ -19,84 +21,136 @@ FINAL_TRIES = 3
 _NEEDED_TO_RESUME = ("metrics.jsonl", "best.pt", LAST)
 
 
+def _stamp(path: Path) -> tuple[int, int]:
+    stat = path.stat()
+    return stat.st_mtime_ns, stat.st_size
+
+
+class Mark(NamedTuple):
+    """Which run a checkpoint is of, and how far that had come."""
+
+    run: object
+    reach: tuple[int, int]
+
+
+ReadMark = Callable[[Path], Mark | None]  # nothing for a damaged file
+
+
 class Mirror:
+    """Nothing is sent until it is known that the place holds no other run, and none that has got further."""
+
     def __init__(self, folder: Path, url: str) -> None:
         self.folder, self.url = folder, without_secrets(url)
         self._storage, root = filesystem(url, "--sync-to")
         self._root = root.rstrip("/")
         self._copied: dict[str, tuple[int, int]] = {}
-        self._ours = False  # whether the place is known to hold no other run
+        self._keep_last: int | None = None
+        self._clearance: Callable[[], None] | None = None  # raises until sending is safe
         self._wake, self._idle = threading.Event(), threading.Event()
         self._finishing, self._fault = False, ""
 
-    def _names(self) -> list[str]:
+    def _sizes(self) -> dict[str, int]:
         try:
             listing = self._storage.ls(self._root, detail=True)
         except FileNotFoundError:
-            return []
-        return [entry["name"].rpartition("/")[2] for entry in listing if entry["type"] == "file"]
+            return {}
+        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing if entry["type"] == "file"}
 
-    def _claim(self) -> None:
-        if not self._ours and any(map(CHECKPOINT_NAME.fullmatch, self._names())):
+    def _refuse_a_run(self) -> None:
+        if any(map(CHECKPOINT_NAME.fullmatch, self._sizes())):
             raise UserError(f"--sync-to {self.url} already holds a run. Add --resume to continue it, or name another.")
-        self._ours = True
 
-    def start_new(self, may_hold_a_run: bool) -> None:
-        self._ours = may_hold_a_run
+    def start_new(self) -> None:
         try:
-            self._claim()
+            self._refuse_a_run()
         except UserError:
             raise
         except Exception as error:
+            self._clearance = self._refuse_a_run
             self._note(error)
 
-    def fetch(self, progress_of: Callable[[Path], tuple[int, int] | None], local: tuple[int, int] | None) -> bool:
+    def _download_newest(self, target: Path, read_mark: ReadMark, local: Mark | None) -> Mark | None:
+        names = [name for name in self._sizes() if CHECKPOINT_NAME.fullmatch(name)]
+        for name in sorted(names, key=lambda name: (name == LAST, len(name), name), reverse=True):
+            self._storage.get_file(f"{self._root}/{name}", str(target))
+            if not (remote := read_mark(target)):
+                log.warning(f"{self.url}/{name} is damaged.")
+            elif local and local.run != remote.run:
+                raise UserError(f"--sync-to {self.url} holds another run than {self.folder}. Name another of the two.")
+            else:
+                return remote
+        if names and not local:
+            raise UserError(f"No checkpoint in {self.url} can be read. Name another place to start anew.")
+        return None
+
+    def fetch(self, read_mark: ReadMark, local: Mark | None) -> bool:
         """Bring the copy here if it has got further than the `local` run, and say whether it had."""
-        self._ours = True
         try:
-            with reaching(self.url, "--sync-to"), tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
-                names = self._names()
-                epochs = sorted((n for n in names if n.startswith("epoch_")), key=lambda n: (len(n), n), reverse=True)
-                for name in [name for name in (LAST, *epochs, "best.pt") if name in names]:
-                    self._storage.get_file(f"{self._root}/{name}", f"{scratch}/{name}")
-                    if (remote := progress_of(Path(scratch, name))) is not None:
-                        break
-                    log.warning(f"{self.url}/{name} is damaged.")
-                else:
-                    if local is None and any(map(CHECKPOINT_NAME.fullmatch, names)):
-                        raise UserError(f"No checkpoint in {self.url} can be read. Name another place to start anew.")
+            with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
+                remote = self._download_newest(Path(scratch, LAST), read_mark, local)
+                sizes = self._sizes()
+                if not remote or (local and remote.reach <= local.reach):
+                    for path in self.folder.glob("epoch_*.pt"):  # gigabytes, which need not be sent again
+                        if sizes.get(path.name) == path.stat().st_size:
+                            self._copied[path.name] = _stamp(path)
                     return False
-                if local is None or remote > local:
-                    log.info(f"Fetching the run from {self.url}")
-                    for other in {"metrics.jsonl", "best.pt"} & set(names):
-                        with replacing(self.folder / other) as target:
-                            self._storage.get_file(f"{self._root}/{other}", str(target))
-                    Path(scratch, name).replace(self.folder / LAST)
-                    return True
-        except UserError as error:
-            if local is None:  # starting afresh would overwrite the run that may be there
-                raise
-            log.warning(f"{error} The run goes on from this machine's checkpoint.")
-        return False
+                log.info(f"Fetching the run from {self.url}")
+                for name in [name for name in _NEEDED_TO_RESUME if name in sizes and name != LAST]:
+                    with replacing(self.folder / name) as target:
+                        self._storage.get_file(f"{self._root}/{name}", str(target))
+                Path(scratch, LAST).replace(self.folder / LAST)
+                return True
+        except UserError:
+            raise
+        except Exception as error:
+            if not local:  # starting afresh would overwrite the run that may be there
+                raise unreachable(self.url, "--sync-to", error) from None
+            self._hold_back(read_mark, local)
+            self._note(error)
+            return False
+
+    def _hold_back(self, read_mark: ReadMark, local: Mark) -> None:
+        """The copy could not be compared at the start, and may be ahead of this machine's run."""
+
+        @cache
+        def remote() -> Mark | None:
+            with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
+                return self._download_newest(Path(scratch, LAST), read_mark, local)
+
+        def refuse_while_behind() -> None:
+            there = remote()
+            if there and (read_mark(self.folder / LAST) or local).reach < there.reach:
+                raise UserError("the copy is ahead of this machine's run, and is left as it is")
+
+        self._clearance = refuse_while_behind
+
+    def _send(self, name: str, content: bytes) -> None:
+        if "file" in self._storage.protocol:  # a store replaces an object whole by itself; a disk does not
+            (target := Path(self._root, name)).parent.mkdir(parents=True, exist_ok=True)
+            write_whole(target, content)
+        else:
+            self._storage.pipe_file(f"{self._root}/{name}", content)
 
     def _copy_changes(self) -> None:
-        self._claim()
-        files = {
-            path.relative_to(self.folder).as_posix(): path for path in self.folder.rglob("[!.]*") if path.is_file()
-        }
-        stamps = {name: (stat.st_mtime_ns, stat.st_size) for name, path in files.items() for stat in [path.stat()]}
-        changed = [name for name in files if stamps[name] != self._copied.get(name)]
-        # last.pt is read first and sent after the log, so that the log there always reaches that checkpoint.
-        last = files[LAST].read_bytes() if LAST in changed else b""
-        urgent = [name for name in _NEEDED_TO_RESUME if name in changed]
-        for name in urgent + sorted(set(changed) - set(urgent)):
-            if "file" in self._storage.protocol:
-                self._storage.makedirs(f"{self._root}/{name}".rpartition("/")[0], exist_ok=True)
-            self._storage.pipe_file(f"{self._root}/{name}", last if name == LAST else files[name].read_bytes())
-            self._copied[name] = stamps[name]
-        for name in [name for name in self._copied if name not in files and CHECKPOINT_NAME.fullmatch(name)]:
-            self._storage.rm_file(f"{self._root}/{name}")  # dropped by --keep-last
-            del self._copied[name]
+        if self._clearance:
+            self._clearance()
+            self._clearance = None
+        while True:  # looked at anew after each bulky file, so that a new last.pt never waits behind a backlog
+            paths = [path for path in self.folder.rglob("[!.]*") if path.is_file()]
+            stamps = {path.relative_to(self.folder).as_posix(): _stamp(path) for path in paths}
+            changed = [name for name in stamps if stamps[name] != self._copied.get(name)]
+            backlog = sorted(name for name in changed if name.startswith("epoch_"))
+            urgent = [name for name in _NEEDED_TO_RESUME if name in changed]
+            # last.pt is read first and sent after the log, so that the log there always reaches that checkpoint.
+            last = (self.folder / LAST).read_bytes() if LAST in changed else b""
+            for name in [*urgent, *sorted(set(changed) - {*urgent, *backlog}), *backlog[:1]]:
+                self._send(name, last if name == LAST else (self.folder / name).read_bytes())
+                self._copied[name] = stamps[name]
+            if len(backlog) <= 1:
+                break
+        if self._keep_last is not None:
+            for name in surplus_epochs(self._sizes(), self._keep_last):
+                self._storage.rm_file(f"{self._root}/{name}")
 
     def _note(self, error: Exception) -> None:
         if not self._fault:
@@ -123,7 +177,8 @@ class Mirror:
                 break
         self._idle.set()
 
-    def follow(self) -> None:
+    def follow(self, keep_last: int | None) -> None:
+        self._keep_last = keep_last
         threading.Thread(target=self._follow, name="sync", daemon=True).start()
 
     def nudge(self) -> None:

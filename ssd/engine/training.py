@@ -1,7 +1,8 @@
 """Putting a training run together, and seeing it to its end."""
 
 import logging
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,18 +19,22 @@ from ssd.engine.journal import FirstJournal, Journal
 from ssd.engine.loop import Loop
 from ssd.engine.memory import check_batch_fits
 from ssd.engine.ranks import Ranks
-from ssd.engine.run_folder import RunFolder
+from ssd.engine.run_folder import BEST, RunFolder
 from ssd.engine.runtime import Runtime
 from ssd.engine.saver import Saver
-from ssd.engine.signals import StopRequest
+from ssd.engine.signals import GRACE_SECONDS, StopRequest
 from ssd.engine.start import Start, check_same_run, load_first_weights, restore_step
 from ssd.engine.sync import Mirror
 from ssd.errors import Stopped, UserError
-from ssd.recipes import fit_to_data
+from ssd.files import write_whole
+from ssd.recipes import NOT_RESTORED, fit_to_data, flag_name
 from ssd.reporting.console import TrainingBar, show_scores, show_table
 
 log = logging.getLogger(__name__)
 FEW_IMAGES = 10_000
+MAY_DIFFER_BY_NODE = NOT_RESTORED | {
+    "data", "images", "train_split", "val_split", "test_split", "backbone_path", "loader", "tensorboard",
+}  # fmt: skip
 
 
 class Training:
@@ -66,9 +71,9 @@ class Training:
         self.schedules = make_schedules(s, self.sharing, len(catalog))
 
     def _refuse_other_settings(self) -> None:
-        keys = ("seed", "epochs", "batch_size", "accumulate", "backbone", "image_size", "optimizer", "learning_rate")
-        seen = self.ranks.gather({key: getattr(self.settings, key) for key in keys})
-        if differing := [key for key in keys if any(values[key] != seen[0][key] for values in seen)]:
+        own = {key: value for key, value in self.settings.plain().items() if key not in MAY_DIFFER_BY_NODE}
+        seen = self.ranks.gather(own | {"val_sets": list(self.settings.val_sets)})
+        if differing := [flag_name(key) for key in own if any(values[key] != seen[0][key] for values in seen)]:
             raise UserError(f"The nodes were given different settings: {', '.join(differing)}. Give all the same.")
 
     def _first_progress(self, classes: tuple[str, ...]) -> Progress:
@@ -77,7 +82,7 @@ class Training:
         check_same_run(resumed, self.settings, classes, self.facts)
         stored = resumed.content.get("settings", {})
         if any(stored.get(name) != getattr(self.settings, name) for name in ("best_metric", "best_mode")):
-            return replace(resumed.progress, best_value=None, best_epoch=None, evaluations_since_best=0)
+            return resumed.progress.without_best()
         return replace(resumed.progress)
 
     def _callbacks(self) -> list[Callback]:
@@ -88,7 +93,7 @@ class Training:
         callbacks = [load_callback(entry.target, entry.args) for entry in self.settings.callbacks]
         return callbacks + ([TensorBoard(self.settings.log_interval)] if self.settings.tensorboard else [])
 
-    def _announce(self) -> None:
+    def _announce(self, folder: RunFolder) -> None:
         s, peak = self.settings, self.schedules.rate.peak
         log.info(
             f"Training {self.job.spec.describe()} by the {s.recipe} recipe: {s.epochs} epochs of "
@@ -97,7 +102,7 @@ class Training:
         )
         log.info(
             f"Device: {self.runtime.device.type} x {self.ranks.size}, {self.runtime.precision}. "
-            f"Loader: {self.evaluator.executor}. Folder: {self.start.folder}"
+            f"Loader: {self.evaluator.executor}. Folder: {folder.path}"
         )
         rows = [
             [g.name, len(g.parameters), f"{sum(p.numel() for p in g.parameters.values()):,}",
@@ -125,6 +130,11 @@ class Training:
                 self._train(Journal(), stop)
         except Stopped as request:
             stopped = request
+        except Exception:
+            if mirror:  # so that the last good checkpoint still gets there
+                with suppress(UserError):
+                    mirror.finish(time.monotonic() + GRACE_SECONDS)
+            raise
         self.ranks.gather(None)
         if stopped:
             raise stopped
@@ -132,13 +142,15 @@ class Training:
 
     def _run_first(self, folder: RunFolder, mirror: Mirror | None, stop: StopRequest) -> dict[str, Any]:
         s, progress = self.settings, self.progress
-        self._announce()
+        self._announce(folder)
         folder.write_config(s)
+        if self.start.best_file:
+            write_whole(folder.path / BEST, self.start.best_file.read_bytes())
         facts: dict[str, Any] = {"recipe": s.recipe, "loader": self.evaluator.executor, "world_size": self.ranks.size}
         facts |= {"seed": s.seed} | ({"resumed_at": progress.iteration} if self.start.resumed else {})
         saver = Saver(folder.path, s.keep_last, mirror.nudge if mirror else lambda: None)
         if mirror:
-            mirror.follow()
+            mirror.follow(s.keep_last)
         stopped = None
         with closing(saver), TrainingBar(s.epochs, progress.epoch + progress.position / len(self.job.catalog)) as bar:
             journal = FirstJournal(s, folder, self.step, progress, self.sharing, self.facts, saver, self.callbacks, bar)

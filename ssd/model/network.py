@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Callable
 from itertools import pairwise
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -111,12 +112,18 @@ class SSD(nn.Module):
         return offsets, logits
 
 
+def frozen_copy(network: SSD) -> SSD:
+    """In eval mode. A SyncBatchNorm's process group can't be copied, so it is shared."""
+    groups = {id(m.process_group): m.process_group for m in network.modules() if isinstance(m, nn.SyncBatchNorm)}
+    return copy.deepcopy(network, groups).eval().requires_grad_(False)
+
+
 def for_inference(network: SSD) -> SSD:
     """A copy with each BatchNorm folded into the convolution before it."""
-    folded = copy.deepcopy(network).eval().requires_grad_(False)
+    folded = frozen_copy(network)
     for parent in list(folded.modules()):
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.modules.batchnorm._BatchNorm):
-                setattr(parent, conv_name, nn.utils.fuse_conv_bn_eval(conv, norm))
+                setattr(parent, conv_name, nn.utils.fuse_conv_bn_eval(conv, cast(nn.BatchNorm2d, norm)))
                 setattr(parent, norm_name, nn.Identity())
     return folded

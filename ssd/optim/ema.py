@@ -1,6 +1,5 @@
 """An exponential moving average of a network's weights: a momentum teacher."""
 
-import copy
 from typing import Generic, TypeVar
 
 import torch
@@ -10,10 +9,10 @@ Network = TypeVar("Network", bound=nn.Module)
 
 
 class Ema(Generic[Network]):
-    """BatchNorm's statistics are averaged too. `source` must already be on its device."""
+    """BatchNorm's statistics are averaged too. The average starts as `copy`, and lives in it."""
 
-    def __init__(self, source: Network) -> None:
-        self.network = copy.deepcopy(source).eval().requires_grad_(False)
+    def __init__(self, source: Network, copy: Network) -> None:
+        self.network = copy
         self._averaged, self._followed = (
             [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
             for network in (self.network, source)

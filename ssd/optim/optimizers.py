@@ -71,4 +71,7 @@ def restore_state(optimizer: Optimizer, groups: list[Group], stored: Mapping[str
                 key: torch.empty_like(parameter).copy_(value) if isinstance(value, Tensor) and value.dim() else value
                 for key, value in moments.items()
             }
+    steps = [int(moments["step"]) for moments in stored.values() if "step" in moments]
+    if steps and type(optimizer).__module__.startswith("apex."):
+        state["param_groups"] = [group | {"step": max(steps)} for group in state["param_groups"]]
     optimizer.load_state_dict(state)
