@@ -34,9 +34,10 @@ def plain(network: SSD) -> SSD:
 
 def plain_outputs(network: SSD, images: Tensor) -> tuple[Tensor, Tensor]:
     """Two convolutions a level."""
-    offsets, logits = [], []
+    offsets: list[Tensor] = []
+    logits: list[Tensor] = []
     for features, (loc, conf, shapes) in zip(network.feature_maps(images), network.heads()):
-        for outputs, head in ((offsets, loc), (logits, conf)):  # type: ignore[var-annotated]
+        for outputs, head in ((offsets, loc), (logits, conf)):
             outputs.append(head(features).unflatten(1, (-1, shapes)).permute(0, 3, 4, 2, 1).flatten(1, 3))
     return torch.cat(offsets, dim=1), torch.cat(logits, dim=1)
 

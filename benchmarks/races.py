@@ -189,7 +189,7 @@ def scoring(track: Track) -> dict[str, Any]:
     catalog, images = track.catalog, max(round(256 * track.effort), 4)
     chosen = np.arange(images) % len(catalog)
     found = in_pixels(detect(*trained_like_outputs(track, images, 10), track.spec), catalog.sizes[chosen])
-    truth = [catalog.truth(image) for image in chosen]
+    truth = [catalog.truth(image) for image in chosen.tolist()]
     sides: Sides = {
         "ours": lambda: score(truth, found, catalog.classes),
         "pycocotools": lambda: score(truth, found, catalog.classes, "pycocotools"),

@@ -44,7 +44,7 @@ def flag_name(key: str) -> str:
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A config file's values under their settings' names. A key may be spelled as any of its flags."""
-    content = read_yaml(Path(path).expanduser()) or {}
+    content = read_yaml(Path(path).expanduser())
     if not isinstance(content, dict):
         raise UserError(f"--config {path} must hold `key: value` lines, such as `epochs: 10`.")
     names = {name: name for name in Settings.model_fields}

@@ -19,7 +19,9 @@ VERSION_1 = {
     },
     "epoch": 1,
     "iteration": 4,
-    "progress": {"position": 4, "metrics": {"mAP": 0.25}, "best_value": 0.25, "best_epoch": 0, "evaluations_since_best": 0},
+    "progress": {
+        "position": 4, "metrics": {"mAP": 0.25}, "best_value": 0.25, "best_epoch": 0, "evaluations_since_best": 0,
+    },
     "model": None, "ema": None, "optimizer": {}, "optimizer_parameters": [], "scaler": {},
     "settings": {"epochs": 2, "batch_size": 4, "seed": 3, "best_metric": "mAP", "best_mode": "auto", "log_interval": 1},
     "run": {

@@ -32,9 +32,12 @@ def cosine(start, end, share):
         ("--scheduler step --step-size 2 --gamma 0.5", lambda i: PEAK * 0.5 ** (i // 6)),
         ("--scheduler exponential --gamma 0.8", lambda i: PEAK * 0.8 ** (i // 3)),
         ("--scheduler constant --warmup-epochs 2 --warmup-start 0.25", lambda i: PEAK * min(0.25 + 0.75 * i / 6, 1)),
-        ("--scheduler cosine --warmup 2 --min-lr 1e-3", lambda i: PEAK * i / 2 if i < 2 else cosine(PEAK, 1e-3, (i - 2) / 10)),
+        (
+            "--scheduler cosine --warmup 2 --min-lr 1e-3",
+            lambda i: PEAK * i / 2 if i < 2 else cosine(PEAK, 1e-3, (i - 2) / 10),
+        ),
     ],
-)  # fmt: skip
+)
 def test_rate_schedules(train, flags, formula):
     train(*HEADS_ONLY, "--epochs", 4, "--lr", 0.08, *flags.split())
     assert [row["lr"] for row in rows()] == pytest.approx([formula(i) for i in range(12)])
@@ -177,7 +180,10 @@ def test_augmentation_switches():
 
 
 def test_callbacks_are_called_in_the_stated_order(train):
-    body = "def __getattribute__(self, hook):\n    return lambda e: print('hook', hook[3:] + (':' + e.path.name if e.path and e.path.exists() else ''))"
+    body = (
+        "def __getattribute__(self, hook):\n"
+        "    return lambda e: print('hook', hook[3:] + (':' + e.path.name if e.path and e.path.exists() else ''))"
+    )
     output = train(*HEADS_ONLY, "--bs", 12, "--epochs", 2, *callback_file(body))
     step = ["epoch_start", "step_start", "step_end"]
     assert re.findall(r"hook (\S+)", output) == [

@@ -53,8 +53,8 @@ def test_round_trip(write, data):
     with tempfile.TemporaryDirectory() as root:
         assert write(*data, root=root) == read(root)[0]
         for split, catalog in read_dataset(Source(root)).splits.items():
-            put(f"{root}/again/{split}.json", "".join(catalog.coco_json()))
-        assert read(f"{root}/again", images=root)[0] == data[0]
+            put(f"again/{split}.json", "".join(catalog.coco_json()))
+        assert read("again", images=root)[0] == data[0]
 
 
 @every_format
@@ -249,7 +249,7 @@ def test_boxes_are_repaired_or_left_out_and_named(write):
     got, problems = read()
     assert got == expected
     for what, stem in (("swapped", "p00"), ("cut to", "p00"), ("without width", "p02"), ("outside", "p04")):
-        assert re.search(f"{what}.*\\(1\\): {stem}", problems)
+        assert re.search(f"{what}.*\\(1\\), (repaired|left out): {stem}", problems)
 
 
 def huge_png(path):
@@ -271,7 +271,7 @@ def test_an_unusable_image_is_left_out_and_named(write, damage, says):
     damage(next(Path("data").rglob("p03.jpg")))
     got, problems = read()
     assert got == items[:3] + items[4:]
-    assert re.search(f"Left out.*\\(1\\).*p03.*{says}", problems)
+    assert re.search(f"\\(1\\), left out: .*p03.*{says}", problems)
 
 
 def images(**values):
@@ -284,29 +284,59 @@ def boxes(change):
 
 ENTITY = '<!DOCTYPE a [<!ENTITY x SYSTEM "file:secret.txt">]>'
 REFUSALS = {
-    "corners as sizes": (coco, boxes(lambda a: {"bbox": [*a["bbox"][:2], a["bbox"][0] + 30, a["bbox"][1] + 12]}), r"x1, y1, x2, y2"),
+    "corners as sizes": (
+        coco,
+        boxes(lambda a: {"bbox": [*a["bbox"][:2], a["bbox"][0] + 30, a["bbox"][1] + 12]}),
+        r"x1, y1, x2, y2",
+    ),
     "fractions": (coco, boxes(lambda a: {"bbox": [v / 100 for v in a["bbox"]]}), "pixels"),
     "unlisted classes": (coco, boxes(lambda a: {"category_id": 3}), "without a listed class"),
     "unlisted images": (coco, boxes(lambda a: {"image_id": 99}), "no listed image"),
-    "another shape": (coco, images(width=60, height=300), "turned, cropped or stretched"),
+    "another shape": (coco, images(width=200, height=300), "turned, cropped or stretched"),
+    "classes from 0": (
+        coco,
+        lambda: (
+            rewrite_json(lambda content: [c.update(id=c["id"] // 10) for c in content["categories"]]),
+            boxes(lambda a: {"category_id": a["category_id"] // 10 - 1})(),
+        ),
+        "from 0",
+    ),
+    "blank class": (yolo, lambda: (os.remove("data/data.yaml"), put("data/classes.txt", "a\n\nb\nc")), "blank lines"),
+    "pose": (yolo, lambda: put("data/labels/val/p09.txt", "0 .5 .5 .2 .2 .4 .4 2 .6 .6 2"), "kpt_shape"),
+    "other columns": (yolo, lambda: rewrite("labels/*/*", lambda _: "0 0.97 .5 .5 .2 .2"), "another order"),
     "one id twice": (coco, images(id=5), "image id 5"),
     "cut short": (coco, lambda: rewrite("**/*val.json", lambda text: text[:300]), r"instances_val\.json.*line 1"),
     "no categories": (coco, lambda: rewrite_json(lambda content: content.pop("categories")), '"categories"'),
     "deep json": (coco, lambda: rewrite("**/*val.json", lambda _: "[" * 100_000), "nested"),
-    "two files": (coco, lambda: shutil.copy("data/annotations/instances_val.json", "data/annotations/val2.json"), "--val-split"),
+    "two files": (
+        coco,
+        lambda: shutil.copy("data/annotations/instances_val.json", "data/annotations/val2.json"),
+        "--val-split",
+    ),
     "two formats": (coco, yolo, "--format"),
-    "two images": (voc, lambda: shutil.copy("data/JPEGImages/p01.jpg", "data/JPEGImages/p01.png"), r"p01\.jpg.*p01\.png|p01\.png.*p01\.jpg"),
+    "two images": (
+        voc,
+        lambda: shutil.copy("data/JPEGImages/p01.jpg", "data/JPEGImages/p01.png"),
+        r"p01\.jpg.*p01\.png|p01\.png.*p01\.jpg",
+    ),
     "entities": (voc, lambda: rewrite("**/p01.xml", lambda text: ENTITY + text.replace("bee", "&x;")), "entities"),
     "all damaged": (voc, lambda: rewrite("**/*.xml", lambda text: text[:-9]), r"p00\.xml"),
     "lost images": (yolo, lambda: [path.unlink() for path in Path("data").rglob("p0[0-3].jpg")], "4 of 8 images"),
     "yaml tag": (yolo, lambda: put("data/data.yaml", "names: !!python/object/apply:os.mkdir [made]"), "tag"),
     "deep yaml": (yolo, lambda: put("data/data.yaml", "names: " + "[" * 2000), "nested"),
-    "yaml aliases": (yolo, lambda: put("data/data.yaml", "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)) + "names: *a60"), "list of class names"),
+    "yaml aliases": (
+        yolo,
+        lambda: put(
+            "data/data.yaml",
+            "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)) + "names: *a60",
+        ),
+        "list of class names",
+    ),
     "wrong count": (yolo, lambda: rewrite("data.yaml", lambda text: text + "nc: 4"), "`nc`"),
     "class beyond": (yolo, lambda: put("data/labels/val/p09.txt", "\n3 .5 .5 .1 .1"), r"p09\.txt, line 2: class 3"),
     "pixels": (yolo, lambda: put("data/labels/val/p09.txt", "0 30 30 10 10"), r"p09\.txt, line 1.*pixels"),
     "huge file": (yolo, lambda: os.truncate("data/labels/val/p09.txt", 2**29), "limit"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", REFUSALS)
@@ -317,6 +347,67 @@ def test_refusals(case):
     with pytest.raises(UserError, match=says):
         read()
     assert not Path("made").exists()
+
+
+def test_a_namesake_does_not_stand_in_for_a_missing_image():
+    items = coco([replace(item, stem=f"cam{n % 2}/p{n // 2}") for n, item in enumerate(photos())])
+    rewrite_json(lambda content: content["images"].pop(3), "**/*train.json")
+    rewrite_json(lambda d: d.update(annotations=[a for a in d["annotations"] if a["image_id"] != 3]), "**/*train.json")
+    Path("data/train/cam0/p1.jpg").unlink()
+    Path("data/masks").mkdir()
+    Path("data/val/cam0/p4.jpg").rename("data/masks/p4.png")
+    got, problems = read()
+    assert len(got) == len(items) - 3 and "cam0/p1.jpg (no image" in problems and "cam0/p4.jpg (no image" in problems
+
+
+def test_split_words_in_other_names_mark_no_split():
+    items = yolo([replace(item, stem=f"test_tube/{item.stem}") for item in photos()], root="data/my-test-project")
+    Path("data/my-test-project/data.yaml").write_text(f"names: {json.dumps(CLASSES)}")
+    assert [item.split for item in read()[0]] == [item.split for item in items]
+    coco([replace(item, split="all") for item in photos()], root="unsplit/my-test-project")
+    assert {item.split for item in read("unsplit")[0]} == {"train", "val"}
+
+
+@pytest.mark.parametrize("name", ["{}_list.txt", "{}2017.txt", "{}set.txt", "bees-{}.txt"])
+def test_names_of_split_lists(name):
+    items = voc()
+    for path in list(Path("data/ImageSets/Main").iterdir()):
+        path.rename(Path("data", name.format(path.stem)))
+    assert read()[0] == items
+
+
+def test_predictions_and_logs_beside_a_yolo_set_are_not_data():
+    items = yolo()
+    Path("data/data.yaml").rename("data/deployment.yaml")
+    put("data/deployment.yaml", "namespace: bees")
+    put("data/classes.txt", "".join(f"{n} {name}\r\r\n" for n, name in enumerate(CLASSES)))
+    put("data/labels/train/log.txt", "exported 12 files")
+    shutil.copytree("data/images/val", "data/runs/predict")
+    shutil.copytree("data/labels/val", "data/runs/predict/labels")
+    got, problems = read()
+    assert got == items and "runs/predict" in problems
+
+
+def test_other_shapes_of_coco_boxes():
+    def other(a):
+        x, y, w, h = a["bbox"]
+        turned = {"bbox": [x + (w - h) / 2, y + (h - w) / 2, h, w], "attributes": {"rotation": 90.0}}
+        return [turned, {"bbox": [x, y, x + w, y + h], "bbox_mode": 0}, {"bbox": str((x, y, w, h))}][a["image_id"] % 3]
+
+    items = coco()
+    boxes(other)()
+    assert read()[0] == items
+
+
+def test_other_shapes_of_voc_objects():
+    items = voc()
+    polygon = r"<polygon><x1>\1</x1><y1>\4</y1><x2>\3</x2><y2>\2</y2></polygon>"
+    rewrite("**/p01.xml", lambda text: re.sub(r"<bndbox>" + r"\D+(\d+)" * 4 + r"</ymax></bndbox>", polygon, text))
+    rewrite("**/p02.xml", lambda text: re.sub("<object>.*</object>", r"<objects>\g<0></objects>", text))
+    rewrite("**/p04.xml", lambda text: re.sub("<object>(.*</object>)", r"\g<0><object><deleted>1</deleted>\1", text))
+    put("data/labels.txt", "__ignore__\n_background_\nżuk\nwasp\n")
+    assert read()[0] == items
+    assert read_dataset(Source("data")).split("val").classes == ("żuk", "wasp", "bee", "honey bee")
 
 
 def test_flags_settle_doubts():

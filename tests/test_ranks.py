@@ -163,7 +163,11 @@ def test_two_nodes_count_each_image_once_in_the_benchmark(two_copies):
 
 @pytest.mark.parametrize(
     ("second", "says"),
-    [(["--data", "other"], "nodes see different data"), (["--warmup", 3], "different settings: --warmup"), (["--data", "nowhere"], "nowhere does not exist")],
+    [
+        (["--data", "other"], "nodes see different data"),
+        (["--warmup", 3], "different settings: --warmup"),
+        (["--data", "nowhere"], "nowhere does not exist"),
+    ],
 )
 def test_a_mistake_on_one_node_ends_both_with_the_cause(two_copies, second, says):
     write_shapes("node1/other", train=11)

@@ -169,7 +169,8 @@ def test_evaluations_leave_no_threads_files_or_tensors_behind(train, loader):
         "def on_evaluation_end(self, e):\n"
         "    import gc, psutil\n"
         "    if e.epoch in (2, 7):\n"
-        "        gc.collect(); me = psutil.Process(); tensors = sum(type(o) is torch.Tensor for o in gc.get_objects())\n"
+        "        gc.collect(); me = psutil.Process()\n"
+        "        tensors = sum(type(o) is torch.Tensor for o in gc.get_objects())\n"
         "        print('held', me.num_threads(), me.num_fds(), tensors, len(me.children()))"
     )
     output = train(

@@ -98,4 +98,7 @@ def execute(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Fa
     # A pipeline ends before a batch that has nothing for it: it would otherwise look ahead without end.
     sorted_rows = ((plan, _suits_dali(job, plan)) for plan in plans)
     for has_rows, stretch in itertools.groupby(sorted_rows, lambda item: item[1].any()):
-        yield from _through_dali(job, stretch) if has_rows else ((plan, *render(job, plan)) for plan, _ in stretch)
+        if has_rows:
+            yield from _through_dali(job, stretch)
+        else:
+            yield from ((plan, *render(job, plan)) for plan, _ in stretch)

@@ -19,8 +19,8 @@ from ssd.data.catalog import CROWD, PLAIN, Catalog
 from ssd.data.formats import read_labels
 from ssd.data.formats.labels import SPLITS, Entry, Labels
 from ssd.data.images import Header, read_header
-from ssd.data.index import name_key
-from ssd.data.problems import Problem
+from ssd.data.names import name_key
+from ssd.data.problems import TOLERATED_SHARE, Problem
 from ssd.data.repair import BoxTable, repair
 from ssd.data.splits import hold_out
 from ssd.errors import UserError
@@ -56,6 +56,15 @@ class DataSet:
                 f"Name one with --{name}-split, or add images."
             )
         return self.splits[name]
+
+
+def _drop_doubtful_matches(labels: Labels) -> None:
+    """Many such matches are a set that was converted or split anew. A few are namesakes of missing images."""
+    for split in SPLITS:
+        matched = [(entry, entry.match) for entry in labels.entries if entry.match and split in entry.splits]
+        doubtful = [(entry, match) for entry, match in matched if match.doubtful]
+        for entry, match in doubtful if len(doubtful) <= TOLERATED_SHARE * len(matched) else ():
+            entry.match, entry.fault = None, f"no image of this name lies with the others, only {match.path}"
 
 
 def _settle_claims(labels: Labels) -> np.ndarray:
@@ -195,6 +204,7 @@ def read_dataset(
     if made_split:
         hold_out(labels, source.val_share, source.split_seed)
         fingerprint += f"/{source.val_share}/{source.split_seed}"
+    _drop_doubtful_matches(labels)
     table.entries = _settle_claims(labels)[table.entries]
     for entry in labels.entries:
         entry.splits = tuple(split for split in entry.splits if split in wanted)
@@ -204,8 +214,11 @@ def read_dataset(
     _report_doubts(labels, headers)
 
     splits = {split: catalog for split in wanted if len(catalog := _catalog(labels, headers, table, root, split))}
-    if not splits and not labels.entries:
-        raise UserError(f"{source.path} has no labelled images for the {' or '.join(wanted)} split. See docs/data.md.")
+    if not splits:
+        raise UserError(
+            f"{source.path} has no labelled images for the {' or '.join(wanted)} split. Check its lists and folders, "
+            f"or name the split with --{wanted[0]}-split."
+        )
     for split, catalog in splits.items():
         if split != "test":
             _refuse_without_boxes(split, catalog, source)

@@ -1,53 +1,17 @@
 """One index of a data set's folder, in which images are found by a normalised name."""
 
 import os
-import re
-import unicodedata
-from collections import defaultdict, deque
-from collections.abc import Iterable
-from functools import lru_cache
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote
 
-from ssd.data.images import SUFFIXES, UNREADABLE_SUFFIXES
+from ssd.data.images import SUFFIXES
+from ssd.data.names import IMAGE_ENDINGS, folder_of, name_key, split_of
 from ssd.errors import UserError
 
 MAX_DEPTH = 64
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "node_modules", "lost+found"}
 _VOC_MASKS = {"segmentationclass", "segmentationobject"}
-# Folder names that say what kind of file is inside, and not which image it is about.
-_ROLES = {
-    "", ".", "..", "images", "image", "imgs", "img", "jpegimages", "labels", "label", "annotations", "annotation",
-    "xml", "xmls", "imagesets", "main",
-}  # fmt: skip
-_SPLIT_WORDS = {
-    "train": "train", "training": "train", "trainval": "train", "val": "val", "valid": "val", "validation": "val",
-    "minival": "val", "eval": "val", "test": "test", "testing": "test",
-}  # fmt: skip
-_IMAGE_ENDINGS = SUFFIXES + UNREADABLE_SUFFIXES
-_ENDINGS = re.compile("(?:{})*(?:\\?.*=.*)?$".format("|".join(map(re.escape, (*_IMAGE_ENDINGS, ".txt", ".xml")))))
-
-
-@lru_cache(maxsize=4096)
-def split_of(path: str) -> str | None:
-    """The split that the innermost telling part of a path names, as in `valid/images` or `instances_val2017`."""
-    for part in reversed(path.replace("\\", "/").split("/")):
-        words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower())
-        if named := [_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS]:
-            return "train" if named[-2:] == ["train", "val"] else named[-1]
-    return None
-
-
-def folder_of(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
-def name_key(path: str) -> tuple[str, ...]:
-    """A path without what differs between tools and systems: case, Unicode form, escapes, endings, role folders."""
-    text = unicodedata.normalize("NFC", unquote(path)).casefold().replace("\\", "/").replace("?d=", "/")
-    *folders, name = text.strip().split("/")
-    return (*(folder for folder in folders if folder not in _ROLES), _ENDINGS.sub("", name, count=1))
 
 
 def _shared_start(a: list[str], b: list[str]) -> int:
@@ -57,6 +21,7 @@ def _shared_start(a: list[str], b: list[str]) -> int:
 class Match(NamedTuple):
     path: str
     quality: tuple[int, ...]  # of two names that find one image, the higher one means it
+    doubtful: bool = False  # it lies in another split's folder, or is another kind of file than was named
 
 
 class FolderIndex:
@@ -68,16 +33,19 @@ class FolderIndex:
         self.files: dict[str, list[str]] = defaultdict(list)  # the others, by suffix
         self._by_ending: dict[tuple[str, ...], list[str]] = defaultdict(list)
         self._splits_with_folder: set[str | None] = set()
-        self._seen: set[str] = set()
+        self._images_in: Counter[tuple[str, ...]] = Counter()  # by the folder's own name
+        self._names_train = False
+        self._seen: set[tuple[str, bool]] = set()
 
-    def scan(self, top: Path, take_images: bool = True) -> None:
+    def scan(self, top: Path, take_images: bool = True, take_files: bool = True) -> None:
         # Links wait their turn, so that a folder is known by its own name where it has one.
         queue = deque([(str(top.resolve()), Path(os.path.relpath(top.resolve(), self.root)).as_posix())])
         while queue:
             real, folder = queue.popleft()
-            if real in self._seen:
+            if (real, take_files) in self._seen:
                 continue
-            self._seen.add(real)
+            self._seen.add((real, take_files))
+            self._names_train |= split_of(folder) == "train"
             for entry in self._entries(real, folder):
                 path = entry.name if folder == "." else f"{folder}/{entry.name}"
                 suffix = os.path.splitext(entry.name)[1].lower()
@@ -88,12 +56,13 @@ class FolderIndex:
                     queue.appendleft((entry.path, path))
                 elif not (entry.is_file(follow_symlinks=False) or os.path.isfile(entry)):
                     continue
-                elif suffix not in _IMAGE_ENDINGS:
-                    self.files[suffix].append(path)
+                elif suffix not in IMAGE_ENDINGS:
+                    self.files[suffix] += [path] * take_files
+                    self._names_train |= suffix == ".json" and split_of(path) == "train"
                 elif take_images:
                     self.images.append(path)
                     self._splits_with_folder.add(split_of(folder))
-                    self.alias(path, path)
+                    self._images_in[self.alias(path, path)[-2:-1]] += 1
         for paths in (self.images, *self.files.values()):
             paths.sort()
 
@@ -111,24 +80,45 @@ class FolderIndex:
             entry for entry in entries if not entry.name.startswith((".", "~$")) and entry.name.lower() not in hidden
         ]
 
-    def alias(self, name: str, image: str) -> None:
-        """Let `name` find `image`."""
+    def alias(self, name: str, image: str) -> tuple[str, ...]:
+        """Let `name` find `image`. Returns the name's key."""
         key = name_key(name)
         for start in range(len(key)):
             self._by_ending[key[start:]].append(image)
+        return key
+
+    def split_of(self, path: str) -> str | None:
+        """Where nothing is named for training, `my-test-project` is just a name."""
+        return split_of(path, plainly=not self._names_train and split_of(path) == "test")
+
+    def has_image(self, name: str, beside: bool = False) -> bool:
+        """Whether any image has this name's stem, or with `beside` its folders too."""
+        key = name_key(name)
+        return (
+            any(name_key(path) == key for path in self._by_ending.get(key, ()))
+            if beside
+            else key[-1:] in self._by_ending
+        )
 
     def find(self, name: str, source: str, split: str | None = None) -> Match | None:
         """The image whose path ends most like `name`, which the file `source` gives relative to itself."""
         key = name_key(f"{folder_of(source)}/{name}")
-        for start in range(len(key)):
-            if candidates := self._by_ending.get(key[start:]):
-                path = candidates[0] if len(candidates) == 1 else self._likeliest(candidates, name, source, split)
-                foreign = split in self._splits_with_folder and split_of(folder_of(path)) not in (split, None)
-                return Match(path, (len(key) - start, not (split and foreign), -start))
-        return None
+        start = next((start for start in range(len(key)) if key[start:] in self._by_ending), None)
+        if start is None:
+            return None
+        candidates = self._by_ending[key[start:]]
+        path = candidates[0] if len(candidates) == 1 else self._likeliest(candidates, name, source, split)
+        if 0 < start == len(key) - 1 and 4 * self._images_in[key[-2:-1]] > self._images_in[name_key(path)[-2:-1]]:
+            return None  # the folder that the name gives is here and lacks the file, so this is only a namesake
+        foreign = bool(split) and split in self._splits_with_folder and split_of(folder_of(path)) not in (split, None)
+        retyped = name.lower().endswith(SUFFIXES) and name.lower().rpartition(".")[2] != path.lower().rpartition(".")[2]
+        return Match(path, (len(key) - start, not foreign, -start), foreign or retyped)
 
-    def _likeliest(self, candidates: Iterable[str], name: str, source: str, split: str | None) -> str:
+    def _likeliest(self, candidates: list[str], name: str, source: str, split: str | None) -> str:
         parts, home = name.replace("\\", "/").split("/"), source.split("/")
+        if len(candidates) > 8 and len(home) > 2:  # frames of many videos: ranking them all would be quadratic
+            nearby = "/".join(home[:-2]) + "/"
+            candidates = [path for path in candidates if path.startswith(nearby)] or candidates
 
         def likeness(path: str) -> tuple[int, ...]:
             own = path.split("/")

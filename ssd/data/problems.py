@@ -20,7 +20,7 @@ class Problem(NamedTuple):
     def __str__(self) -> str:
         more = f" and {len(self.places) - NAMED_IN_LOG:,} more" if len(self.places) > NAMED_IN_LOG else ""
         named = ", ".join(self.places[:NAMED_IN_LOG])
-        return f"{self.outcome.capitalize()}: {self.what} ({len(self.places):,}): {named}{more}"
+        return f"{self.what} ({len(self.places):,}), {self.outcome}: {named}{more}"
 
 
 class Problems:

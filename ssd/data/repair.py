@@ -7,6 +7,7 @@ import numpy as np
 from ssd.boxes import area
 from ssd.data.formats.labels import Labels
 from ssd.data.images import Header
+from ssd.data.problems import TOLERATED_LOSSES
 from ssd.errors import UserError
 
 # For each EXIF orientation that turns an image on its side: whether x and y run backwards once swapped.
@@ -47,7 +48,7 @@ def _frames(labels: Labels, headers: list[Header], table: BoxTable) -> tuple[np.
     reach = np.zeros((len(headers), 2))
     np.fmax.at(reach, table.entries, table.corners[:, 2:])
     for at, (entry, header) in enumerate(zip(labels.entries, headers)):
-        if entry.fault or not entry.match:
+        if entry.fault or not entry.splits:
             continue
         real, declared, sideways = (header.width, header.height), entry.size, header.orientation in _SIDEWAYS
         if not (0 < declared[0] < np.inf and 0 < declared[1] < np.inf):
@@ -57,7 +58,10 @@ def _frames(labels: Labels, headers: list[Header], table: BoxTable) -> tuple[np.
         if declared == real:
             continue
         place = f"{entry.name} ({declared[0]:g} x {declared[1]:g} in the labels, {real[0]} x {real[1]} on disk)"
-        if _same_shape(declared, real):
+        if (reach[at] > np.multiply(declared, 1.1)).any() and (reach[at] <= np.add(real, 2)).all():
+            frames[at] = real
+            labels.problems.add("repaired", "images whose boxes fit only their real size, taken as they are", place)
+        elif _same_shape(declared, real):
             labels.problems.add("repaired", "images resized after labelling, their boxes scaled", place)
         elif sideways and _same_shape(declared[::-1], real):
             turns[at] = header.orientation
@@ -87,10 +91,12 @@ def _refuse_wrong_units(labels: Labels, table: BoxTable, sizes: np.ndarray) -> N
         as_corners = corners[:, 2:] - corners[:, :2]
         overshoot = (corners[:, 2:] > sizes[boxes.entries] + 0.1 * as_corners).any(axis=1)
         could_be_corners = (as_corners > corners[:, :2]).all() and (as_corners <= sizes[boxes.entries] + 2).all()
-        if labels.format == "coco" and could_be_corners and overshoot.sum() > max(0.1 * len(corners), 1):
+        area_as_corners = np.isclose(boxes.areas, (as_corners - corners[:, :2]).prod(axis=1))
+        telling = overshoot | (area_as_corners & ~np.isclose(boxes.areas, area(corners)))
+        if labels.format == "coco" and could_be_corners and telling.sum() > max(0.1 * len(corners), 1):
             raise UserError(
-                f"{source}: the boxes look like [x1, y1, x2, y2], for many overshoot their image, as on "
-                f"{labels.entries[boxes.entries[overshoot][0]].name}. COCO's are [x, y, width, height]; convert them."
+                f"{source}: the boxes look like [x1, y1, x2, y2], by their areas or overshoot, as on "
+                f"{labels.entries[boxes.entries[telling][0]].name}. COCO's are [x, y, width, height]; convert them."
             )
 
 
@@ -145,6 +151,12 @@ def repair(labels: Labels, headers: list[Header], table: BoxTable) -> BoxTable:
         lost |= rows
     problems.refuse_if_many(int(lost.sum()), len(lost), "boxes are unusable", examples)
     overshoot = ~lost & (np.abs(clipped - table.corners).max(axis=1, initial=0) > ROUNDING)
+    far_out = places(~lost & (area(clipped) < 0.8 * area(table.corners)))
+    if len(far_out) > max(len(lost) / 2, TOLERATED_LOSSES):
+        raise UserError(
+            f"{len(far_out):,} of {len(lost):,} boxes lie well over their image's edge, as on {far_out[0]}. "
+            f"Their numbers may be in another order or unit than the {labels.format} format's; check the export."
+        )
     problems.add("repaired", "boxes cut to their image", places(overshoot))
 
     table.corners = clipped

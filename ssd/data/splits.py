@@ -3,10 +3,10 @@
 import hashlib
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from ssd.data.formats.labels import Entry, Labels
-from ssd.data.index import name_key
+from ssd.data.names import name_key
 
 # Roboflow names the augmented copies of one photo `name_jpg.rf.<hash>`; they must stay on one side.
 _COPY_MARK = re.compile(r"\.rf\.[0-9a-f]+$")
@@ -21,9 +21,11 @@ def hold_out(labels: Labels, share: float, seed: int) -> None:
     with_boxes = set(labels.boxes[::8])
     by_lot: dict[float, list[Entry]] = defaultdict(list)
     useful = set()
-    for number, entry in enumerate(labels.entries):
+    keys = [name_key(entry.match.path if entry.match else entry.name) for entry in labels.entries]
+    uses = Counter(key[-1] for key in keys)
+    for number, (entry, key) in enumerate(zip(labels.entries, keys)):
         if "train" in entry.splits:
-            lot = _lot(_COPY_MARK.sub("", name_key(entry.name)[-1]), seed)
+            lot = _lot(_COPY_MARK.sub("", "/".join(key[-2:]) if uses[key[-1]] > 1 else key[-1]), seed)
             by_lot[lot].append(entry)
             if number in with_boxes:
                 useful.add(lot)

@@ -68,7 +68,7 @@ def findings(data: DataSet, catalog: Catalog, sizes: Sizes, image_size: int) -> 
     return [
         *_balance(data),
         f"Boxes per image: median {np.median(counts):g}, most {counts.max():,}; "
-        f"{(counts == 0).sum():,} images have none.",
+        f"images without a box: {(counts == 0).sum():,}.",
         f"Box sizes at {image_size} px: median {median:.0f} px, and nine in ten between {low:.0f} and {high:.0f}.",
         f"{sizes.too_small:.1%} of the boxes are too small for the anchors at {image_size} px, so that only one anchor "
         "learns each."

@@ -76,7 +76,11 @@ def _continued_elsewhere(location: str) -> Start:
     checkpoint = read_checkpoint(location)
     with suppress(UserError):
         best = None if is_url(location) else read_checkpoint(str(Path(location).with_name(BEST)))
-        if best and _mark(best).run == _mark(checkpoint).run and best.progress.epoch - 1 == checkpoint.progress.best_epoch:
+        if (
+            best
+            and _mark(best).run == _mark(checkpoint).run
+            and best.progress.epoch - 1 == checkpoint.progress.best_epoch
+        ):
             return Start(checkpoint, best_file=Path(best.source).expanduser())
     return Start(replace(checkpoint, progress=checkpoint.progress.without_best()))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from ssd.data.formats import coco, voc, yolo
 from ssd.data.formats.labels import Labels, Request
 from ssd.data.index import FolderIndex
+from ssd.data.names import name_key
 from ssd.errors import UserError
 
 _READERS = {"coco": coco.read, "voc": voc.read, "yolo": yolo.read}
@@ -62,8 +63,10 @@ def read_labels(
             root = root.parent
     index = FolderIndex(root)
     if images:
-        index.scan(_existing(images, "--images", root))
+        index.scan(_existing(images, "--images", root), take_files=False)
     index.scan(root, take_images=not images)
+    if file and not index.images and file.suffix.lower() == ".json" and name_key(f"{root.name}/x") == ("x",):
+        index.scan(root.parent, take_files=False)  # from a folder such as `labels`, the images lie beside it
     sources = {split: _existing(path, f"--{split}-split", root) for split, path in split_sources.items()}
     request = Request(index, file, sources, wanted)
     return _READERS[_detect(request) if format == "auto" else format](request), index.root

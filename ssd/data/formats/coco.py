@@ -1,6 +1,7 @@
 """COCO's JSON."""
 
 import json
+import math
 import os
 import re
 from collections import defaultdict
@@ -9,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.formats.labels import NO_BOX, Entry, Labels, Request, clean_name, is_set, number, polygon_bounds
-from ssd.data.index import FolderIndex, folder_of, split_of
+from ssd.data.index import FolderIndex
+from ssd.data.names import folder_of
 from ssd.errors import UserError
 from ssd.files import read_text
 
@@ -36,8 +38,9 @@ def _looks_like_coco(path: Path) -> bool:
             ends = (ends + file.read()).replace(b"\0", b"")
     except OSError:
         return True
-    keys = {key for key in (b"images", b"annotations", b"categories", b"file_name", b"bbox") if b'"%b"' % key in ends}
-    return len(keys) >= 2 or path.name.startswith(("instances_", "_annotations"))
+    lists = set(re.findall(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{', ends))
+    has_records = re.search(rb'"(file_name|coco_url|image_id)"', ends)
+    return bool(lists and has_records) or path.name.startswith(("instances_", "_annotations"))
 
 
 def candidates(index: FolderIndex) -> list[str]:
@@ -45,17 +48,32 @@ def candidates(index: FolderIndex) -> list[str]:
     return [path for path in files if not _OTHER_TASKS.search(path)] or files
 
 
+def _corners(node: dict[str, Any]) -> tuple[float, ...]:
+    box = node.get("bbox")
+    if isinstance(box, str):
+        box = re.findall(r"[^\s,()\[\]]+", box)
+    elif isinstance(box, list) and len(box) == 1:
+        box = box[0]
+    if not isinstance(box, list) or len(box) != 4:
+        return NO_BOX
+    x, y, width, height = map(number, box)
+    if node.get("bbox_mode") == 0:  # Detectron2's mark for corners
+        return x, y, width, height
+    attributes = node.get("attributes")
+    if isinstance(attributes, dict) and 0 < abs(degrees := number(attributes.get("rotation"))) < math.inf:  # CVAT's
+        cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+        wide, tall = width * cos + height * sin, width * sin + height * cos
+        x, y, width, height = x + (width - wide) / 2, y + (height - tall) / 2, wide, tall
+    return x, y, x + width, y + height
+
+
 def _compact(node: dict[str, Any]) -> Any:
     """Shrink each annotation as soon as it is parsed: polygons are most of a COCO file and would take gigabytes."""
-    if "image_id" not in node or "file_name" in node:
+    if "coco_url" in node:
+        node.setdefault("file_name", node["coco_url"])
+    if "image_id" not in node or ("file_name" in node and "category_id" not in node):
         return node
-    box, polygons = node.get("bbox"), node.get("segmentation")
-    if isinstance(box, str):
-        box = re.findall(r"[^\s,\[\]]+", box)
-    corners: tuple[float, ...] = NO_BOX
-    if isinstance(box, list) and len(box) == 4:
-        x, y, width, height = map(number, box)
-        corners = (x, y, x + width, y + height)
+    box, polygons, corners = node.get("bbox"), node.get("segmentation"), _corners(node)
     from_polygon = isinstance(polygons, list) and bool(polygons) and (not box or corners == (0, 0, 0, 0))
     if from_polygon:
         parts = [part if isinstance(part, list) else [part] for part in polygons or ()]
@@ -70,13 +88,15 @@ def _compact(node: dict[str, Any]) -> Any:
     )
 
 
-def _load(path: Path) -> dict[str, list[Any]]:
+def _load(path: Path, split: str | None) -> dict[str, list[Any]]:
     try:
         content = json.loads(read_text(path, MAX_JSON_BYTES), object_hook=_compact)
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}. If it was cut short, copy or export it again.") from error
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be a COCO file. Export it again.") from None
+    if split == "test" and isinstance(content, dict):
+        content.setdefault("annotations", [])
     needed = {"images": ("id", "file_name"), "categories": ("id",), "annotations": ()}
     for key, fields in needed.items():
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
@@ -90,36 +110,40 @@ def _load(path: Path) -> dict[str, list[Any]]:
 
 
 def _id_key(value: object) -> str:
-    """7, 7.0 and "7" are one id."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    """7, 7.0, "7" and "007" are one id."""
+    return str(value) if isinstance(value, int) else re.sub(r"^0*(\d+?)(\.0*)?$", r"\1", str(value))
 
 
 def _read_categories(content: dict[str, list[Any]], path: Path, split: str, labels: Labels) -> dict[str, int]:
     categories = content["categories"]
     if all(_id_key(category["id"]).isdecimal() for category in categories):
-        categories = sorted(categories, key=lambda category: int(category["id"]))
+        categories = sorted(categories, key=lambda category: float(category["id"]))
     used = {_id_key(annotation.category_id) for annotation in content["annotations"]}
     parents = {str(category.get("supercategory")) for category in categories[1:]}
     positions: dict[str, int] = {}
+    named: set[str] = set()
     own_ids = labels.category_ids.setdefault(split, {})
     for at, category in enumerate(categories):
         key = _id_key(category["id"])
-        name = clean_name(str(category.get("name", ""))) or key
+        name = clean_name(str("" if category.get("name") is None else category["name"])) or key
         is_parent = at == 0 and name in parents and category.get("supercategory") in (None, "", "none")
         if key not in used and (is_parent or (key == "0" and name.strip("_").lower() == "background")):
             continue  # Roboflow's parent of all classes, or a converter's place for the background
         position = labels.add_class(name)
-        if key not in positions and position in positions.values():
+        if key not in positions and name in named:
             labels.problems.add("repaired", "classes listed under two ids, merged", name)
         if positions.setdefault(key, position) != position:
             raise UserError(f"{path}: the category id {key} is given to two classes. Give each its own.")
         own_ids.setdefault(name, category["id"])
+        named.add(name)
+    if "0" in used and "0" not in positions and list(positions)[:1] == ["1"] and list(positions)[-1] not in used:
+        raise UserError(f"{path}: the boxes count their classes from 0, but the categories from 1. Renumber one.")
     return positions
 
 
 def _read_file(request: Request, source: str, split: str | None, labels: Labels) -> None:
     path = request.index.root / source
-    content = _load(path)
+    content = _load(path, split)
     positions = _read_categories(content, path, split or "train", labels)
     entries: dict[str, int] = {}
     for image in content["images"]:
@@ -161,7 +185,9 @@ def _files_by_split(request: Request, labels: Labels) -> dict[str | None, list[s
     found: dict[str | None, list[str]] = defaultdict(list)
     for path in [relative(request.file)] if request.file else candidates(request.index):
         if [path] not in named.values():
-            found[None if request.file else split_of(path.removesuffix(".json"))].append(path)
+            found[None if request.file else request.index.split_of(path.removesuffix(".json"))].append(path)
+    if "train" in found:
+        found["train"] = [path for path in found["train"] if "trainval" not in path] or found["train"]
     found.update(named.items())
     if "train" in found:
         labels.problems.add("noted", "COCO files that name no split, not read", found.pop(None, []))

@@ -62,7 +62,7 @@ class Labels:
 
 
 def clean_name(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).split())
+    return " ".join(unicodedata.normalize("NFC", name).replace("\0", "").split())
 
 
 def number(value: object) -> float:

@@ -7,8 +7,9 @@ from lxml import etree
 
 from ssd.data.catalog import DIFFICULT, PLAIN
 from ssd.data.formats import lists
-from ssd.data.formats.labels import NO_BOX, Entry, Labels, Request, clean_name, is_set, number
-from ssd.data.index import FolderIndex, Match, folder_of, split_of
+from ssd.data.formats.labels import Entry, Labels, Request, clean_name, is_set, number, polygon_bounds
+from ssd.data.index import FolderIndex, Match
+from ssd.data.names import folder_of, split_of
 from ssd.errors import UserError
 from ssd.files import read_bytes
 
@@ -42,16 +43,29 @@ def _read_file(index: FolderIndex, source: str, labels: Labels) -> None:
         index.alias(source, named.path)
     size = number(_text(root, "size/width")), number(_text(root, "size/height"))
     entry = labels.add_entry(Entry(name, source, match, size=size))
-    for item in root.iterfind("{*}object"):
-        box, label = item.find("{*}bndbox"), _text(item, "name")
-        corners = NO_BOX if box is None else tuple(number(_text(box, k)) for k in ("xmin", "ymin", "xmax", "ymax"))
-        kind = DIFFICULT if is_set(_text(item, "difficult")) else PLAIN
-        labels.add_box(entry, labels.add_class(label) if label else -1, corners, kind=kind)
+    for item in root.iter("{*}object"):
+        if not is_set(_text(item, "deleted")):
+            label, kind = _text(item, "name"), DIFFICULT if is_set(_text(item, "difficult")) else PLAIN
+            for corners in _boxes(item):
+                labels.add_box(entry, labels.add_class(label) if label else -1, corners, kind=kind)
 
 
-def _order_classes(labels: Labels, listed: list[str]) -> None:
+def _boxes(item: etree._Element) -> list[tuple[float, ...]]:
+    sides = ("xmin", "ymin", "xmax", "ymax")
+    boxes = [tuple(number(_text(box, side)) for side in sides) for box in item.iterfind("{*}bndbox")]
+    points = [node.text for node in item.iterfind("{*}polygon//*") if etree.QName(node).localname[0] in "xy"]
+    return boxes or [polygon_bounds(list(map(number, points)))]
+
+
+def _order_classes(labels: Labels, class_lists: dict[str, dict[int, str]]) -> None:
     """The listed classes first and the others by name, so that the order does not hang on the files' order."""
-    ordered = dict.fromkeys([*filter(None, map(clean_name, listed)), *sorted(labels.classes)])
+    listed = []
+    for path, names in class_lists.items():
+        if labels.classes.keys() & (cleaned := [clean_name(name) for name in names.values()]):
+            listed += [name for name in cleaned if name.strip("_").lower() not in ("", "background", "ignore")]
+        else:
+            labels.problems.add("noted", "class lists that name none of the boxes' classes, not read", path)
+    ordered = dict.fromkeys([*listed, *sorted(labels.classes)])
     positions = {name: position for position, name in enumerate(ordered)}
     moved = {float(old): positions[name] for name, old in labels.classes.items()}
     labels.boxes[1::8] = array("d", (moved.get(old, -1) for old in labels.boxes[1::8]))
@@ -64,7 +78,7 @@ def read(request: Request) -> Labels:
         _read_file(index, source, labels)
     if not labels.entries:
         raise UserError(f"The XML files in {index.root} are not Pascal VOC's. Export as COCO, Pascal VOC or YOLO.")
-    _order_classes(labels, lists.class_names(index))
+    _order_classes(labels, lists.class_lists(index))
     lists.assign_splits(labels, request)
     known = {entry.match.path if entry.match else entry.name for entry in labels.entries}
     labels.problems.add("left out", "images without an XML file", [path for path in index.images if path not in known])

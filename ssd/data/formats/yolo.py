@@ -3,15 +3,23 @@
 import math
 import os
 import re
+from dataclasses import replace
+from pathlib import Path
 
 from ssd.data.formats import lists
 from ssd.data.formats.labels import NO_BOX, Entry, Labels, Request, clean_name, number, polygon_bounds
 from ssd.data.formats.yolo_yaml import Description, describe
-from ssd.data.index import FolderIndex, Match, folder_of, split_of
+from ssd.data.index import FolderIndex, Match
+from ssd.data.names import folder_of, split_of
 from ssd.errors import UserError
+from ssd.files import read_bytes
 
 MAX_UNNAMED_CLASSES = 10_000
-_DOCUMENTS = re.compile(r"(?i)(^|/)(readme|licen[cs]e|notes|requirements)[^/]*$")
+
+
+def _holds_numbers(path: Path) -> bool:
+    """Tells a label file whose image is missing from a README or a log."""
+    return not re.search(rb"[a-df-zA-DF-Z]", read_bytes(path))
 
 
 def _find_image(index: FolderIndex, source: str) -> Match | None:
@@ -21,13 +29,13 @@ def _find_image(index: FolderIndex, source: str) -> Match | None:
 def candidates(index: FolderIndex) -> list[str]:
     """The text files that have an image, and those that lie with them or in a folder named `labels`."""
     texts = [path for path in index.files[".txt"] if not lists.is_list(path, index)]
-    matched = {path for path in texts if _find_image(index, path)}
+    matched = {path for path in texts if index.has_image(path)}
     folders = set(map(folder_of, matched))
     return [
         path
         for path in texts
         if path in matched
-        or (not _DOCUMENTS.search(path) and (folder_of(path) in folders or "labels" in path.lower().split("/")))
+        or ((folder_of(path) in folders or "labels" in path.lower().split("/")) and _holds_numbers(index.root / path))
     ]
 
 
@@ -54,15 +62,23 @@ def _read_file(index: FolderIndex, source: str, description: Description, labels
         label, *values = map(number, fields)
         if math.isnan(label):
             label = next((float(key) for key, name in names.items() if name == fields[0]), math.nan)
+        if line_number == 1 and all(map(math.isnan, (label, *values))):
+            continue  # a header
         corners = _corners(values, description.has_keypoints)
         if not label.is_integer() or math.isnan(sum(corners)):
             labels.problems.add("noted", "lines that are not `class x y width height`", f"{source}:{line_number}")
             labels.add_box(entry, -1, NO_BOX)
             continue
+        if len(values) > 5 and not description.has_keypoints and 1.5 < max(values) <= 2:
+            raise UserError(
+                f"{path}, line {line_number} is no polygon. If it is a pose, give `kpt_shape` in data.yaml."
+            )
+        if len(values) == 5:
+            labels.problems.add("noted", "boxes with a sixth column, which is not read", source)
         if max(corners) > 2 and math.isfinite(max(corners)):
             raise UserError(
-                f"{path}, line {line_number}: '{line[:60]}' looks like pixels. YOLO's coordinates are fractions of "
-                "the image; divide them by its width and height."
+                f"{path}, line {line_number}: '{line[:60]}' looks like pixels, or has further columns. YOLO's "
+                "coordinates are fractions of the image; divide them by its width and height."
             )
         if int(label) not in (names or range(MAX_UNNAMED_CLASSES)):
             listed = f"{min(names)} to {max(names)}" if names else f"0 to {MAX_UNNAMED_CLASSES - 1}"
@@ -106,17 +122,37 @@ def _add_backgrounds(index: FolderIndex, description: Description, labels: Label
             labels.problems.add("left out", "images in folders without labels", path)
 
 
+def _listed_names(index: FolderIndex) -> dict[int, str]:
+    class_lists = lists.class_lists(index)
+    source = max(class_lists, key=lambda path: len(class_lists[path]), default="")
+    names = class_lists.get(source, {})
+    for path, other in class_lists.items():  # LabelImg's lists grow as one labels, so a shorter one is no conflict
+        if not other.items() <= names.items():
+            raise UserError(f"{index.root / path} and {source} list different classes. Keep the right one.")
+    if "" in names.values():
+        raise UserError(f"{index.root / source} has blank lines, which may or may not count as classes. Remove them.")
+    return names
+
+
+def _scan_outside(index: FolderIndex, place: Path) -> None:
+    """A data.yaml may point out of its folder. The labels then lie where `images` in that path is `labels`."""
+    index.scan(place if place.is_dir() else place.parent)
+    before, images, after = f"{place.as_posix()}/".rpartition("/images/")
+    if images and (twin := Path(before, "labels", after)).is_dir():
+        index.scan(twin)
+
+
 def read(request: Request) -> Labels:
     labels, index = Labels("yolo", fractions=True), request.index
-    description = describe(index, request.file, labels.problems)
-    description = description or Description(dict(enumerate(lists.class_names(index))), {})
+    description = describe(index, request.file, labels.problems) or Description({}, {})
+    if not description.names:
+        description = replace(description, names=_listed_names(index))
+    else:
+        others = [path for path, names in lists.class_lists(index).items() if names != description.names]
+        labels.problems.add("noted", "class lists that differ from data.yaml's, not read", others)
     for place in (place for places in description.splits.values() for place in places):
         if not place.resolve().is_relative_to(index.root):
-            index.scan(place if place.is_dir() else place.parent)
-            if (
-                twin := place.parent.parent.joinpath(*("labels" if p == "images" else p for p in place.parts[-2:]))
-            ).is_dir():
-                index.scan(twin)
+            _scan_outside(index, place)
     for source in candidates(index):
         _read_file(index, source, description, labels)
     if not labels.entries:

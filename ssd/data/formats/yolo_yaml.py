@@ -1,14 +1,19 @@
 """YOLO's data.yaml: the class names, and where the splits are."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ssd.data.formats.labels import SPLITS
-from ssd.data.index import FolderIndex, split_of
+from ssd.data.formats.lists import read_class_list
+from ssd.data.index import FolderIndex
+from ssd.data.names import name_key, split_of
 from ssd.data.problems import Problems
 from ssd.errors import UserError
 from ssd.files import MAX_YAML_BYTES, read_bytes, read_yaml
+
+_DESCRIBES = re.compile(rb"""(?m)(^[^\w\s]{0,4}|[{,] *["']?)(names|nc)["']? *:""")
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,10 @@ class Description:
 
 
 def _names(listed: Any, path: Path) -> dict[int, str]:
+    if isinstance(listed, str) and (file := _locate(listed, "", path.parent)) and file.is_file():
+        return read_class_list(file)
+    if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):  # "- 0: cat"
+        listed = {key: name for item in listed for key, name in item.items()}
     if isinstance(listed, list):
         listed = {str(number): name for number, name in enumerate(listed)}
     if not isinstance(listed, dict) or not all(k.isdecimal() and isinstance(v, str) for k, v in listed.items()):
@@ -30,19 +39,21 @@ def _locate(written: str, base: str, home: Path) -> Path | None:
     """Paths are often another computer's. What lies beside the file goes first, by the longest tail that fits."""
     path = PurePosixPath(base.replace("\\", "/"), written.replace("\\", "/"))
     parts = [part for part in path.parts if part not in ("/", "..")]
-    # A tail must keep the split's name: `images` alone is not what `test/images` meant.
-    split = split_of("/".join(parts[-2:]))
-    tails = ["/".join(parts[start:]) for start in range(len(parts))]
+    # A tail must keep what tells the splits apart: `images` alone is not what `test/images` meant.
+    split, is_role = split_of("/".join(parts[-2:])), len(name_key(f"{path.name}/x")) == 1
+    tails = [
+        "/".join(parts[start:]) for start in range(len(parts) - (is_role and len(PurePosixPath(written).parts) > 1))
+    ]
     places = [home / tail for tail in tails if split is None or split_of(tail) == split]
     return next((place for place in [*places, home / path] if place.exists()), None)
 
 
 def _read(path: Path, problems: Problems) -> Description:
     content = read_yaml(path)
-    if not isinstance(content, dict) or "names" not in content:
+    if not isinstance(content, dict) or not content.keys() & {"names", "nc"}:
         raise UserError(f"{path} has no `names`. Give the data.yaml of a YOLO data set.")
-    names = _names(content["names"], path)
-    if content.get("nc", "") not in ("", str(len(names))):
+    names = _names(content.get("names", []), path)
+    if names and content.get("nc", "") not in ("", str(len(names))):
         raise UserError(f"{path}: `nc` does not agree with the {len(names)} class names. Correct one of them.")
     splits: dict[str, list[Path]] = {}
     base = content.get("path") if isinstance(content.get("path"), str) else ""
@@ -63,7 +74,9 @@ def _read(path: Path, problems: Problems) -> Description:
 def describe(index: FolderIndex, given: Path | None, problems: Problems) -> Description | None:
     paths = [index.root / path for path in index.files[".yaml"] + index.files[".yml"]]
     paths = [path for path in paths if path.stat().st_size <= MAX_YAML_BYTES or path.stem == "data"]
-    paths = [given] if given else [p for p in paths if b"names" in read_bytes(p, MAX_YAML_BYTES).replace(b"\0", b"")]
+    paths = (
+        [given] if given else [p for p in paths if _DESCRIBES.search(read_bytes(p, MAX_YAML_BYTES).replace(b"\0", b""))]
+    )
     descriptions = [_read(path, problems) for path in paths]
     for path, other in zip(paths[1:], descriptions[1:]):
         if other != descriptions[0]:
