@@ -127,6 +127,16 @@ class ModelSettings(Strict):
     clip_boxes: bool = flag(False, "cut detections to the image; NVIDIA's are not")
 
 
+class LossSettings(Strict):
+    """Matching and loss"""
+
+    matching: Literal["iou", "task-aligned"] = flag(
+        "iou", "which anchors learn a box: those that overlap it, or those that predict it best"
+    )
+    loss: Literal["multibox", "quality"] = flag("multibox", "SSD's, or scores that follow the IoU and a GIoU loss")
+    class_balance: Fraction = flag(0.0, "how far the quality loss evens out rare and common classes")
+
+
 class OptimizerSettings(Strict):
     """Optimizer"""
 
@@ -136,9 +146,11 @@ class OptimizerSettings(Strict):
     optimizer: Literal["sgd", "adam", "adamw", "radam"] = flag("sgd", "the optimizer")
     learning_rate: Amount = flag(2.6e-3, "multiplied by global batch / 32", "--lr")
     momentum: Fraction = flag(0.9, "SGD's momentum, or the others' first beta", "-m", lt=1)
+    beta2: Fraction = flag(0.999, "the Adams' second beta", lt=1)
     nesterov: bool = flag(False, "Nesterov momentum for SGD")
     weight_decay: Amount = flag(5e-4, "never on BatchNorm and biases", "--wd")
     clip_grad_norm: Amount = flag(0.0, "clip the gradients to this total norm; 0 is off")
+    share_shapes: Amount = flag(0.0, "each anchor shape's class weights also get this many times all shapes' gradient")
     apex: bool = flag(False, "use the fused SGD or Adam of NVIDIA's APEX")
 
 
@@ -148,6 +160,9 @@ class GroupSettings(Strict):
     no_decay_names: list[str] = flag([], "further parameters without weight decay, by full name")
     no_decay_keywords: list[str] = flag([], "the same, by a part of the name")
     layer_decay: float = flag(1.0, "each backbone stage gets this share of the next one's rate", gt=0, le=1)
+    backbone_lr_mult: Amount = flag(1.0, "multiplies the backbone's rate")
+    backbone_bn_lr_mult: Amount = flag(1.0, "multiplies that of its BatchNorm layers once more")
+    head_lr_mult: Amount = flag(1.0, "multiplies the rate of the heads' weights")
     param_rules: list[Annotated[ParamRule, BeforeValidator(_mapping_from_flag)]] = flag(
         [], "such as \"{match: '^conf', lr_mult: 10}\"; they set or multiply lr, momentum and weight_decay"
     )
@@ -254,7 +269,7 @@ class DeploymentSettings(Strict):
 
 
 class Settings(
-    RunSettings, DataSettings, AugmentationSettings, ModelSettings, OptimizerSettings, GroupSettings,
+    RunSettings, DataSettings, AugmentationSettings, ModelSettings, LossSettings, OptimizerSettings, GroupSettings,
     ScheduleSettings, EvaluationSettings, CheckpointSettings, DeviceSettings, LoggingSettings, BenchmarkSettings,
     DeploymentSettings,
 ):  # fmt: skip

@@ -22,7 +22,11 @@ _ADAMW_COSINE = {
 }  # fmt: skip
 RECIPES: dict[str, dict[str, Any]] = {
     "reference": {},
-    "finetune": _ADAMW_COSINE | {"background_images": True, "batch_size": 8, "learning_rate": 4e-3},
+    "finetune": _ADAMW_COSINE | {
+        "background_images": True, "batch_size": 8, "learning_rate": 4e-3, "matching": "task-aligned",
+        "loss": "quality", "class_balance": 0.5, "beta2": 0.95, "share_shapes": 3.0, "backbone_bn_lr_mult": 3.0,
+        "head_lr_mult": 0.3, "score_threshold": 0.01,
+    },
     "demo": _ADAMW_COSINE | {
         "backbone": "resnet18", "image_size": 128, "pretrained": False, "epochs": 6, "batch_size": 8,
         "learning_rate": 4e-3, "warmup_epochs": 0.5, "eval_interval": 2, "log_interval": 8,
@@ -35,6 +39,7 @@ NOT_RESTORED = frozenset({
     "mode", "save", "resume", "checkpoint", "load_from", "sync_to", "json_summary", "callbacks", "cuda",
     "local_rank", "num_workers",
 })  # fmt: skip
+SCALE_PER_RATE_MULTIPLE = 0.03  # ResNet-18's a1_in1k weights, on which the rates were chosen, have 0.23
 _YAML_NULLS = ("", "~", "null", "Null", "NULL", "None")
 
 
@@ -122,9 +127,21 @@ def fit_to_data(settings: Settings, images: int, world_size: int, on_gpu: bool) 
     )
 
 
+def fit_to_weights(settings: Settings, weight_scale: float) -> Settings:
+    """The backbone's rates under `finetune`, for first weights of this root mean square.
+
+    Adam's steps don't grow with the weights, and those of one source are ten times as large as another's.
+    """
+    if settings.recipe != "finetune" or not (settings.pretrained or settings.load_from):
+        return settings
+    factor = min(max(round(weight_scale / SCALE_PER_RATE_MULTIPLE), 1), 8)
+    return settings.with_defaults(layer_decay=0.5, backbone_lr_mult=float(factor))
+
+
 _TRAINING = ("training", "benchmark-training")
 _MODES_OF_TOPIC = {
     "Augmentation": (*_TRAINING, "check-data"),
+    "Matching and loss": (*_TRAINING, "evaluation"),
     "Optimizer": _TRAINING,
     "Parameter groups": _TRAINING,
     "Schedules": _TRAINING,
@@ -153,6 +170,8 @@ def idle_settings(settings: Settings) -> list[str]:
         (["gamma"], s.scheduler in ("cosine", "constant"), f"with --scheduler {s.scheduler}"),
         (["warmup_epochs"], s.warmup is not None, "beside --warmup"),
         (["nesterov"], s.optimizer != "sgd", f"with --optimizer {s.optimizer}"),
+        (["beta2"], s.optimizer == "sgd", "with --optimizer sgd"),
+        (["class_balance"], s.loss != "quality", f"with --loss {s.loss}"),
         (["ema_end"], s.ema is None, "without --ema"),
         (["crop_min_scale"], not s.crop, "with --no-crop"),
         (["flip_probability"], not s.flip, "with --no-flip"),

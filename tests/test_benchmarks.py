@@ -5,6 +5,10 @@ from pathlib import Path
 import pytest
 from helpers import TINY, python, read_json
 
+from benchmarks.recipes import VARIANTS
+from ssd.cli import parse
+from ssd.recipes import idle_settings, resolve
+
 SHORT = [*TINY, "--benchmark-warmup", 1, "--benchmark-iterations", 4, "--save", "run"]
 
 
@@ -45,3 +49,9 @@ def test_the_comparisons_run():
     assert set(results) >= {"training", "inference", "loader", "post-processing", "scoring"}
     assert all(side["median"] > 0 for comparison in results.values() for side in comparison["sides"].values())
     assert Path("out/results.png").stat().st_size > 10_000
+
+
+def test_the_recipes_variants_are_valid_command_lines():
+    for flags in VARIANTS.values():
+        settings = resolve(parse(flags.format(epochs=10, drops="7 8").split()))
+        assert idle_settings(settings) == []

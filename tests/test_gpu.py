@@ -14,6 +14,7 @@ from ssd.data.pixels import Job, render
 from ssd.data.plan import Augmentation, Sharing, training_plans
 from ssd.engine.objective import Objective
 from ssd.engine.runtime import Runtime
+from ssd.model.criterion import Criterion
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect
@@ -59,13 +60,16 @@ def test_pixels_matching_and_detections_are_the_cpus(job):
         torch.testing.assert_close(detect(*outputs).scores[image], scores)
 
 
-@pytest.mark.parametrize(("sparse", "compiled"), [(True, False), (True, True)])
-def test_the_tuned_step_gives_the_eager_gradients(job, sparse, compiled):
+@pytest.mark.parametrize(
+    ("criterion", "sparse", "compiled"),
+    [(Criterion(), True, False), (Criterion(), True, True), (Criterion("task-aligned", "quality", 0.5), False, True)],
+)
+def test_the_tuned_step_gives_the_eager_gradients(job, criterion, sparse, compiled):
     runtime, network, plan = Runtime(job.device), SSD(job.spec).eval(), first_plan(job)
     runtime.place(network)
     tuned, eager = (
-        Objective(network, runtime, False, sparse, compiled),
-        Objective(network, runtime, False, False, False),
+        Objective(network, runtime, criterion, sparse, compiled),
+        Objective(network, runtime, criterion, False, False),
     )
     images, targets, fits = tuned.prepare(render(job, plan)[0], plan)
     assert (tuned.sparse, tuned.compiled, fits) == (sparse, compiled, sparse)

@@ -16,6 +16,7 @@ from ssd.data.plan import Augmentation, Sharing, training_plans
 from ssd.engine import objective as objective_module
 from ssd.engine.objective import Objective
 from ssd.engine.runtime import Runtime
+from ssd.model.criterion import Criterion
 from ssd.model.network import SSD
 from ssd.model.sparse_conv import sparse_conv
 from ssd.model.winograd import conv3x3
@@ -78,7 +79,7 @@ def test_the_step_is_the_plain_one(case, monkeypatch, static, capacity, fits):
     """`static` is the GPU's way, with a fixed capacity, which the last case overflows."""
     network, images, plan = case
     monkeypatch.setattr(objective_module, "CELLS_PER_IMAGE", capacity)
-    objective = Objective(network, Runtime(CPU), learn_background=False, sparse=True, compiled=False)
+    objective = Objective(network, Runtime(CPU), Criterion(), sparse=True, compiled=False)
     objective._static = static
     images, targets, sparse = objective.prepare(images, plan)
     assert sparse == fits
@@ -90,17 +91,21 @@ def test_the_step_is_the_plain_one(case, monkeypatch, static, capacity, fits):
 
 def test_the_step_is_the_plain_one_in_float32_with_winograd(case):
     network, images, plan = case
-    objective, other = Objective(network.float(), Runtime(CPU), False, sparse=True, compiled=False), plain(network)
+    objective, other = (
+        Objective(network.float(), Runtime(CPU), Criterion(), sparse=True, compiled=False),
+        plain(network),
+    )
     images, targets, sparse = objective.prepare(images.float(), plan)
     tuned, eager = objective(images, targets, sparse), plain_loss(*plain_outputs(other, images), targets)
     torch.testing.assert_close(tuned, eager)
     assert_same_gradients((tuned, network), (eager, other), tolerance=1e-2)
 
 
-def test_the_step_traces_as_one_graph_with_the_same_gradients(case):
+@pytest.mark.parametrize("criterion", [Criterion(learn_background=True), Criterion("task-aligned", "quality", 0.5)])
+def test_the_step_traces_as_one_graph_with_the_same_gradients(case, criterion):
     """So it has static shapes and reads nothing back, as CUDA graphs need."""
     network, images, plan = case
-    objective = Objective(network, Runtime(CPU), learn_background=True, sparse=True, compiled=False)
+    objective = Objective(network, Runtime(CPU), criterion, sparse=True, compiled=False)
     objective._static = True
     images, targets, sparse = objective.prepare(images, plan)
     traced = torch.compile(objective._loss, backend="aot_eager", fullgraph=True, dynamic=False)

@@ -21,9 +21,10 @@ from ssd.engine.runtime import Runtime
 from ssd.engine.step import Step
 from ssd.errors import UserError
 from ssd.model.backbone import timm_weights, torchvision_weights
+from ssd.model.criterion import Criterion
 from ssd.model.network import SSD, frozen_copy
 from ssd.optim.ema import Ema
-from ssd.optim.groups import Rule, freeze, parameter_groups
+from ssd.optim.groups import Rule, freeze, parameter_groups, part_rules
 from ssd.optim.optimizers import make_optimizer
 from ssd.optim.schedules import RateSchedule, Schedules
 from ssd.spec import ModelSpec
@@ -37,6 +38,10 @@ SPEC_SETTINGS = tuple(field.name for field in fields(ModelSpec) if field.name in
 
 def spec_of(settings: ModelSettings, classes: tuple[str, ...]) -> ModelSpec:
     return ModelSpec(classes=classes, **{name: getattr(settings, name) for name in SPEC_SETTINGS})
+
+
+def criterion_of(s: Settings) -> Criterion:
+    return Criterion(s.matching, s.loss, s.class_balance, s.background_images)
 
 
 def new_network(settings: Settings, spec: ModelSpec) -> SSD:
@@ -76,9 +81,9 @@ def trained_network(settings: Settings, ranks: Ranks) -> tuple[SSD, Settings]:
         log.info("Using its EMA weights; --no-ema takes the raw ones.")
         own["ema"] = stored.get("ema")
     # So that a validation split that training made is made again, and not another with trained images in it.
-    own |= {
-        name: stored[name] for name in ("val_share", "split_seed", "eval_max_detections", "recipe") if name in stored
-    }
+    own |= {name: stored[name] for name in ("val_share", "split_seed") if name in stored}
+    scoring = ("eval_max_detections", "recipe", "matching", "loss", "background_images")
+    own |= {name: stored[name] for name in scoring if name in stored}
     return network, settings.with_defaults(**own)
 
 
@@ -122,12 +127,15 @@ def make_step(s: Settings, network: SSD, runtime: Runtime, ranks: Ranks, images_
         s.no_decay_keywords,
         s.layer_decay,
         rules,
+        part_rules(s.backbone_lr_mult, s.backbone_bn_lr_mult, s.head_lr_mult),
     )
     sparse = not runtime.on_gpu if s.sparse_heads is None else s.sparse_heads
-    objective = Objective(network, runtime, s.background_images, sparse, _compiles(s, runtime, images_per_rank))
-    optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex)
+    objective = Objective(network, runtime, criterion_of(s), sparse, _compiles(s, runtime, images_per_rank))
+    optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex, s.beta2)
     ema = None if s.ema is None else Ema(network, frozen_copy(network))
-    return Step(objective, groups, optimizer, ema, ranks, s.accumulate, s.clip_grad_norm, s.deterministic)
+    return Step(
+        objective, groups, optimizer, ema, ranks, s.accumulate, s.clip_grad_norm, s.deterministic, s.share_shapes
+    )
 
 
 def training_job(s: Settings, catalog: Catalog, spec: ModelSpec, runtime: Runtime, ranks: Ranks) -> Job:

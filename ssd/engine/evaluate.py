@@ -18,8 +18,7 @@ from ssd.engine.inference import Inference, in_pixels
 from ssd.engine.ranks import Ranks
 from ssd.engine.runtime import Runtime
 from ssd.evaluation.coco import FIGURES, Scores, score
-from ssd.model.loss import multibox_loss
-from ssd.model.matching import match
+from ssd.model.criterion import Criterion
 from ssd.model.network import SSD
 from ssd.reporting.console import track
 
@@ -58,6 +57,7 @@ class Evaluator:
     runtime: Runtime
     ranks: Ranks
     executor: str
+    criterion: Criterion
     compiled: bool = False
 
     def __post_init__(self) -> None:
@@ -85,7 +85,8 @@ class Evaluator:
                 outputs = model.outputs(images)
                 known = plan.labels <= len(model.spec.classes)
                 boxes, labels = to_device(plan.boxes * known[..., None], device), to_device(plan.labels * known, device)
-                losses = multibox_loss(*outputs, match(boxes, labels, model.network.anchors))
+                anchors = model.network.anchors
+                losses = self.criterion(*outputs, self.criterion.match(boxes, labels, anchors), anchors, pooled=False)
                 found = in_pixels(model.detections(outputs), catalog.sizes[plan.images])
                 results.update(zip(plan.images.tolist(), zip(found, losses.tolist())))
                 if stop():

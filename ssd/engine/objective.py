@@ -11,8 +11,7 @@ from ssd.data.pixels import to_device
 from ssd.data.plan import Plan
 from ssd.engine.runtime import Runtime
 from ssd.errors import brief
-from ssd.model.loss import anchors_with_loss, multibox_loss
-from ssd.model.matching import Targets, match
+from ssd.model.criterion import Criterion, Matched
 from ssd.model.network import SSD
 from ssd.model.sparse_conv import sparse_conv
 from ssd.model.winograd import conv3x3
@@ -23,32 +22,32 @@ CELLS_PER_IMAGE = 384
 
 
 class Objective(nn.Module):
-    def __init__(self, network: SSD, runtime: Runtime, learn_background: bool, sparse: bool, compiled: bool) -> None:
+    def __init__(self, network: SSD, runtime: Runtime, criterion: Criterion, sparse: bool, compiled: bool) -> None:
         super().__init__()
-        self.network, self.runtime, self.learn_background = network, runtime, learn_background
+        self.network, self.runtime, self.criterion = network, runtime, criterion
         self.sparse, self.compiled = sparse, compiled
         self._static = compiled or runtime.on_gpu
         self._checked = not (compiled or (sparse and runtime.on_gpu))
         self._side_stream = torch.cuda.Stream(runtime.device) if sparse and runtime.on_gpu else None
-        self._run: Callable[[Tensor, Targets, bool], Tensor] = self._loss
+        self._run: Callable[[Tensor, Matched, bool], Tensor] = self._loss
 
-    def _loss(self, images: Tensor, targets: Targets, sparse: bool) -> Tensor:
+    def _loss(self, images: Tensor, targets: Matched, sparse: bool) -> Tensor:
         capacity = CELLS_PER_IMAGE * len(images) if self._static else None
         with self.runtime.autocast():
             offsets, logits = self.network(images, partial(sparse_conv, capacity=capacity) if sparse else conv3x3)
-        return multibox_loss(offsets, logits, targets, self.learn_background).mean()
+        return self.criterion(offsets, logits, targets, self.network.anchors).mean()
 
-    def forward(self, images: Tensor, targets: Targets, sparse: bool) -> Tensor:
+    def forward(self, images: Tensor, targets: Matched, sparse: bool) -> Tensor:
         return self._run(images, targets, sparse)
 
-    def _match(self, plan: Plan) -> tuple[Targets, bool]:
+    def _match(self, plan: Plan) -> tuple[Matched, bool]:
         boxes, labels = (to_device(column, self.runtime.device) for column in (plan.boxes, plan.labels))
-        targets = match(boxes, labels, self.network.anchors)
+        targets = self.criterion.match(boxes, labels, self.network.anchors)
         if not (self.sparse and self._static):
             return targets, self.sparse
-        return targets, int(anchors_with_loss(targets.labels, self.learn_background)) <= CELLS_PER_IMAGE * len(plan)
+        return targets, int(self.criterion.anchors_with_loss(targets)) <= CELLS_PER_IMAGE * len(plan)
 
-    def prepare(self, images: Tensor, plan: Plan) -> tuple[Tensor, Targets, bool]:
+    def prepare(self, images: Tensor, plan: Plan) -> tuple[Tensor, Matched, bool]:
         """`forward`'s arguments. A batch that overflows the sparse pass's capacity takes the dense one."""
         if self._side_stream is None:
             targets, sparse = self._match(plan)
@@ -72,7 +71,7 @@ class Objective(nn.Module):
         gradients = [gradient.flatten() for gradient in torch.autograd.grad(loss * scale, trainable)]
         return loss.detach().clone(), torch.cat(gradients[-24:]), torch.cat(gradients).norm()
 
-    def _try_tuned(self, images: Tensor, targets: Targets, sparse: bool) -> None:
+    def _try_tuned(self, images: Tensor, targets: Matched, sparse: bool) -> None:
         """The start-up check: the tuned path is used only if it runs here and gives the eager path's results."""
         buffers = [buffer.clone() for buffer in self.network.buffers()]
         for scale in (128.0, 8.0, 0.5):  # as large as fp16 bears

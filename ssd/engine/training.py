@@ -10,7 +10,7 @@ from ssd.config import Settings
 from ssd.data.dataset import DataSet
 from ssd.data.loader import choose_executor, load
 from ssd.data.plan import Sharing, training_plans
-from ssd.engine.assembly import make_schedules, make_step, new_network, spec_of, training_job
+from ssd.engine.assembly import criterion_of, make_schedules, make_step, new_network, spec_of, training_job
 from ssd.engine.callbacks import Callback, TensorBoard, load_callback
 from ssd.engine.checkpoint import Progress
 from ssd.engine.datasets import augmentation_of, further_validation_sets
@@ -27,7 +27,7 @@ from ssd.engine.start import Start, check_same_run, load_first_weights, restore_
 from ssd.engine.sync import Mirror
 from ssd.errors import Stopped, UserError
 from ssd.files import write_whole
-from ssd.recipes import NOT_RESTORED, fit_to_data, flag_name
+from ssd.recipes import NOT_RESTORED, fit_to_data, fit_to_weights, flag_name
 from ssd.reporting.console import TrainingBar, show_scores, show_table
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Training:
         self.job = training_job(s, catalog, spec, runtime, ranks)
         with ranks.together():
             executor = choose_executor(s.loader, self.job)
-            self.evaluator = Evaluator(sets, s, runtime, ranks, executor)
+            self.evaluator = Evaluator(sets, s, runtime, ranks, executor, criterion_of(s))
             if s.best_metric not in (names := self.evaluator.metric_names()):
                 raise UserError(f"--best-metric {s.best_metric} is not measured. Choose from {', '.join(names)}.")
             network = new_network(s, spec)
@@ -65,6 +65,7 @@ class Training:
             self.callbacks = self._callbacks() if ranks.is_first else []
             if ranks.is_first:  # the others get its weights, so only it downloads
                 load_first_weights(network, start, s)
+        self.settings = s = fit_to_weights(s, ranks.from_first(network.feature_extractor.weight_scale))
         self.step = make_step(s, network, runtime, ranks, (s.epochs - self.progress.epoch) * len(catalog) / ranks.size)
         if start.resumed:
             restore_step(self.step, start.resumed, s.optimizer)

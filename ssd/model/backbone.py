@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 import torchvision
 from torch import Tensor, nn
 
@@ -36,6 +37,11 @@ class ResNetFeatures(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.feature_extractor(images)
+
+    def weight_scale(self) -> float:
+        """The root mean square of the last stage's convolution weights."""
+        kernels = [p.detach().flatten() for p in self.feature_extractor[-1].parameters() if p.dim() > 1]
+        return float(torch.cat(kernels).square().mean().sqrt())
 
     def load_resnet(self, weights: Mapping[str, Tensor], source: str) -> None:
         """Take the weights of a whole ResNet, named as torchvision and timm name them."""

@@ -18,7 +18,7 @@ class Targets(NamedTuple):
     offsets: Tensor  # (batch, anchors, 4); zero on the background
 
 
-def _iou_table(boxes: Tensor, anchors: Tensor) -> Tensor:
+def iou_table(boxes: Tensor, anchors: Tensor) -> Tensor:
     """(..., boxes, 4) against (4, anchors), both as corners, gives (..., boxes, anchors)."""
     x1, y1, x2, y2 = boxes.unsqueeze(-1).unbind(-2)
     left, top, right, bottom = anchors
@@ -35,7 +35,7 @@ def _match_batched(boxes: Tensor, labels: Tensor, anchors: Tensor, anchor_corner
     favourites = []
     chunk = max(TABLE_ENTRIES[boxes.device.type] // best_iou.numel(), 1)
     for start in range(0, slots, chunk):
-        table = _iou_table(boxes[:, start : start + chunk], anchor_corners)
+        table = iou_table(boxes[:, start : start + chunk], anchor_corners)
         favourites.append(table.argmax(dim=2))
         overlap, box = table.max(dim=1)
         best_box = torch.where(overlap > best_iou, box + start, best_box)
@@ -56,7 +56,7 @@ def _match_on_cpu(boxes: Tensor, labels: Tensor, anchors: Tensor, anchor_corners
     best_iou = np.full(best_box.shape, MATCH_IOU, np.float32)
     favourites = []
     chunks = boxes.split(TABLE_ENTRIES["cpu"] // len(anchors) + 1)
-    for box, overlaps in enumerate(row for chunk in chunks for row in _iou_table(chunk, anchor_corners).numpy()):
+    for box, overlaps in enumerate(row for chunk in chunks for row in iou_table(chunk, anchor_corners).numpy()):
         better = np.flatnonzero(overlaps > best_iou[owners[box]])
         best_iou[owners[box], better], best_box[owners[box], better] = overlaps[better], box
         favourites.append(overlaps.argmax())

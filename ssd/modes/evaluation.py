@@ -8,7 +8,7 @@ from ssd.config import Settings
 from ssd.data.loader import choose_executor
 from ssd.data.pixels import Job
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
-from ssd.engine.assembly import trained_network
+from ssd.engine.assembly import criterion_of, trained_network
 from ssd.engine.datasets import for_model, further_validation_sets, read_shared, source_of
 from ssd.engine.evaluate import Evaluator
 from ssd.engine.memory import check_batch_fits
@@ -41,7 +41,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         dllog = DLLog(s.json_summary if folder else None, recorded(s))
 
     began = time.perf_counter()
-    outcome = Evaluator(sets, s, runtime, ranks, executor, bool(s.compile))(network)
+    outcome = Evaluator(sets, s, runtime, ranks, executor, criterion_of(s), bool(s.compile))(network)
     seconds = time.perf_counter() - began
     if not (folder and outcome and outcome.main):
         return {}

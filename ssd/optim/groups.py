@@ -29,6 +29,16 @@ class Rule:
     weight_decay_mult: float = 1.0
 
 
+def part_rules(backbone: float, backbone_norms: float, heads: float) -> list[Rule]:
+    """Rules that multiply the rates of the network's parts. A factor of 1 needs none."""
+    parts = (
+        ("backbone", r"^feature_extractor\.", backbone),
+        ("BatchNorm", r"^feature_extractor\.(feature_extractor\.1|.*\.bn\d|.*\.downsample\.1)\.", backbone_norms),
+        ("heads", r"^(loc|conf)\..*weight", heads),
+    )
+    return [Rule(re.compile(pattern), name, lr_mult=factor) for name, pattern, factor in parts if factor != 1]
+
+
 @dataclass
 class Group:
     """Rate and weight decay are kept as ratios to the scheduled values, so schedules keep the ratios."""
@@ -98,8 +108,12 @@ def parameter_groups(
     no_decay_keywords: Sequence[str] = (),
     layer_decay: float = 1.0,
     rules: Sequence[Rule] = (),
+    parts: Sequence[Rule] = (),
 ) -> list[Group]:
-    """Sort the trainable parameters into named groups: by the tencent trick, by stage, then by each rule in turn."""
+    """Sort the trainable parameters into named groups: by the tencent trick, by stage, then by each rule in turn.
+
+    `parts` are rules too, and come first. They may match nothing, as a frozen part is no mistake.
+    """
     trainable = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     if not trainable:
         raise UserError("--freeze leaves no parameter to train. Narrow its patterns.")
@@ -113,7 +127,7 @@ def parameter_groups(
         if layer_decay != 1 and name.startswith("feature_extractor."):
             stage, depth = _STAGES[name.split(".")[2]]
             group.name, group.lr_ratio = f"{stage} {group.name}", layer_decay**depth
-        matching = [rule for rule in rules if rule.match.search(name)]
+        matching = [rule for rule in (*parts, *rules) if rule.match.search(name)]
         for rule in matching:
             group.apply(rule, lr, weight_decay)
         groups.setdefault((group.name, *matching), group).parameters[name] = parameter

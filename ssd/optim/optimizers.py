@@ -26,7 +26,9 @@ def _apex_optimizer(kind: str, groups: list[dict[str, Any]], nesterov: bool, dev
     return FusedAdam(groups, adam_w_mode=kind == "adamw")
 
 
-def make_optimizer(kind: str, groups: list[Group], nesterov: bool = False, apex: bool = False) -> Optimizer:
+def make_optimizer(
+    kind: str, groups: list[Group], nesterov: bool = False, apex: bool = False, beta2: float = 0.999
+) -> Optimizer:
     """Rate and weight decay are left to `set_rates`."""
     entries: list[dict[str, Any]] = []
     for group in groups:
@@ -34,7 +36,7 @@ def make_optimizer(kind: str, groups: list[Group], nesterov: bool = False, apex:
         if kind == "sgd":
             entries.append(entry | {"momentum": group.momentum, "nesterov": nesterov and group.momentum > 0})
         else:
-            entries.append(entry | {"betas": (group.momentum, 0.999)})
+            entries.append(entry | {"betas": (group.momentum, beta2)})
     if apex:
         return _apex_optimizer(kind, entries, nesterov, entries[0]["params"][0].device)
     if kind == "radam":

@@ -54,7 +54,7 @@ def _found_lists(index: FolderIndex) -> dict[str, list[Path]]:
             rank = (folder_of(path).lower().endswith("main"), not parts["prefix"], parts["word"].lower() != "trainval")
             voc_set = path.lower().rpartition("imagesets/")[0]
             ranked[split_of(parts["word"]) or "train", voc_set][rank].append(index.root / path)
-    found = defaultdict(list)
+    found: dict[str, list[Path]] = defaultdict(list)
     for (split, _), kinds in ranked.items():
         found[split] += kinds[max(kinds)]
     return found

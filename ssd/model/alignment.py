@@ -1,0 +1,75 @@
+"""Task-aligned matching: of the anchors near a box, those learn it that already predict it best.
+
+The shortlist needs no network and takes any number of boxes. The choice among it has static shapes.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssd.model.coder import corners, encode
+from ssd.model.matching import TABLE_ENTRIES, Targets, iou_table
+
+SHORTLISTED = 30
+CHOSEN = 10
+SCORE_POWER = 0.5
+IOU_POWER = 6.0
+
+
+class Shortlist(NamedTuple):
+    labels: Tensor  # as in Targets
+    offsets: Tensor
+    owners: Tensor  # (batch, anchors): the slot of the anchor's box, or -1
+
+
+def _nearest(boxes: Tensor, anchors: Tensor, anchor_corners: Tensor) -> tuple[Tensor, Tensor]:
+    """Each box's best anchors, and how well they fit. The centre decides among those that hold a small box whole."""
+    x, y = ((boxes[..., :2] + boxes[..., 2:]) / 2).unsqueeze(-1).unbind(-2)
+    distance = (x - anchors[:, 0]).square_().add_((y - anchors[:, 1]).square_())
+    fits, places = iou_table(boxes, anchor_corners).mul_(1 - distance).topk(SHORTLISTED, dim=2)
+    return fits, places
+
+
+@torch.no_grad()
+def shortlist(boxes: Tensor, labels: Tensor, anchors: Tensor) -> Shortlist:
+    """Each box claims the anchors that overlap it most. Arguments are as for `match`.
+
+    A contested anchor goes to the box for which it comes closest to that box's best, so small boxes keep theirs.
+    """
+    batch, slots = labels.shape
+    chunk = max(TABLE_ENTRIES[boxes.device.type] // (batch * len(anchors)), 1)
+    anchor_corners = corners(anchors).T.contiguous()
+    parts = [_nearest(part, anchors, anchor_corners) for part in boxes.split(chunk, dim=1)]
+    fits, places = (torch.cat(column, dim=1) for column in zip(*parts))
+    claims, places = torch.where(fits > 0, fits / fits[..., :1], 0).flatten(1), places.flatten(1)
+    strongest = claims.new_zeros(batch, len(anchors)).scatter_reduce_(1, places, claims, "amax")
+    claimants = torch.arange(slots * SHORTLISTED, device=boxes.device) // SHORTLISTED
+    winners = torch.where((claims > 0) & (claims == strongest.gather(1, places)), claimants, -1)
+    owners = labels.new_full(strongest.shape, -1).scatter_reduce_(1, places, winners, "amax")
+    owned, slot = owners >= 0, owners.clamp(min=0)
+    offsets = encode(boxes.gather(1, slot.unsqueeze(-1).expand(-1, -1, 4)), anchors)
+    return Shortlist(labels.gather(1, slot) * owned, torch.where(owned.unsqueeze(-1), offsets, 0), owners)
+
+
+@torch.no_grad()
+def align(listed: Shortlist, iou: Tensor, log_scores: Tensor) -> tuple[Targets, Tensor]:
+    """Each box's best anchors by score and IoU, and the score that each should give, (batch, anchors).
+
+    A box's best anchor should score the best IoU reached on that box, and the others less, as they are worse.
+    `iou` is that of each anchor's predicted box with the box that listed it.
+    """
+    log_score = log_scores.gather(2, listed.labels.unsqueeze(2)).squeeze(2)
+    # The logarithm of score^0.5 x IoU^6, which itself would underflow on a small box.
+    merit = (SCORE_POWER * log_score + IOU_POWER * iou.clamp(min=1e-6).log()).nan_to_num(-500).clamp(-500, 0)
+
+    order = (listed.owners * 1000 - merit.double()).argsort(dim=1, stable=True)  # by box, and best first
+    owners, merit, iou = (column.gather(1, order) for column in (listed.owners, merit, iou))
+    places = torch.arange(order.shape[1], device=order.device)
+    first = torch.where(owners != owners.roll(1, dims=1), places, 0).cummax(dim=1).values
+    chosen = (owners >= 0) & (places - first < CHOSEN)
+    best_iou = torch.zeros_like(iou).scatter_reduce(1, first, iou * chosen, "amax").gather(1, first)
+    quality = (merit - merit.gather(1, first)).exp() * best_iou * chosen
+
+    chosen, quality = (torch.zeros_like(column).scatter(1, order, column) for column in (chosen, quality))
+    return Targets(listed.labels * chosen, listed.offsets * chosen.unsqueeze(-1)), quality

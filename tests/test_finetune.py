@@ -1,0 +1,61 @@
+"""The finetune recipe as a whole, and its rates."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import torchvision
+from helpers import TINY, load, read_json, rows, write_shapes
+
+from ssd.files import read_yaml
+from ssd.model.network import SSD
+from ssd.optim.groups import parameter_groups, part_rules
+from ssd.spec import ModelSpec
+
+FINETUNE = ["--recipe", "finetune"]
+
+
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
+def test_each_part_gets_its_rate(backbone):
+    network = SSD(ModelSpec(backbone, 128, ("a",)))
+    groups = parameter_groups(network, 1.0, 0.9, 0.05, parts=part_rules(8, 3, 0.3))
+    ratios = {parameter: group.lr_ratio for group in groups for parameter in group.parameters.values()}
+    for module in network.feature_extractor.modules():
+        for parameter in module.parameters(recurse=False):
+            assert ratios[parameter] == (24 if isinstance(module, torch.nn.BatchNorm2d) else 8)
+    assert {ratios[parameter] for parameter in network.additional_blocks.parameters()} == {1}
+    assert {(ratios[head.weight], ratios[head.bias]) for head in (*network.loc, *network.conf)} == {(0.3, 1)}
+
+
+def test_an_anchors_class_gradient_reaches_the_same_class_of_the_other_shapes():
+    network = SSD(ModelSpec("resnet18", 128, ("a", "b"))).eval()
+    _, logits = network(torch.randn(1, 3, 128, 128))
+    logits[0, 1, 2].backward()
+    own = network.conf[0].weight.grad.clone().view(3, 4, -1)
+    network.share_class_gradients(2.0)
+    shared = network.conf[0].weight.grad.reshape(3, 4, -1)
+    assert own[2, 1].any() and not shared[:2].any()
+    torch.testing.assert_close(shared[2], torch.tensor([[0.5], [1.5], [0.5], [0.5]]) * own[2, 1])
+
+
+@pytest.mark.parametrize(("scale", "factor"), [(0.01, 1), (0.12, 4), (0.5, 8)])
+def test_the_backbones_rate_follows_the_size_of_its_weights(train, scale, factor):
+    weights = torchvision.models.resnet18().state_dict()
+    torch.save({name: scale * w.normal_() if w.dim() > 1 else w for name, w in weights.items()}, "resnet.pt")
+    train(*FINETUNE, "--pretrained", "--backbone-path", "resnet.pt", "--bs", 12)
+    config = read_yaml(Path("run/config.yaml"))
+    assert (float(config["backbone_lr_mult"]), float(config["layer_decay"])) == (factor, 0.5)
+
+
+def test_it_resumes_exactly_and_evaluation_repeats_its_loss(train, ssd, shapes):
+    flags = [*FINETUNE, "--deterministic", "--epochs", 2]
+    train(*flags)
+    train(*flags, "--checkpoint", "run/epoch_0.pt", "--save", "again")
+    torch.testing.assert_close(load("again/last.pt")["model"], load()["model"], rtol=0, atol=0)
+    ssd("--mode", "evaluation", "--checkpoint", "run/last.pt", "--data", shapes, "--save", "scored", "--no-amp")
+    assert rows("scored", "mAP")[-1]["val_loss"] == pytest.approx(rows("run", "mAP")[-1]["val_loss"], rel=1e-3)
+
+
+def test_it_learns_from_twenty_images(ssd):
+    ssd(*TINY, *FINETUNE, "--data", write_shapes("twenty", 20, 5), "--epochs", 12, "--evaluation", "--save", "run")
+    assert read_json("run/summary.json")["AP50"] > 0.1
