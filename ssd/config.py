@@ -150,7 +150,6 @@ class OptimizerSettings(Strict):
     nesterov: bool = flag(False, "Nesterov momentum for SGD")
     weight_decay: Amount = flag(5e-4, "never on BatchNorm and biases", "--wd")
     clip_grad_norm: Amount = flag(0.0, "clip the gradients to this total norm; 0 is off")
-    share_shapes: Amount = flag(0.0, "each anchor shape's class weights also get this many times all shapes' gradient")
     apex: bool = flag(False, "use the fused SGD or Adam of NVIDIA's APEX")
 
 

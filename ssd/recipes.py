@@ -24,7 +24,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "reference": {},
     "finetune": _ADAMW_COSINE | {
         "background_images": True, "batch_size": 8, "learning_rate": 4e-3, "matching": "task-aligned",
-        "loss": "quality", "class_balance": 0.5, "beta2": 0.95, "share_shapes": 3.0, "backbone_bn_lr_mult": 3.0,
+        "loss": "quality", "class_balance": 0.5, "beta2": 0.95, "backbone_bn_lr_mult": 3.0,
         "head_lr_mult": 0.3, "score_threshold": 0.01,
     },
     "demo": _ADAMW_COSINE | {

@@ -27,17 +27,6 @@ def test_each_part_gets_its_rate(backbone):
     assert {(ratios[head.weight], ratios[head.bias]) for head in (*network.loc, *network.conf)} == {(0.3, 1)}
 
 
-def test_an_anchors_class_gradient_reaches_the_same_class_of_the_other_shapes():
-    network = SSD(ModelSpec("resnet18", 128, ("a", "b"))).eval()
-    _, logits = network(torch.randn(1, 3, 128, 128))
-    logits[0, 1, 2].backward()
-    own = network.conf[0].weight.grad.clone().view(3, 4, -1)
-    network.share_class_gradients(2.0)
-    shared = network.conf[0].weight.grad.reshape(3, 4, -1)
-    assert own[2, 1].any() and not shared[:2].any()
-    torch.testing.assert_close(shared[2], torch.tensor([[0.5], [1.5], [0.5], [0.5]]) * own[2, 1])
-
-
 @pytest.mark.parametrize(("scale", "factor"), [(0.01, 1), (0.12, 4), (0.5, 8)])
 def test_the_backbones_rate_follows_the_size_of_its_weights(train, scale, factor):
     weights = torchvision.models.resnet18().state_dict()

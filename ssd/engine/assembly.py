@@ -133,9 +133,7 @@ def make_step(s: Settings, network: SSD, runtime: Runtime, ranks: Ranks, images_
     objective = Objective(network, runtime, criterion_of(s), sparse, _compiles(s, runtime, images_per_rank))
     optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex, s.beta2)
     ema = None if s.ema is None else Ema(network, frozen_copy(network))
-    return Step(
-        objective, groups, optimizer, ema, ranks, s.accumulate, s.clip_grad_norm, s.deterministic, s.share_shapes
-    )
+    return Step(objective, groups, optimizer, ema, ranks, s.accumulate, s.clip_grad_norm, s.deterministic)
 
 
 def training_job(s: Settings, catalog: Catalog, spec: ModelSpec, runtime: Runtime, ranks: Ranks) -> Job:

@@ -34,7 +34,6 @@ class Step:
     accumulate: int = 1
     clip_norm: float = 0.0
     deterministic: bool = False
-    share_shapes: float = 0.0
 
     def __post_init__(self) -> None:
         self.network, runtime = self.objective.network, self.objective.runtime
@@ -69,8 +68,6 @@ class Step:
         statistics = torch.cat(self._statistics)
 
         loss = torch.stack([self._backward(next(batches), part) for part in range(self.accumulate)]).mean()
-        if self.share_shapes:
-            self.network.share_class_gradients(self.share_shapes)
         if self.clip_norm:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self._trainable, self.clip_norm, foreach=True)

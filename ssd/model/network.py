@@ -85,19 +85,9 @@ class SSD(nn.Module):
         for loc, conf, shapes in self.heads():
             assert loc.bias is not None and conf.bias is not None
             for head, bias in ((loc, loc.bias), (conf, conf.bias)):
-                head.weight.normal_(std=0.01)
+                head.weight.normal_(std=0.001)
                 bias.zero_()
             conf.bias[:shapes] = math.log(odds)
-
-    def share_class_gradients(self, strength: float) -> None:
-        """Add to each anchor shape's class weights the mean gradient of its level's shapes, times `strength`.
-
-        What a class looks like hardly depends on the shape, yet each shape is matched to few of its boxes.
-        """
-        for _, conf, shapes in self.heads():
-            if conf.weight.grad is not None:
-                gradient = conf.weight.grad.unflatten(0, (-1, shapes))
-                gradient.add_(gradient.mean(dim=1, keepdim=True), alpha=strength)
 
     def feature_maps(self, images: Tensor) -> list[Tensor]:
         maps = [self.feature_extractor(images)]
