@@ -20,6 +20,7 @@ VARIANTS = {
     "reference-full": "--recipe reference",
     "multibox": f"{FINETUNE} --matching iou --loss multibox",
     "one-rate": f"{FINETUNE} --layer-decay 1 --backbone-lr-mult 1 --backbone-bn-lr-mult 1 --head-lr-mult 1",
+    "larger-heads": f"{FINETUNE} --head-init-std 0.01",
     "usual-beta2": f"{FINETUNE} --beta2 0.999",
     "no-balance": f"{FINETUNE} --class-balance 0",
 }

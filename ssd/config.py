@@ -121,6 +121,7 @@ class ModelSettings(Strict):
     head_init: Literal["xavier", "background"] = flag(
         "xavier", "NVIDIA's start for the heads, or small weights that first call everything background"
     )
+    head_init_std: Amount = flag(0.01, "the spread of those small weights")
     score_threshold: Fraction = flag(0.05, "least score of a detection")
     nms_iou: Fraction = flag(0.5, "a box that overlaps a better one of its class by more than this is dropped")
     max_detections: Positive = flag(200, "most detections per image", le=10_000)

@@ -25,7 +25,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "finetune": _ADAMW_COSINE | {
         "background_images": True, "batch_size": 8, "learning_rate": 4e-3, "matching": "task-aligned",
         "loss": "quality", "class_balance": 0.5, "beta2": 0.95, "backbone_bn_lr_mult": 3.0,
-        "head_lr_mult": 0.3, "score_threshold": 0.01,
+        "head_lr_mult": 0.3, "head_init_std": 0.001, "score_threshold": 0.01,
     },
     "demo": _ADAMW_COSINE | {
         "backbone": "resnet18", "image_size": 128, "pretrained": False, "epochs": 6, "batch_size": 8,
@@ -172,6 +172,7 @@ def idle_settings(settings: Settings) -> list[str]:
         (["nesterov"], s.optimizer != "sgd", f"with --optimizer {s.optimizer}"),
         (["beta2"], s.optimizer == "sgd", "with --optimizer sgd"),
         (["class_balance"], s.loss != "quality", f"with --loss {s.loss}"),
+        (["head_init_std"], s.head_init != "background", f"with --head-init {s.head_init}"),
         (["ema_end"], s.ema is None, "without --ema"),
         (["crop_min_scale"], not s.crop, "with --no-crop"),
         (["flip_probability"], not s.flip, "with --no-flip"),

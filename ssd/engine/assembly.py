@@ -48,7 +48,7 @@ def new_network(settings: Settings, spec: ModelSpec) -> SSD:
     torch.manual_seed(settings.seed or 0)
     network = SSD(spec)
     if settings.head_init == "background":
-        network.start_as_background()
+        network.start_as_background(settings.head_init_std)
     return network
 
 

@@ -79,13 +79,13 @@ class SSD(nn.Module):
         return list(zip(self.loc, self.conf, SHAPES_PER_CELL))  # type: ignore[arg-type]
 
     @torch.no_grad()
-    def start_as_background(self) -> None:
+    def start_as_background(self, std: float = 0.01) -> None:
         """Small head weights and a background bias, so that the first steps don't wreck a pretrained backbone."""
         odds = BACKGROUND_PRIOR / (1 - BACKGROUND_PRIOR) * len(self.spec.classes)
         for loc, conf, shapes in self.heads():
             assert loc.bias is not None and conf.bias is not None
             for head, bias in ((loc, loc.bias), (conf, conf.bias)):
-                head.weight.normal_(std=0.001)
+                head.weight.normal_(std=std)
                 bias.zero_()
             conf.bias[:shapes] = math.log(odds)
 
