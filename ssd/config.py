@@ -262,7 +262,7 @@ class DeploymentSettings(Strict):
 
     input: str | None = flag(None, "an image, a folder or a pattern to predict on")
     draw: bool = flag(True, "write the pictures with their boxes")
-    draw_threshold: Fraction = flag(0.3, "least score of a box that is drawn")
+    draw_threshold: Fraction = flag(0.3, "least score of a drawn box, unless the checkpoint knows its best F1's")
     export_format: ExportFormat = flag("onnx", "what --mode export and --export-best write")
     export_nms: bool = flag(True, "put NMS inside the exported model")
     export_best: bool = flag(False, "export each new best checkpoint during training")

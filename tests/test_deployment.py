@@ -51,6 +51,18 @@ def test_predict_on_a_folder(ssd, trained, shapes):
     assert "has no images" in ssd(*flags, "--input", "nowhere", status=2)
 
 
+def test_predict_draws_at_the_threshold_with_the_best_f1(ssd, trained, shapes):
+    flags = ["--mode", "predict", "--checkpoint", trained / "last.pt", "--input", shapes / "val", *EXACT]
+    threshold = read_json(trained / "summary.json")["F1_threshold"]
+    assert f"score {threshold:.3g} or more" in ssd(*flags, "--save", "default")
+    ssd(*flags, "--save", "same", "--draw-threshold", threshold)
+    ssd(*flags, "--save", "bare", "--draw-threshold", 1)
+    default, same, bare = (
+        [path.read_bytes() for path in sorted(Path(name).rglob("*.jpg"))] for name in ("default", "same", "bare")
+    )
+    assert default == same != bare
+
+
 def test_prediction_evaluation_and_the_api_agree(ssd, trained, shapes):
     path, checkpoint = shapes / "val/val_0002.jpg", trained / "best.pt"
     ssd("--mode", "predict", "--checkpoint", checkpoint, "--input", path, "--save", "one", *EXACT)

@@ -84,6 +84,9 @@ def trained_network(settings: Settings, ranks: Ranks) -> tuple[SSD, Settings]:
     own |= {name: stored[name] for name in ("val_share", "split_seed") if name in stored}
     scoring = ("eval_max_detections", "recipe", "matching", "loss", "background_images")
     own |= {name: stored[name] for name in scoring if name in stored}
+    # Good thresholds differ by loss and by data: a fixed one would hide most of some models' right boxes.
+    if checkpoint.progress.metrics.get("F1"):
+        own["draw_threshold"] = checkpoint.progress.metrics["F1_threshold"]
     return network, settings.with_defaults(**own)
 
 

@@ -18,12 +18,13 @@ from ssd.engine.inference import Inference, in_pixels
 from ssd.engine.ranks import Ranks
 from ssd.engine.runtime import Runtime
 from ssd.evaluation.coco import FIGURES, Scores, score
+from ssd.evaluation.diagnosis import Diagnosis, diagnose
 from ssd.model.criterion import Criterion
 from ssd.model.network import SSD
 from ssd.reporting.console import track
 
 log = logging.getLogger(__name__)
-METRICS = (*FIGURES, "val_loss")
+METRICS = (*FIGURES, "F1", "val_loss")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Evaluation:
     catalog: Catalog
     found: list[Found]
     scores: Scores
+    diagnosis: Diagnosis
 
     def coco_results(self) -> list[dict[str, object]]:
         """With the data set's own ids. A class that it does not list has no id, and is left out."""
@@ -111,7 +113,9 @@ class Evaluator:
                 scores = score(
                     truth, found, catalog.classes, self.settings.evaluator, self.settings.eval_max_detections
                 )
-                figures = scores.figures | {"val_loss": float(np.mean(losses))}
+                diagnosis = diagnose(truth, found, len(catalog.classes))
+                figures = scores.figures | {"F1": diagnosis.f1, "F1_threshold": diagnosis.threshold}
+                figures["val_loss"] = float(np.mean(losses))
                 metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
-                main = main or Evaluation(catalog, list(found), scores)
+                main = main or Evaluation(catalog, list(found), scores, diagnosis)
         return Outcome(self.ranks.from_first(lambda: metrics), main)

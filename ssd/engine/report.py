@@ -9,7 +9,6 @@ from ssd.boxes import Found
 from ssd.config import Settings
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.images import ImageFault, read_upright
-from ssd.evaluation.diagnosis import diagnose
 from ssd.reporting.drawing import Mark
 from ssd.reporting.page import PICTURE_SIDE, ClassRow, EvaluationView, Picture
 from ssd.spec import ModelSpec
@@ -76,8 +75,7 @@ def _shortened(confusion: np.ndarray, classes: tuple[str, ...]) -> tuple[list[st
 
 
 def evaluation_view(evaluation: "Evaluation") -> EvaluationView:
-    catalog, found, scores = evaluation.catalog, evaluation.found, evaluation.scores
-    diagnosis = diagnose([catalog.truth(image) for image in range(len(catalog))], found, len(catalog.classes))
+    catalog, found, scores, diagnosis = evaluation.catalog, evaluation.found, evaluation.scores, evaluation.diagnosis
 
     def pair(image: int) -> tuple[Picture, Picture]:
         truth = truth_picture(catalog, image, f"Truth: {catalog.name(image)}")

@@ -49,6 +49,6 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     folder.write_config(s)
     log.info(f"{len(rows):,} detections in {images:,} images: {folder.path / 'detections.json'}")
     if s.draw:
-        log.info(f"Those that score {s.draw_threshold:g} or more (--draw-threshold) are drawn in {pictures}")
+        log.info(f"Those that score {s.draw_threshold:.3g} or more (--draw-threshold) are drawn in {pictures}")
     facts = {"images": images, "unreadable": unreadable, "seconds": seconds, "images_per_second": images / seconds}
     return folder.write_summary(facts | runtime.summary())
