@@ -63,6 +63,15 @@ def test_predict_draws_at_the_threshold_with_the_best_f1(ssd, trained, shapes):
     assert default == same != bare
 
 
+def test_a_letter_that_no_font_has_gets_a_warning(ssd, trained, shapes):
+    content = load(trained / "best.pt")
+    content["spec"]["classes"] = [f"\U0010abcd {name}" for name in content["spec"]["classes"]]
+    torch.save(content, "renamed.pt")
+    flags = ["--mode", "predict", "--input", shapes / "val/val_0001.jpg", "--draw-threshold", 0]
+    assert "No installed font" in ssd(*flags, "--checkpoint", "renamed.pt", "--save", "odd")
+    assert "No installed font" not in ssd(*flags, "--checkpoint", trained / "best.pt", "--save", "plain")
+
+
 def test_prediction_evaluation_and_the_api_agree(ssd, trained, shapes):
     path, checkpoint = shapes / "val/val_0002.jpg", trained / "best.pt"
     ssd("--mode", "predict", "--checkpoint", checkpoint, "--input", path, "--save", "one", *EXACT)

@@ -1,11 +1,14 @@
 """Labelled boxes on pictures."""
 
 import colorsys
+import logging
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
+
+log = logging.getLogger(__name__)
 
 
 class Mark(NamedTuple):
@@ -23,13 +26,17 @@ def class_colour(label: int) -> str:
 @lru_cache(maxsize=1024)
 def _font_file(letters: frozenset[str]) -> str:
     """matplotlib's DejaVu Sans, or for other scripts the first installed font that has all the letters."""
-    from matplotlib import font_manager
+    from matplotlib import font_manager, get_cachedir
 
     default = str(font_manager.findfont("DejaVu Sans"))
     upright = (font.fname for font in font_manager.fontManager.ttflist if font.style == "normal")
     for path in (default, *sorted(path for path in upright if "LastResort" not in path)):
         if all(font_manager.get_font(path).get_char_index(ord(letter)) for letter in letters):
             return path
+    log.warning(
+        f"No installed font has the letters {' '.join(sorted(letters))}, so pictures show empty squares for them. "
+        f"Install one, such as Noto, and delete the font list in {get_cachedir()}."
+    )
     return default
 
 
