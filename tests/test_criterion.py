@@ -86,7 +86,7 @@ def test_the_quality_loss_is_its_formula(seed):
     total = (
         torch.nn.functional.cross_entropy(logits[0, own], soft, reduction="sum")
         + negatives.topk(3 * own.sum() + len(ANCHORS) // 32).values.sum()
-        + 2 * (iou * (1 - giou)).sum()
+        + 10 * (iou * (1 - giou)).sum()
     )
     torch.testing.assert_close(criterion(offsets, logits, targets, ANCHORS)[0], total / iou.sum().clamp(min=1))
 

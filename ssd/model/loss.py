@@ -15,7 +15,7 @@ BACKGROUND_POSITIVES = 8
 # The quality loss also mines one anchor in this many, with or without boxes. The rest have next to no loss, and
 # leaving them out keeps the heads' backward pass sparse.
 ANCHORS_PER_EXTRA_NEGATIVE = 32
-BOX_WEIGHT = 2.0
+BOX_WEIGHT = 10.0
 # Balancing takes a class to have at least this many positive anchors: about one box's.
 LEAST_CLASS_COUNT = 10
 
