@@ -11,7 +11,7 @@ cd "$scratch"
 export XDG_CACHE_HOME=$scratch/cache PIP_CACHE_DIR=$("$venv/bin/python" -m pip cache dir)
 
 if [[ ${1:-wheel} == git ]]; then
-    package="ssd-dali[onnx] @ git+file://$root"
+    package="ssd-dali[onnx] @ git+file://localhost$root"  # pip 23 refuses a URL without a host here
 else
     "$venv/bin/python" -m build --outdir dist "$root" > build.log 2>&1 || { cat build.log; exit 1; }
     package="$(echo dist/*.whl)[onnx]"
