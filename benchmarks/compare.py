@@ -25,7 +25,7 @@ import torch
 import ssd
 from benchmarks import races
 from ssd.child import describe_exit, kill_with_descendants
-from ssd.data.dataset import Source, read_dataset
+from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.synthetic import benchmark_set, demo_set
 from ssd.engine.runtime.environment import environment
 from ssd.engine.runtime.launch import Placement

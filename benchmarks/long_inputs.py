@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from ssd.data.media.video import VideoWriter
 from ssd.data.synthetic import paint_like_coco, paint_shapes
-from ssd.data.video import VideoWriter
 
 FRAME_RATE = 25
 MOST_LINKS = 10_000  # file systems limit the hard links to one file

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import io, tv_tensors
 from torchvision.transforms import v2
 
-from ssd.data.pixels import Job
+from ssd.data.loading.pixels import Job
 from ssd.model.coder import corners
 from ssd.model.network import SSD
 

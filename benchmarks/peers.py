@@ -11,8 +11,8 @@ from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 from torchvision.ops import nms
 
-from ssd.data.loader import Batch
-from ssd.data.pixels import to_device
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.pixels import to_device
 from ssd.engine.runtime.runtime import Runtime
 from ssd.model.anchors import RATIOS, SIZES
 from ssd.model.coder import decode

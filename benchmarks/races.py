@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import peer_loaders, peers
-from ssd.data.cache import ImageCache, cached_sizes
 from ssd.data.catalog import Catalog
-from ssd.data.loader import load
-from ssd.data.pixels import Job, to_device
-from ssd.data.plan import Augmentation, Sharing, evaluation_plans, training_plans
-from ssd.data.probe import choose_decoder
+from ssd.data.loading.image_cache import ImageCache, cached_sizes
+from ssd.data.loading.loader import load
+from ssd.data.loading.pixels import Job, to_device
+from ssd.data.loading.plan import Augmentation, Sharing, evaluation_plans, training_plans
+from ssd.data.loading.probe import choose_decoder
 from ssd.engine.inference.predictor import Inference, in_pixels
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks

@@ -12,8 +12,8 @@ from PIL import Image
 
 from ssd.boxes import to_xywh
 from ssd.data.catalog import Catalog
-from ssd.data.dataset import Source, read_dataset
-from ssd.data.images import read_upright
+from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.media.images import read_upright
 
 SHEET_SIDE = 4
 

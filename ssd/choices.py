@@ -5,7 +5,7 @@ They stand apart from their modules so that --help can list them without importi
 
 from typing import Literal
 
-# ssd/data/formats/NAME.py defines FORMAT
+# ssd/data/labels/formats/NAME.py defines FORMAT
 FormatName = Literal["coco", "voc", "yolo", "labelme", "cvat", "labelstudio", "createml", "kitti", "csv", "huggingface"]
 BoxFormat = Literal["auto", "xywh", "xyxy", "cxcywh"]  # what four numbers mean where a label format leaves it open
 LossName = Literal["multibox", "quality"]  # ssd/model/losses/NAME.py defines LOSS

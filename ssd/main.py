@@ -9,9 +9,9 @@ if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from ssd.cli import parse
+from ssd.console import printable, say
 from ssd.errors import Stopped, UserError
 from ssd.modes import run
-from ssd.reporting.console import printable, say
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ from xml.sax.saxutils import escape
 from PIL import Image
 
 from benchmarks.label_exports import EXPORTS, Picture
-from ssd.data.dataset import Source, read_dataset
+from ssd.data.labels.reading import Source, read_dataset
 
 CLASSES = ["bee", "honey bee", "żuk"]
 

@@ -8,11 +8,11 @@ import torch
 from helpers import TINY, assert_same_run, load, python, read_json, rows, signal_at, torchrun
 
 from benchmarks.peers import detect_in_a_loop
-from ssd.data.dataset import Source, read_dataset
-from ssd.data.decoders import DECODERS
-from ssd.data.pixels import Job, render
-from ssd.data.plan import Augmentation, Sharing, training_plans
-from ssd.data.probe import probe
+from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.loading.decoders import DECODERS
+from ssd.data.loading.pixels import Job, render
+from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.loading.probe import probe
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect

@@ -10,8 +10,8 @@ from helpers import ROOT, python
 import ssd
 from ssd.cli import build_parser
 
-PARTS = {"data", "model", "optim", "evaluation", "reporting"}
-LEAVES = {"errors", "boxes", "spec", "choices", "files", "child", "gpus"}
+PARTS = {"data", "model", "optim", "evaluation", "pages"}
+LEAVES = {"errors", "boxes", "spec", "choices", "files", "child", "gpus", "console"}
 ENGINE = ["benchmark", "training", "export", "reports", "inference", "datasets", "storage", "runtime"]  # top down
 
 

@@ -7,8 +7,8 @@ from PIL import Image
 
 from ssd.boxes import area, sides
 from ssd.data.catalog import Catalog
-from ssd.data.images import resized
-from ssd.data.plan import Plan
+from ssd.data.loading.plan import Plan
+from ssd.data.media.images import resized
 
 Size = tuple[int, int]  # width and height
 LEAST_OVERLAP = 0.25  # between neighbouring windows, as a share of the tile

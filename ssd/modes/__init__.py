@@ -8,12 +8,12 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
+from ssd.console import logging_to_console
 from ssd.engine.runtime.launch import Placement, find_placement
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.spin_wait import shorten_spin_on_shared_cores
 from ssd.engine.storage.lock import holding_locks
 from ssd.errors import UserError, brief, is_out_of_memory
-from ssd.reporting.console import logging_to_console
 from ssd.settings.resolution import resolve
 from ssd.settings.warnings import idle_settings
 

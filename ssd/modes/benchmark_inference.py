@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ssd.data.loader import Batch, load
-from ssd.data.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.data.loading.loader import Batch, load
+from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
 from ssd.engine.benchmark.sweep import Benchmark, Result
 from ssd.engine.benchmark.timing import Timing, time_laps
 from ssd.engine.inference.loading import onnx_model, trained_file, trained_network

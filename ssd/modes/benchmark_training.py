@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
-from ssd.data.loader import Batch, load
-from ssd.data.plan import Sharing, training_plans
+from ssd.data.loading.loader import Batch, load
+from ssd.data.loading.plan import Sharing, training_plans
 from ssd.engine.benchmark.sweep import Benchmark, Result
 from ssd.engine.benchmark.timing import time_laps
 from ssd.engine.datasets.loaders import augmentation_of, most_boxes, training_job

@@ -3,8 +3,9 @@
 import logging
 from typing import Any
 
-from ssd.data.formats.labels import SPLITS
-from ssd.data.provenance import is_model_labelled
+from ssd.console import show_table
+from ssd.data.labels.formats.base import SPLITS
+from ssd.data.labels.provenance import is_model_labelled
 from ssd.engine.datasets.catalogs import read_shared, reading_of
 from ssd.engine.datasets.label_files import write_labels
 from ssd.engine.reports.box_sizes import Sizes
@@ -13,8 +14,7 @@ from ssd.engine.reports.data_warnings import boxes_drawn_twice
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.errors import UserError
-from ssd.reporting.console import show_table
-from ssd.reporting.page import render_page
+from ssd.pages.page import render_page
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 

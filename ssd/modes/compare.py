@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from ssd.console import figure, show_table
 from ssd.engine.reports.comparison import (
     different_data_warning,
     differing_settings,
@@ -13,8 +14,7 @@ from ssd.engine.reports.comparison import (
 from ssd.engine.reports.comparison_page import comparison_view
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.run_folder import RunFolder
-from ssd.reporting.console import figure, show_table
-from ssd.reporting.page import render_page
+from ssd.pages.page import render_page
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)

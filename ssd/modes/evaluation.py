@@ -4,6 +4,7 @@ import logging
 import time
 from typing import Any
 
+from ssd.console import show_scores
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.engine.datasets.catalogs import for_model, further_validation_sets, read_shared, reading_of
 from ssd.engine.datasets.loaders import agree_on_decoder
@@ -17,12 +18,11 @@ from ssd.engine.reports.label_errors import write_label_errors
 from ssd.engine.reports.score_facts import score_facts
 from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
+from ssd.engine.storage.dllogger import DLLog
 from ssd.engine.storage.run_folder import METRICS, RunFolder
 from ssd.engine.training.step_setup import criterion_of
 from ssd.errors import NON_FINITE_OUTPUTS, UserError
-from ssd.reporting.console import show_scores
-from ssd.reporting.logs import DLLog
-from ssd.reporting.page import render_page
+from ssd.pages.page import render_page
 from ssd.settings.migrations import stored_form
 from ssd.settings.schema import Settings
 

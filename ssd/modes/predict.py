@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from itertools import chain, takewhile
 from typing import Any
 
-from ssd.data.writers import refuse_shared_stems
+from ssd.console import track
+from ssd.data.labels.writers import refuse_shared_stems
 from ssd.engine.datasets.label_files import write_labels
 from ssd.engine.inference.frames import find_objects
 from ssd.engine.inference.inputs import Inputs
@@ -18,7 +19,6 @@ from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.signals import StopRequest
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.errors import Stopped, UserError
-from ssd.reporting.console import track
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)

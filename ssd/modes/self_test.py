@@ -3,12 +3,12 @@
 import logging
 from typing import Any
 
+from ssd.console import show_table
 from ssd.engine.benchmark.self_test import FAILED, run_checks
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import start_runtime
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.errors import UserError
-from ssd.reporting.console import show_table
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from ssd.data.pixels import normalised
+from ssd.data.loading.pixels import normalised
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.model import matching
 from ssd.model.anchors import NVIDIA_MAP_SIDES, SHAPES_PER_CELL

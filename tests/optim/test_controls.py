@@ -11,7 +11,7 @@ from helpers import ROOT, callback_file, load, read_json, rows, write_shapes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ssd.cli import parse
-from ssd.data.plan import NO_AUGMENTATION
+from ssd.data.loading.plan import NO_AUGMENTATION
 from ssd.engine.datasets.loaders import augmentation_of
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.optim.groups import parameter_groups

@@ -7,11 +7,11 @@ from functools import partial
 from typing import NamedTuple
 
 from ssd.child import ChildResult, run_python
-from ssd.data.decoders import CPU_WINDOW, DECODERS, PILLOW, best_decoder
-from ssd.data.probe import dali_import_error, probe
+from ssd.console import track
+from ssd.data.loading.decoders import CPU_WINDOW, DECODERS, PILLOW, best_decoder
+from ssd.data.loading.probe import dali_import_error, probe
 from ssd.engine.runtime.environment import has_native_bf16
 from ssd.engine.runtime.runtime import Runtime
-from ssd.reporting.console import track
 from ssd.settings.schema import DeviceSettings
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"

@@ -16,10 +16,10 @@ from pathlib import Path
 
 import torch
 
-from ssd.data.dataset import Source, read_dataset
-from ssd.data.loader import Batch
-from ssd.data.pixels import render
-from ssd.data.plan import Augmentation, Sharing, training_plans
+from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.pixels import render
+from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.data.synthetic import DEMO_CLASSES, paint_shapes, write_coco
 from ssd.engine.inference.predictor import Inference
 from ssd.engine.runtime.launch import Placement

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ssd.console import duration, show_table
 from ssd.data.catalog import Catalog
 from ssd.data.synthetic import benchmark_set
 from ssd.engine.benchmark.timing import Timing
@@ -17,11 +18,10 @@ from ssd.engine.datasets.loaders import agree_on_decoder
 from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime
+from ssd.engine.storage.dllogger import DLLog
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.errors import UserError, is_out_of_memory
 from ssd.model.network import SSD
-from ssd.reporting.console import duration, show_table
-from ssd.reporting.logs import DLLog
 from ssd.settings.migrations import stored_form
 from ssd.settings.schema import Settings
 

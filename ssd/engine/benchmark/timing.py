@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from ssd.console import track
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
-from ssd.reporting.console import track
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ssd.boxes import sides
+from ssd.console import track
 from ssd.data.catalog import CROWD, Catalog
-from ssd.data.dataset import DataSet, Source, read_dataset
-from ssd.data.provenance import MODEL_LABELLED, is_model_labelled
-from ssd.data.shaping import Shaping, shaped
+from ssd.data.labels.merging import Shaping, shaped
+from ssd.data.labels.provenance import MODEL_LABELLED, is_model_labelled
+from ssd.data.labels.reading import DataSet, Source, read_dataset
 from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.ranks import Ranks
 from ssd.errors import UserError
-from ssd.reporting.console import track
 from ssd.settings.recipes import DataFacts
 from ssd.settings.schema import DataSettings, Settings
 

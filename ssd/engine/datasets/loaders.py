@@ -3,13 +3,13 @@
 import logging
 from dataclasses import replace
 
-from ssd.data.cache import ImageCache, cached_sizes
 from ssd.data.catalog import Catalog
-from ssd.data.decoders import DECODERS, Decoding
-from ssd.data.layout import MOSAIC_PIECES
-from ssd.data.pixels import Job
-from ssd.data.plan import Augmentation
-from ssd.data.probe import choose_decoder
+from ssd.data.loading.decoders import DECODERS, Decoding
+from ssd.data.loading.image_cache import ImageCache, cached_sizes
+from ssd.data.loading.layout import MOSAIC_PIECES
+from ssd.data.loading.pixels import Job
+from ssd.data.loading.plan import Augmentation
+from ssd.data.loading.probe import choose_decoder
 from ssd.engine.runtime.memory import available_bytes
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime

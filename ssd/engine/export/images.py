@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ssd.data.catalog import Catalog
-from ssd.data.images import ImageFault, read_upright
+from ssd.data.media.images import ImageFault, read_upright
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.data.tiles import Tiling, view_pixels
 from ssd.engine.datasets.catalogs import for_model, read_shared, reading_of

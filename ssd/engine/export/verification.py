@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ssd.data.images import resized
-from ssd.data.pixels import as_pictures, normalised
+from ssd.data.loading.pixels import as_pictures, normalised
+from ssd.data.media.images import resized
 from ssd.data.synthetic import paint_like_coco, paint_shapes
 from ssd.engine.export.comparisons import (
     SLACK,

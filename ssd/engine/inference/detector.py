@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from ssd.boxes import Found, to_xywh
-from ssd.data.images import ImageFault, read_upright, upright_rgb
+from ssd.data.media.images import ImageFault, read_upright, upright_rgb
 from ssd.engine.inference.frames import Frame, find_objects
 from ssd.engine.inference.onnx_model import OnnxModel
 from ssd.engine.inference.predictor import Inference, Model

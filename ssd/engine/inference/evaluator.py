@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from ssd.boxes import Found, to_xywh
+from ssd.console import track
 from ssd.data.catalog import PLAIN, Catalog
-from ssd.data.decoders import Decoding
-from ssd.data.loader import Batch, load
-from ssd.data.pixels import Job, to_device
-from ssd.data.plan import Plan, Sharing, evaluation_plans
+from ssd.data.loading.decoders import Decoding
+from ssd.data.loading.loader import Batch, load
+from ssd.data.loading.pixels import Job, to_device
+from ssd.data.loading.plan import Plan, Sharing, evaluation_plans
+from ssd.data.loading.view_loader import load_views
 from ssd.data.tiles import Size, Tiling
-from ssd.data.view_loader import load_views
 from ssd.engine.inference.predictor import Inference, Model, Outputs, finite_images, in_pixels
 from ssd.engine.inference.seams import join_views
 from ssd.engine.runtime.ranks import Ranks
@@ -26,7 +27,6 @@ from ssd.evaluation.diagnosis import Diagnosis, diagnose
 from ssd.evaluation.voc import VOC_FIGURES, devkit_scores
 from ssd.model.criterion import Criterion
 from ssd.model.network import SSD
-from ssd.reporting.console import track
 from ssd.settings.schema import EvaluationSettings
 
 log = logging.getLogger(__name__)

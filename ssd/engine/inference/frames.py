@@ -9,14 +9,14 @@ import torch
 from PIL import Image
 
 from ssd.boxes import Found, sides
-from ssd.data.images import resized
-from ssd.data.pixels import normalised
-from ssd.data.prefetch import MOST_HELD_PIXELS
+from ssd.console import track
+from ssd.data.loading.pixels import normalised
+from ssd.data.loading.prefetch import MOST_HELD_PIXELS
+from ssd.data.media.images import resized
 from ssd.data.tiles import Size, view_pixels, views
 from ssd.engine.inference.predictor import Model, finite_images, in_pixels
 from ssd.engine.inference.seams import join_views
 from ssd.errors import NON_FINITE_OUTPUTS, UserError
-from ssd.reporting.console import track
 from ssd.spec import ModelSpec
 
 

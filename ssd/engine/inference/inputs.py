@@ -9,10 +9,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from ssd.data.images import FORMATS, SUFFIXES, UNREADABLE_SUFFIXES, ImageFault, read_upright
-from ssd.data.index import FolderIndex
-from ssd.data.prefetch import ahead
-from ssd.data.video import VIDEO_SUFFIXES, Video, VideoFault
+from ssd.data.labels.index import FolderIndex
+from ssd.data.loading.prefetch import ahead
+from ssd.data.media.images import FORMATS, SUFFIXES, UNREADABLE_SUFFIXES, ImageFault, read_upright
+from ssd.data.media.video import VIDEO_SUFFIXES, Video, VideoFault
 from ssd.engine.inference.frames import Frame
 from ssd.errors import UserError
 from ssd.spec import ModelSpec

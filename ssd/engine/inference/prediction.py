@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ssd.boxes import Found
-from ssd.data.prefetch import ahead
-from ssd.data.video import VideoWriter
+from ssd.data.loading.prefetch import ahead
+from ssd.data.media.video import VideoWriter
 from ssd.engine.inference.detector import named
 from ssd.engine.inference.frames import Frame
 from ssd.engine.inference.inputs import Inputs
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.files import MAX_NAME_BYTES
-from ssd.reporting.drawing import Mark, draw_marks
+from ssd.pages.drawing import Mark, draw_marks
 
 log = logging.getLogger(__name__)
 Result = tuple[Frame, Found]

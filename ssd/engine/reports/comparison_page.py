@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from ssd.console import duration
 from ssd.engine.reports.comparison import describe_data, differing_settings
 from ssd.engine.reports.run_record import Row, RunRecord
-from ssd.reporting.console import duration
-from ssd.reporting.page import Cell, ComparisonView
-from ssd.reporting.plots import Line, line_chart, line_colour
+from ssd.pages.page import Cell, ComparisonView
+from ssd.pages.plots import Line, line_chart, line_colour
 from ssd.settings.validation import flag_name
 from ssd.spec import size_text
 

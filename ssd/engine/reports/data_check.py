@@ -3,13 +3,13 @@
 import numpy as np
 
 from ssd.data.catalog import CROWD, Catalog
-from ssd.data.dataset import DataSet
+from ssd.data.labels.reading import DataSet
 from ssd.engine.reports import data_warnings
 from ssd.engine.reports.box_sizes import Sizes, small_objects
 from ssd.engine.reports.pictures import SAMPLES, truth_picture
 from ssd.model.anchors import anchor_shapes
-from ssd.reporting.page import DataView
-from ssd.reporting.plots import box_sizes
+from ssd.pages.page import DataView
+from ssd.pages.plots import box_sizes
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec, size_text
 

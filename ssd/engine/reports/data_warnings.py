@@ -7,8 +7,8 @@ import numpy as np
 
 from ssd.boxes import iou, sides
 from ssd.data.catalog import CROWD, PLAIN, Catalog
-from ssd.data.dataset import DataSet
-from ssd.data.problems import Problem
+from ssd.data.labels.problems import Problem
+from ssd.data.labels.reading import DataSet
 from ssd.settings.schema import Settings
 
 SAME_BOX_IOU = 0.9

@@ -7,7 +7,7 @@ from ssd.engine.inference.evaluator import Evaluation
 from ssd.engine.inference.prediction import found_marks
 from ssd.engine.reports.label_errors import label_error_groups
 from ssd.engine.reports.pictures import truth_picture
-from ssd.reporting.page import ClassRow, EvaluationView, Picture
+from ssd.pages.page import ClassRow, EvaluationView, Picture
 
 EXTREMES = 4
 CONFUSION_CLASSES = 30

@@ -11,8 +11,8 @@ from ssd.engine.inference.evaluator import Evaluation
 from ssd.engine.reports.pictures import close_ups
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.evaluation.label_errors import LabelError, likely_label_errors
-from ssd.reporting.drawing import Mark
-from ssd.reporting.page import LabelErrorGroup, Picture
+from ssd.pages.drawing import Mark
+from ssd.pages.page import LabelErrorGroup, Picture
 
 PICTURES = 12  # of each kind
 LISTED = 200

@@ -8,9 +8,9 @@ from PIL import Image
 
 from ssd.boxes import sides
 from ssd.data.catalog import Catalog
-from ssd.data.images import ImageFault, read_upright
-from ssd.reporting.drawing import Mark
-from ssd.reporting.page import PICTURE_SIDE, Picture
+from ssd.data.media.images import ImageFault, read_upright
+from ssd.pages.drawing import Mark
+from ssd.pages.page import PICTURE_SIDE, Picture
 
 SAMPLES = 8
 CONTEXT = 3  # a close-up is this many times as wide as its box

@@ -4,12 +4,12 @@ from typing import Any
 
 from PIL import Image
 
-from ssd.data.loader import Batch
-from ssd.data.pixels import as_pictures
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.pixels import as_pictures
 from ssd.engine.reports.pictures import SAMPLES
 from ssd.engine.storage.checkpoint import Progress
-from ssd.reporting.drawing import Mark
-from ssd.reporting.page import Picture
+from ssd.pages.drawing import Mark
+from ssd.pages.page import Picture
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 

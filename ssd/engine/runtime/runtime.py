@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from ssd.data.catalog import Catalog
-from ssd.data.pixels import Job
+from ssd.data.loading.pixels import Job
 from ssd.engine.runtime.device import device_of_rank, gpu_problem
 from ssd.engine.runtime.environment import environment, has_native_bf16
 from ssd.engine.runtime.launch import core_numbers, usable_cores

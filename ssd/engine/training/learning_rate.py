@@ -2,7 +2,7 @@
 
 import math
 
-from ssd.data.plan import Sharing
+from ssd.data.loading.plan import Sharing
 from ssd.optim.schedules import RateSchedule, Schedules
 from ssd.settings.schema import OptimizerSettings, StepSettings
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
-from ssd.data.loader import Batch
-from ssd.data.plan import Sharing
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.plan import Sharing
 from ssd.engine.runtime.signals import StopRequest
 from ssd.engine.storage.checkpoint import Progress
 from ssd.engine.training.checkpointer import Checkpointer

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ssd.boxes import sides
 from ssd.data.catalog import Catalog
-from ssd.data.plan import Augmentation, Sharing, training_plans
+from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.checkpoint_reader import load_file, weights_in
 from ssd.engine.training.resume import StartingPoint

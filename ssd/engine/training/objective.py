@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from ssd.data.pixels import to_device
-from ssd.data.plan import Plan
+from ssd.data.loading.pixels import to_device
+from ssd.data.loading.plan import Plan
 from ssd.engine.runtime.runtime import Runtime
 from ssd.model.criterion import Criterion
 from ssd.model.losses.base import Losses, Matched

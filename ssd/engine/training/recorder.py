@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ssd.data.loader import Batch
+from ssd.console import TrainingBar
+from ssd.data.loading.loader import Batch
 from ssd.engine.inference.evaluator import Outcome
 from ssd.engine.reports.evaluation_page import evaluation_view
 from ssd.engine.reports.score_facts import score_facts
 from ssd.engine.reports.training_page import batch_pictures, run_facts
 from ssd.engine.storage.checkpoint import Progress
+from ssd.engine.storage.dllogger import DLLog
 from ssd.engine.storage.metrics_log import MetricsLog
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.engine.training.callbacks import Callback, Event, listens, notify
@@ -22,9 +24,7 @@ from ssd.errors import brief
 from ssd.model.losses.base import Losses
 from ssd.model.network import SSD
 from ssd.optim.schedules import StepValues
-from ssd.reporting.console import TrainingBar
-from ssd.reporting.logs import DLLog
-from ssd.reporting.page import Picture, render_page
+from ssd.pages.page import Picture, render_page
 from ssd.settings.migrations import stored_form
 from ssd.settings.schema import Settings
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ssd.data.loader import Batch
+from ssd.data.loading.loader import Batch
 from ssd.engine.training.objective import Objective
 from ssd.engine.training.runners.checks import Runner, check_objective, check_same_step, trial_step
 from ssd.engine.training.runners.eager import EagerRunner, Parallelism

@@ -7,10 +7,11 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
+from ssd.console import TrainingBar, duration, show_scores, show_table
 from ssd.data.catalog import Catalog
-from ssd.data.dataset import DataSet
-from ssd.data.loader import load
-from ssd.data.plan import Sharing, training_plans
+from ssd.data.labels.reading import DataSet
+from ssd.data.loading.loader import load
+from ssd.data.loading.plan import Sharing, training_plans
 from ssd.engine.datasets.catalogs import data_facts, further_validation_sets
 from ssd.engine.datasets.loaders import agree_on_decoder, augmentation_of, most_boxes, training_job
 from ssd.engine.datasets.own_data import image_digests
@@ -50,7 +51,6 @@ from ssd.engine.training.step_setup import criterion_of, make_step
 from ssd.engine.training.validator import Validator
 from ssd.errors import Stopped, UserError
 from ssd.evaluation.voc import VOC_FIGURES
-from ssd.reporting.console import TrainingBar, duration, show_scores, show_table
 from ssd.settings.migrations import stored_form
 from ssd.settings.recipes import defaults_for_data, defaults_for_weights
 from ssd.settings.resolution import NOT_RESTORED, SPEC_SETTINGS

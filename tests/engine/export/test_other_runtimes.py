@@ -13,7 +13,7 @@ from helpers import ROOT, python, read_json
 from PIL import Image
 
 import ssd as package
-from ssd.data.pixels import normalised
+from ssd.data.loading.pixels import normalised
 from ssd.engine.export.exporter import ExportOptions
 from ssd.engine.export.exporting import exporter_of
 from ssd.engine.storage.checkpoint_reader import read_checkpoint

@@ -14,12 +14,12 @@ from PIL import Image, ImageDraw
 
 import ssd as package
 from ssd.boxes import Found, area, iou
-from ssd.data.cache import ImageCache, cached_sizes
-from ssd.data.dataset import Source, read_dataset
-from ssd.data.decoders import Decoding
-from ssd.data.loader import load as load_batches
-from ssd.data.pixels import Job, as_pictures
-from ssd.data.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.loading.decoders import Decoding
+from ssd.data.loading.image_cache import ImageCache, cached_sizes
+from ssd.data.loading.loader import load as load_batches
+from ssd.data.loading.pixels import Job, as_pictures
+from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
 from ssd.data.synthetic import write_coco
 from ssd.data.tiles import Tiling, grid, views
 from ssd.engine.inference.seams import join_views

@@ -11,7 +11,7 @@ from helpers import read_json
 from PIL import Image
 
 from ssd.boxes import Found
-from ssd.data.dataset import Source, read_dataset
+from ssd.data.labels.reading import Source, read_dataset
 from ssd.engine.inference.evaluator import Evaluation
 from ssd.engine.reports.evaluation_page import evaluation_view
 from ssd.engine.reports.label_errors import write_label_errors
@@ -19,7 +19,7 @@ from ssd.engine.reports.score_facts import score_facts, scored_data_digest
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.evaluation.coco import score
 from ssd.evaluation.diagnosis import diagnose
-from ssd.reporting.page import render_page
+from ssd.pages.page import render_page
 from ssd.settings.resolution import resolve
 
 CLASSES = ["<i>red", "blue", "unseen"]

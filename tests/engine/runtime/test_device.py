@@ -10,7 +10,7 @@ import torch
 from helpers import ROOT, read_json
 
 import ssd as api
-from ssd.data.pixels import normalised
+from ssd.data.loading.pixels import normalised
 from ssd.engine.inference.predictor import Inference
 from ssd.engine.runtime.device import gpu_problem
 from ssd.engine.runtime.runtime import Runtime

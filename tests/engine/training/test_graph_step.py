@@ -11,8 +11,8 @@ from helpers import TINY, assert_same_run, load, python, read_json, rows, signal
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from ssd.data.loader import Batch
-from ssd.data.plan import Plan
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.plan import Plan
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime

@@ -13,9 +13,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 
 from benchmarks.peers import plain, plain_loss, plain_outputs
-from ssd.data.dataset import Source, read_dataset
-from ssd.data.pixels import Job, render
-from ssd.data.plan import Augmentation, Sharing, training_plans
+from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.loading.pixels import Job, render
+from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.training import objective as objective_module
 from ssd.engine.training.objective import Objective

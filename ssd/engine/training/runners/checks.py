@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ssd.data.loader import Batch
+from ssd.data.loading.loader import Batch
 from ssd.engine.training.objective import Objective
 from ssd.engine.training.state import TrainState
 from ssd.optim.schedules import StepValues

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ssd.data.loader import Batch
+from ssd.data.loading.loader import Batch
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.training.objective import Objective
 from ssd.engine.training.state import TrainState

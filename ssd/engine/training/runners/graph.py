@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssd.data.loader import Batch
-from ssd.data.pixels import copy_to_device
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.pixels import copy_to_device
 from ssd.engine.runtime.cuda_graphs import GraphPool
 from ssd.engine.training.objective import Objective
 from ssd.engine.training.runners.eager import EagerRunner, Parallelism

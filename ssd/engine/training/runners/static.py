@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ssd.data.pixels import copy_to_device
+from ssd.data.loading.pixels import copy_to_device
 from ssd.engine.training.runners.eager import EagerRunner, step_result
 from ssd.optim.schedules import StepValues
 

@@ -1,0 +1,1 @@
+"""From label files and archives to a catalog, and back."""

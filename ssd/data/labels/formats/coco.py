@@ -1,0 +1,248 @@
+"""COCO's JSON."""
+
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from itertools import compress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
+from ssd.data.labels.formats.base import (
+    NO_BOX,
+    Entry,
+    LabelFormat,
+    Labels,
+    Request,
+    clean_name,
+    is_set,
+    number,
+    polygon_bounds,
+)
+from ssd.data.labels.index import FolderIndex
+from ssd.data.labels.names import folder_of
+from ssd.data.labels.problems import counts_from_another_number
+from ssd.errors import UserError
+from ssd.files import matching, read_text
+
+MAX_JSON_BYTES = 4 * 2**30
+_OTHER_TASKS = re.compile(r"(^|/)(captions|person_keypoints|stuff|panoptic|image_info)[^/]*$")
+_SNIFFED_BYTES = 2**17
+
+
+class _Annotation(NamedTuple):
+    image_id: Any
+    category_id: Any
+    corners: tuple[float, ...]
+    area: float
+    kind: int
+    from_polygon: bool
+
+
+def _looks_like_coco(path: Path) -> bool:
+    """Look for COCO's keys near both ends of the file. A damaged file must match too, to be refused and not skipped."""
+    try:
+        with path.open("rb") as file:
+            ends = file.read(_SNIFFED_BYTES)
+            file.seek(max(path.stat().st_size - _SNIFFED_BYTES, file.tell()))
+            ends = (ends + file.read()).replace(b"\0", b"")
+    except OSError:
+        return True
+    if re.match(rb"\W*\[\s*\{", ends[:99]) and b'"score"' in ends:
+        return False  # a model's detections
+    lists = set(re.findall(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{', ends))
+    has_records = re.search(rb'"(file_name|coco_url|image_id)"', ends)
+    return bool(lists and has_records) or bool(re.match(r"instances_|_annotations(?!\.createml)", path.name))
+
+
+def candidates(index: FolderIndex) -> list[str]:
+    files = [path for path in index.files[".json"] if _looks_like_coco(index.root / path)]
+    return [path for path in files if not _OTHER_TASKS.search(path)] or files
+
+
+def _corners(node: dict[str, Any]) -> tuple[float, ...]:
+    box = node.get("bbox")
+    if isinstance(box, str):
+        box = re.findall(r"[^\s,()\[\]]+", box)
+    elif isinstance(box, list) and len(box) == 1:
+        box = box[0]
+    if not isinstance(box, list) or len(box) != 4:
+        return NO_BOX
+    x, y, width, height = map(number, box)
+    if node.get("bbox_mode") == 0:  # in Detectron2, mode 0 means x1, y1, x2, y2
+        return x, y, width, height
+    attributes = node.get("attributes")
+    if isinstance(attributes, dict) and 0 < abs(degrees := number(attributes.get("rotation"))) < math.inf:  # CVAT's
+        cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+        wide, tall = width * cos + height * sin, width * sin + height * cos
+        x, y, width, height = x + (width - wide) / 2, y + (height - tall) / 2, wide, tall
+    return x, y, x + width, y + height
+
+
+def _compact(node: dict[str, Any]) -> Any:
+    """Shrink each annotation as soon as it is parsed: polygons are most of a COCO file and would take gigabytes."""
+    if "coco_url" in node:
+        node.setdefault("file_name", node["coco_url"])
+    if "image_id" not in node or ("file_name" in node and "category_id" not in node):
+        return node
+    box, polygons, corners = node.get("bbox"), node.get("segmentation"), _corners(node)
+    from_polygon = isinstance(polygons, list) and bool(polygons) and (not box or corners == (0, 0, 0, 0))
+    if from_polygon:
+        parts = [part if isinstance(part, list) else [part] for part in polygons or ()]
+        corners = polygon_bounds([number(value) for part in parts for value in part])
+    kind = PLAIN
+    if (node.get("iscrowd") or node.get("ignore") or node.get("difficult")) and (
+        marks := [key for key in ("difficult", "ignore", "iscrowd") if is_set(node.get(key))]
+    ):
+        kind = DIFFICULT if marks[0] == "difficult" else CROWD
+    return _Annotation(
+        node["image_id"], node.get("category_id"), corners, number(node.get("area", 0)), kind, from_polygon
+    )
+
+
+def _load(path: Path, split: str | None) -> dict[str, list[Any]]:
+    try:
+        content = json.loads(read_text(path, MAX_JSON_BYTES), object_hook=_compact)
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}. If it was cut short, copy or export it again.") from error
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to be a COCO file. Export it again.") from None
+    if split == "test" and isinstance(content, dict):
+        content = {"annotations": [], "categories": []} | content
+    for key in ("images", "categories", "annotations"):
+        if not isinstance(content, dict) or not isinstance(content.get(key), list):
+            raise UserError(f'{path} has no "{key}" list. Export the labels as COCO JSON for object detection.')
+    for at, category in enumerate(content["categories"]):
+        if not _has(category, "id"):
+            raise UserError(f'{path}: categories[{at}] lacks "id". Export the labels again.')
+    return content
+
+
+def _has(record: object, *fields: str) -> bool:
+    return isinstance(record, dict) and all(record.get(name) is not None for name in fields)
+
+
+def _drop_incomplete_records(content: dict[str, list[Any]], source: str, labels: Labels) -> None:
+    for key, fields, whole in (
+        ("images", '"id" or "file_name"', [_has(image, "id", "file_name") for image in content["images"]]),
+        ("annotations", '"image_id"', [isinstance(record, _Annotation) for record in content["annotations"]]),
+    ):
+        places = [f"{key}[{at}] in {source}" for at, is_whole in enumerate(whole) if not is_whole]
+        labels.problems.refuse_if_many(len(places), len(whole), f"{key} lack {fields}", places)
+        labels.problems.add("left out", f"{key} that lack {fields}", places)
+        content[key] = list(compress(content[key], whole))
+
+
+def _id_key(value: object) -> str:
+    """Normalise an id, so that 7, 7.0, "7" and "007" are equal."""
+    return str(value) if isinstance(value, int) else re.sub(r"^0*(\d+?)(\.0*)?$", r"\1", str(value))
+
+
+def _read_categories(content: dict[str, list[Any]], path: Path, split: str, labels: Labels) -> dict[str, int]:
+    categories = content["categories"]
+    if all(_id_key(category["id"]).isdecimal() for category in categories):
+        categories = sorted(categories, key=lambda category: float(category["id"]))
+    used = {_id_key(annotation.category_id) for annotation in content["annotations"]}
+    parents = {str(category.get("supercategory")) for category in categories[1:]}
+    positions: dict[str, int] = {}
+    named: set[str] = set()
+    own_ids = labels.category_ids.setdefault(split, {})
+    for at, category in enumerate(categories):
+        key = _id_key(category["id"])
+        name = clean_name(str("" if category.get("name") is None else category["name"])) or key
+        is_parent = at == 0 and name in parents and category.get("supercategory") in (None, "", "none")
+        if key not in used and (is_parent or (key == "0" and name.strip("_").lower() == "background")):
+            continue  # not a class: Roboflow's parent category, or a converter's background placeholder
+        position = labels.add_class(name)
+        if key not in positions and name in named:
+            labels.problems.add("repaired", "classes listed under two ids, merged", name)
+        if positions.setdefault(key, position) != position:
+            raise UserError(f"{path}: the category id {key} is given to two classes. Give each its own.")
+        own_ids.setdefault(name, category["id"])
+        named.add(name)
+    listed_numbers, used_numbers = ({int(key) for key in keys if key.isdecimal()} for keys in (positions, used))
+    if counts_from_another_number(listed_numbers, used_numbers):
+        first = min(listed_numbers)
+        raise UserError(
+            f"{path}: the boxes count their classes from {1 - first}, but the categories from {first}. Renumber one."
+        )
+    return positions
+
+
+def _read_file(request: Request, source: str, split: str | None, labels: Labels) -> None:
+    path = request.index.root / source
+    content = _load(path, split)
+    _drop_incomplete_records(content, source, labels)
+    positions = _read_categories(content, path, split or "train", labels)
+    entries: dict[str, int] = {}
+    for image in content["images"]:
+        key, name = _id_key(image["id"]), str(image["file_name"])
+        if key in entries:
+            if (other := labels.entries[entries[key]].name) != name:
+                raise UserError(f"{path}: the image id {key} is given to both {other} and {name}. Give each its own.")
+            continue
+        size = number(image.get("width")), number(image.get("height"))
+        match = request.index.find(name, source, split)
+        entries[key] = labels.add_entry(Entry(name, source, match, (split or "train",), image["id"], size))
+
+    orphans = []
+    for annotation in content["annotations"]:
+        entry = entries.get(_id_key(annotation.image_id))
+        if entry is None:
+            orphans.append(f"image id {annotation.image_id} in {source}")
+            continue
+        label = positions.get(_id_key(annotation.category_id), -1)
+        if label < 0:
+            place = f"category id {annotation.category_id} on {labels.entries[entry].name}"
+            labels.problems.add("noted", f"category ids that {source} does not list", place)
+        labels.add_box(entry, label, annotation.corners, annotation.area, annotation.kind)
+        if annotation.from_polygon:
+            labels.problems.add("repaired", "boxes taken from polygons", labels.entries[entry].name)
+    labels.problems.refuse_if_many(
+        len(orphans), len(content["annotations"]), f"boxes in {path} belong to no listed image", orphans
+    )
+    labels.problems.add("left out", "boxes of images that are not listed", orphans)
+
+
+def _files_by_split(request: Request, labels: Labels) -> dict[str | None, list[str]]:
+    root = request.index.root
+
+    def relative(path: Path) -> str:
+        return Path(os.path.relpath(path.parent.resolve() / path.name, root)).as_posix()
+
+    named = {split: list(map(relative, matching(path))) for split, path in request.split_sources.items()}
+    found: dict[str | None, list[str]] = defaultdict(list)
+    for path in [relative(request.file)] if request.file else candidates(request.index):
+        if not any(path in paths for paths in named.values()):
+            found[None if request.file else request.index.split_of(path.removesuffix(".json"))].append(path)
+    if "train" in found:
+        found["train"] = [path for path in found["train"] if "trainval" not in path] or found["train"]
+    found.update(named.items())
+    if "train" in found:
+        labels.problems.add("noted", "COCO files that name no split, not read", found.pop(None, []))
+    for split, paths in found.items():
+        if (
+            split not in named
+            and (split or "train") in request.wanted
+            and len({folder_of(path) for path in paths}) < len(paths)
+        ):
+            raise UserError(
+                f"{root} has several COCO files for the {split or 'train'} split: {', '.join(paths[:5])}. "
+                f"Name one with --{split or 'train'}-split."
+            )
+    return found
+
+
+def read(request: Request) -> Labels:
+    labels = Labels("coco", in_one_file=True, as_xywh=True)
+    files = _files_by_split(request, labels)
+    needed = {*request.wanted, *(() if "val" in files else ("train",))}
+    for split in ("train", None, "val", "test"):
+        for source in files.get(split, ()) if (split or "train") in needed else ():
+            _read_file(request, source, split, labels)
+    return labels
+
+
+FORMAT = LabelFormat("COCO (.json)", candidates, read, (".json",), in_one_file=True)

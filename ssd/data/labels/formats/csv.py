@@ -1,0 +1,220 @@
+"""Tables with a row for each box: with a header, as TensorFlow, Roboflow and Open Images have, or RetinaNet's."""
+
+import csv
+import math
+import re
+from collections.abc import Iterator
+from itertools import dropwhile
+from pathlib import Path
+from typing import NamedTuple
+
+from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
+from ssd.data.labels.formats import conventions, set_files
+from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, is_set, number
+from ssd.data.labels.formats.csv_columns import RETINANET, Columns, columns_of, is_header, plain_names
+from ssd.data.labels.formats.outlines import corners_of
+from ssd.data.labels.formats.records import MAX_LABEL_FILE_BYTES
+from ssd.data.labels.formats.sniffing import head, sniffed
+from ssd.data.labels.formats.unknown import unknown_text
+from ssd.data.labels.index import FolderIndex
+from ssd.data.labels.names import IMAGE_ENDINGS, folder_of, split_of
+from ssd.errors import UserError
+from ssd.files import read_text, split_lines
+
+_SUFFIXES = (".csv", ".tsv")
+_SEARCHED_LINES = 20  # for the header, which may follow a title
+_CLASS_TABLE = re.compile(r"(?i)(^|/)[^/]*class[^/]*$")
+_ONLY_CLASS = "object"
+_GROUPED_THOUSAND = re.compile(r"[1-9][.,]\d{3}")
+
+
+class _Layout(NamedTuple):
+    delimiter: str
+    header: list[str]  # empty in RetinaNet's
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if '"' not in line:
+        return [cell.strip() for cell in line.split(delimiter)]
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+    except csv.Error:
+        return [line]
+
+
+def _is_retinanet(row: list[str]) -> bool:
+    if len(row) < 6 or any(row[6:]) or not row[0].lower().endswith(IMAGE_ENDINGS):
+        return False
+    return not any(row[1:]) or not any(math.isnan(number(cell)) for cell in row[1:5])
+
+
+def _is_words(row: list[str]) -> bool:
+    return len(row) >= 5 and all(cell and math.isnan(number(cell)) for cell in row[1:5])
+
+
+def _layout(path: Path) -> _Layout | None:
+    lines = [line for line in split_lines(head(path)) if line.strip(",;\t ")][:_SEARCHED_LINES]
+    for at, line in enumerate(lines):
+        for delimiter in ",;\t|":
+            row = _cells(line, delimiter)
+            if is_header(row):
+                return _Layout(delimiter, row)
+            # Under a header that is not understood, the columns may be in any order.
+            if _is_retinanet(row) and not any(_is_words(_cells(above, delimiter)) for above in lines[:at]):
+                return _Layout(delimiter, [])
+    return None
+
+
+def recognises(path: Path) -> bool:
+    return _layout(path) is not None
+
+
+def _holds_predictions(path: Path) -> bool:
+    names = plain_names(layout.header) if (layout := _layout(path)) else []
+    return "labelname" not in names and not {"score", "conf", "confidence"}.isdisjoint(names)
+
+
+def candidates(index: FolderIndex) -> list[str]:
+    found = sniffed(index, _SUFFIXES, recognises)
+    return [path for path in found if not _holds_predictions(index.root / path)] or found
+
+
+def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not empty, with their line numbers. An unclosed quote spoils only its own line."""
+    lines = split_lines(read_text(path, MAX_LABEL_FILE_BYTES))
+    at = 0
+    while at < len(lines):
+        row, length = _cells(lines[at], delimiter), 1
+        if lines[at].count('"') % 2:  # a cell may hold line breaks
+            following = (f"{line}\n" for line in lines[at : at + _SEARCHED_LINES])
+            reader = csv.reader(following, delimiter=delimiter, strict=True)
+            try:
+                row, length = [cell.strip() for cell in next(reader)], reader.line_num
+            except csv.Error:
+                row = [cell.strip('" ') for cell in lines[at].split(delimiter)]
+        if any(row):
+            yield at + 1, row
+        at += length
+
+
+def _class_table(index: FolderIndex, label_files: set[str]) -> dict[str, str]:
+    """Names by what a row may have in their place: Open Images' `/m/01,Bee`, or RetinaNet's `bee,0`, in id order."""
+    names: dict[str, str] = {}
+    for path in (path for path in index.files[".csv"] if _CLASS_TABLE.search(path) and path not in label_files):
+        delimiter = ";" if ";" in head(index.root / path).partition("\n")[0][:200] else ","
+        pairs = [row for _, row in _rows(index.root / path, delimiter) if len(row) == 2]
+        names |= {key: name for key, name in pairs if key.startswith("/")}
+        numbered = sorted((int(key), name) for name, key in pairs if key.isdecimal())
+        names |= {name: name for _, name in numbered}
+    return names
+
+
+def _box_cells(row: list[str], columns: Columns) -> list[str]:
+    cells = [row[at] if at < len(row) else "" for at in columns.box]
+    return cells if len(cells) == 4 else re.findall(r"[^\s,;()\[\]]+", cells[0])
+
+
+class _Separators:
+    """Tells whether the points or commas in a table's numbers could all be separating thousands."""
+
+    def __init__(self) -> None:
+        self._doubtful: dict[str, tuple[int, str]] = {}  # for each separator, the first line and cell in doubt
+        self._decimal: set[str] = set()
+
+    def see(self, line: int, cells: list[str]) -> None:
+        for mark in {".", ","} - self._decimal:
+            for cell in (cell for cell in cells if mark in cell):
+                if _GROUPED_THOUSAND.fullmatch(cell):
+                    self._doubtful.setdefault(mark, (line, cell))
+                elif not math.isnan(number(cell)):
+                    self._decimal.add(mark)
+
+    def refuse_if_doubtful(self, path: Path) -> None:
+        for mark in sorted(self._doubtful.keys() - self._decimal):
+            line, cell = self._doubtful[mark]
+            raise UserError(
+                f"{path}, line {line}: {cell} could be a decimal or have a thousands separator. Save the numbers "
+                "without separators, or with another count of decimals."
+            )
+
+
+def _body(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header. Files that were joined repeat it."""
+    rows = _rows(path, layout.delimiter)
+    below_title = dropwhile(lambda row: row[1] != layout.header, rows) if layout.header else rows
+    return (row for row in below_title if row[1] != layout.header)
+
+
+def _box_format(columns: Columns, request: Request, path: Path) -> str | None:
+    """None if it has to be inferred from the numbers."""
+    box_format = columns.box_format or (None if request.box_format == "auto" else request.box_format)
+    if box_format is None and len(columns.box) == 4:
+        raise UserError(
+            f"{path}: the columns x and y could be a box's top left corner or its centre. Give --box-format xywh for "
+            "the corner, or --box-format cxcywh for the centre."
+        )
+    return box_format
+
+
+def _read_file(request: Request, source: str, split: str | None, names: dict[str, str], labels: Labels) -> str | None:
+    """Returns the boxes' convention. If that is None, they were added as they are written."""
+    index, path = request.index, request.index.root / source
+    if not (layout := _layout(path)):
+        raise UserError(unknown_text(path))
+    columns = columns_of(layout.header, path) if layout.header else RETINANET
+    box_format = _box_format(columns, request, path)
+    labels.uses_box_format |= columns.box_format is None
+    if "class" not in columns.places:
+        labels.problems.add("noted", f"tables without a column of classes, read as the class `{_ONLY_CLASS}`", source)
+    is_open_images = {"imageid", "labelname"} <= set(plain_names(layout.header))
+    entries: dict[tuple[str, str], int | None] = {}
+    separators, nameless, total = _Separators(), [], 0
+    for line, row in _body(path, layout):
+        fields = {role: row[at] for role, at in columns.places.items() if at < len(row)}
+        name, cells, total = fields.get("image", ""), _box_cells(row, columns), total + 1
+        if not name or (sum(map(bool, row)) == 1 and not index.has_image(name)):
+            nameless.append(f"{source}:{line}")
+            continue
+        if (key := (name, fields.get("split", ""))) not in entries:
+            splits = set_files.splits_of(split, fields.get("split"))
+            match = index.find(name, source, splits[0] if splits else split_of(folder_of(source)))
+            width, height = fields.get("image width", ""), fields.get("image height", "")
+            separators.see(line, [width, height])
+            found = Entry(name, source, match, splits, size=(number(width), number(height)))
+            is_absent = is_open_images and not match  # its tables are complete, but people download a part
+            entries[key] = None if is_absent else labels.add_entry(found)
+        if (entry := entries[key]) is None or not (any(cells) or fields.get("class")):
+            continue  # a row with only a name is an image without objects
+        values = tuple(map(number, cells)) if len(cells) == 4 else NO_BOX
+        if any(row[len(layout.header) or 6 :]) or math.isnan(sum(values)):
+            labels.problems.add("noted", "rows whose cells are not a box and its class", f"{source}:{line}")
+            values = NO_BOX
+        separators.see(line, cells)
+        kind = DIFFICULT if is_set(fields.get("difficult")) else CROWD if is_set(fields.get("crowd")) else PLAIN
+        written = fields.get("class", "") if "class" in columns.places else _ONLY_CLASS
+        label = labels.class_of(names.get(written, written))
+        labels.add_box(entry, label, corners_of(values, box_format or "xyxy"), kind=kind)
+    separators.refuse_if_doubtful(path)
+    labels.problems.refuse_if_many(len(nameless), total, "rows name no image", nameless)
+    labels.problems.add("left out", "rows that name no image", nameless)
+    absent = [name for (name, _), entry in entries.items() if entry is None]
+    labels.problems.add("left out", "images of Open Images that are not in the folder", absent)
+    return box_format
+
+
+def read(request: Request) -> Labels:
+    labels, index = Labels("csv"), request.index
+    files = set_files.files_to_read(request, labels, candidates)
+    names = _class_table(index, set(files))
+    is_open = {_read_file(request, source, split, names, labels) is None for source, split in files.items()}
+    if len(is_open) > 1:
+        raise UserError(f"Some tables in {index.root} don't say what their boxes' numbers are. Give --box-format.")
+    conventions.to_corners(labels, index.root, "auto" if True in is_open else "xyxy")
+    listed = [name for key, name in names.items() if key == name]
+    labels.order_classes(listed if labels.classes.keys() & listed else ())
+    set_files.assign_splits(labels, request)
+    set_files.note_unlabelled(labels, request)
+    return labels
+
+
+FORMAT = LabelFormat("CSV (.csv)", candidates, read, _SUFFIXES, in_one_file=True, recognises=recognises)

@@ -1,0 +1,110 @@
+"""CVAT for images: one XML file for a whole task or project."""
+
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from lxml import etree
+
+from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
+from ssd.data.labels.formats import set_files
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request, is_set, number, polygon_bounds
+from ssd.data.labels.formats.outlines import Corners, corners_of, turned_box, turned_ellipse
+from ssd.data.labels.formats.records import MAX_LABEL_FILE_BYTES
+from ssd.data.labels.formats.sniffing import head, sniffed
+from ssd.data.labels.index import FolderIndex
+from ssd.errors import UserError
+from ssd.files import NotUnicode, read_bytes, read_text
+
+_WITH_AREA = ("box", "polygon", "ellipse", "mask")
+_WITHOUT_AREA = ("points", "polyline", "skeleton", "cuboid")
+
+
+def recognises(path: Path) -> bool:
+    text = head(path)
+    root = re.search(r"<([\w:]+)", text)
+    return bool(root and root[1] == "annotations" and re.search(r"<(meta|image|track)\b", text))
+
+
+def candidates(index: FolderIndex) -> list[str]:
+    return sniffed(index, [".xml"], recognises)
+
+
+def _elements(path: Path) -> Iterator[etree._Element]:
+    """The root's children, each of which is dropped after use, so that a large file's tree is never in memory."""
+    encoding: str | None = "utf-8"
+    try:  # editors change a file's encoding and leave its declaration as it was
+        data = read_text(path, MAX_LABEL_FILE_BYTES).lstrip("\ufeff \t\r\n").encode()
+    except NotUnicode:
+        data, encoding = read_bytes(path, MAX_LABEL_FILE_BYTES).lstrip(), None
+    if b"<!ENTITY" in data:
+        raise UserError(f"{path} uses XML entities, which are never expanded. Write their values out.")
+    tags = ("meta", "image", "track")
+    try:
+        for _, element in etree.iterparse(
+            io.BytesIO(data), tag=tags, encoding=encoding, resolve_entities=False, remove_comments=True
+        ):
+            yield element
+            element.clear()
+    except etree.XMLSyntaxError as error:
+        raise UserError(f"{path} is not valid XML: {error.msg}. If it was cut short, export it again.") from error
+
+
+def _corners(shape: etree._Element) -> Corners:
+    def values(*names: str) -> Corners:
+        return tuple(number(shape.get(name)) for name in names)
+
+    degrees = number(shape.get("rotation") or 0)
+    if shape.tag == "box":
+        x1, y1, x2, y2 = values("xtl", "ytl", "xbr", "ybr")
+        return turned_box((x1, y1, x2, y2), degrees, ((x1 + x2) / 2, (y1 + y2) / 2))
+    if shape.tag == "ellipse":
+        x, y, radius_x, radius_y = values("cx", "cy", "rx", "ry")
+        return turned_ellipse(x, y, radius_x, radius_y, degrees)
+    if shape.tag == "mask":
+        return corners_of(values("left", "top", "width", "height"), "xywh")
+    return polygon_bounds([number(value) for value in re.findall("[^,;]+", shape.get("points") or "")])
+
+
+def _kind(shape: etree._Element) -> int:
+    marks = {(node.get("name") or "").lower() for node in shape.iterfind("attribute") if is_set(node.text)}
+    return DIFFICULT if "difficult" in marks else CROWD if marks & {"iscrowd", "is_crowd"} else PLAIN
+
+
+def _add_image(image: etree._Element, index: FolderIndex, source: str, split: str | None, labels: Labels) -> None:
+    name, subset = image.get("name") or f"image {image.get('id')}", image.get("subset")
+    splits = set_files.splits_of(split, subset)
+    # A project's export has a folder for each subset, and names may repeat between them.
+    in_subset = subset and index.has_image(f"{Path(source).parent}/{subset}/{name}", beside=True)
+    match = index.find(f"{subset}/{name}" if in_subset else name, source, *splits)
+    size = number(image.get("width")), number(image.get("height"))
+    entry = labels.add_entry(Entry(name, source, match, splits, size=size))
+    for shape in image:
+        if shape.tag in _WITH_AREA and not is_set(shape.get("outside")):
+            labels.add_box(entry, labels.class_of(shape.get("label")), _corners(shape), kind=_kind(shape))
+            if shape.tag != "box":
+                labels.problems.add("repaired", "boxes taken from polygons", name)
+        elif shape.tag in _WITHOUT_AREA:
+            labels.problems.add("left out", "points, lines, skeletons and cuboids", name)
+
+
+def read(request: Request) -> Labels:
+    labels, index = Labels("cvat"), request.index
+    listed = []
+    for source, split in set_files.files_to_read(request, labels, candidates).items():
+        for element in _elements(index.root / source):
+            if element.tag == "track":
+                raise UserError(f"{index.root / source} is CVAT for video. Export the task as CVAT for images.")
+            if element.tag == "image":
+                _add_image(element, index, source, split, labels)
+            for label in element.iterfind(".//labels/label"):
+                if label.findtext("type") not in ("tag", *_WITHOUT_AREA):
+                    listed.append(label.findtext("name", ""))
+    labels.order_classes(listed)
+    set_files.assign_splits(labels, request)
+    set_files.note_unlabelled(labels, request)
+    return labels
+
+
+FORMAT = LabelFormat("CVAT for images (.xml)", candidates, read, (".xml",), in_one_file=True, recognises=recognises)

@@ -1,0 +1,102 @@
+"""Pascal VOC labels: one XML file per image."""
+
+import os
+import re
+from pathlib import Path
+
+from lxml import etree
+
+from ssd.data.catalog import DIFFICULT, PLAIN
+from ssd.data.labels.formats import lists
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request, clean_name, is_set, number, polygon_bounds
+from ssd.data.labels.formats.unknown import unknown_text
+from ssd.data.labels.index import FolderIndex, Match
+from ssd.data.labels.names import folder_of, split_of
+from ssd.errors import UserError
+from ssd.files import NotUnicode, read_bytes, read_text
+
+_NOT_VOC = "XML files that are not Pascal VOC, not read"
+_PARSER = etree.XMLParser(resolve_entities=False, no_network=True, load_dtd=False, remove_comments=True)
+
+
+def candidates(index: FolderIndex) -> list[str]:
+    return index.files[".xml"]
+
+
+def _text(node: etree._Element, path: str) -> str:
+    return (node.findtext("/".join(f"{{*}}{tag}" for tag in path.split("/"))) or "").strip()
+
+
+def _parse(path: Path) -> etree._Element:
+    try:
+        return etree.fromstring(read_bytes(path).lstrip(), _PARSER)
+    except etree.XMLSyntaxError as error:
+        try:  # editors change a file's encoding and leave its declaration as it was
+            return etree.fromstring(re.sub(r"^\s*<\?xml.*?\?>", "", read_text(path)).encode(), _PARSER)
+        except NotUnicode:
+            raise error from None
+
+
+def _read_file(index: FolderIndex, source: str, labels: Labels) -> None:
+    path, name = index.root / source, os.path.basename(source)
+    # Try the XML file's own name first, because <filename> is out of date when people rename their files.
+    match = index.find(name, source, split_of(folder_of(source)))
+    try:
+        root = _parse(path)
+    except etree.XMLSyntaxError as error:
+        if match or b"<annotation" in read_bytes(path):
+            labels.add_entry(Entry(name, source, match, fault=f"its XML is damaged: {error.msg}"))
+        else:
+            labels.problems.add("noted", _NOT_VOC, source)
+        return
+    if etree.QName(root).localname.lower() != "annotation":
+        labels.problems.add("noted", _NOT_VOC, source)
+        return
+    if next(root.iter(etree.Entity), None) is not None:  # type: ignore[call-overload, arg-type, attr-defined]
+        raise UserError(f"{path} uses XML entities, which are never expanded. Write their values out.")
+    if not match and (named := index.find(_text(root, "filename"), source)):
+        match = Match(named.path, (0,))
+        index.alias(source, named.path)
+    size = number(_text(root, "size/width")), number(_text(root, "size/height"))
+    entry = labels.add_entry(Entry(name, source, match, size=size))
+    for item in root.iter("{*}object"):
+        if not is_set(_text(item, "deleted")):
+            label, kind = _text(item, "name"), DIFFICULT if is_set(_text(item, "difficult")) else PLAIN
+            for corners in _boxes(item):
+                labels.add_box(entry, labels.add_class(label) if label else -1, corners, kind=kind)
+
+
+def _boxes(item: etree._Element) -> list[tuple[float, ...]]:
+    sides = ("xmin", "ymin", "xmax", "ymax")
+    boxes = [tuple(number(_text(box, side)) for side in sides) for box in item.iterfind("{*}bndbox")]
+    points = [node.text for node in item.iterfind("{*}polygon//*") if etree.QName(node).localname[0] in "xy"]
+    return boxes or [polygon_bounds(list(map(number, points)))]
+
+
+def _order_classes(labels: Labels, class_lists: dict[str, dict[int, str]]) -> None:
+    """Put the listed classes first and sort the rest by name, so that the order of the files does not matter."""
+    listed = []
+    for path, names in class_lists.items():
+        if labels.classes.keys() & (cleaned := [clean_name(name) for name in names.values()]):
+            listed += [name for name in cleaned if name.strip("_").lower() not in ("", "background", "ignore")]
+        else:
+            labels.problems.add("noted", "class lists that name none of the boxes' classes, not read", path)
+    labels.order_classes([*listed, *sorted(labels.classes)])
+
+
+def read(request: Request) -> Labels:
+    labels, index = Labels("voc", has_voc_metrics=True), request.index
+    for source in candidates(index):
+        _read_file(index, source, labels)
+    if not labels.entries:
+        if others := candidates(index):
+            raise UserError(unknown_text(index.root / others[0]))
+        raise UserError(f"{index.root} has no Pascal VOC files: an .xml file for each image, of the same name.")
+    _order_classes(labels, lists.class_lists(index))
+    lists.assign_splits(labels, request)
+    known = {entry.match.path if entry.match else entry.name for entry in labels.entries}
+    labels.problems.add("left out", "images without an XML file", [path for path in index.images if path not in known])
+    return labels
+
+
+FORMAT = LabelFormat("Pascal VOC (.xml)", candidates, read)

@@ -1,0 +1,130 @@
+"""Shaping data sets without touching their files: merging them, renaming classes, and keeping only some."""
+
+import difflib
+import hashlib
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ssd.data.catalog import CROWD, PLAIN, Catalog
+from ssd.data.labels.formats.base import SPLITS, clean_name
+from ssd.data.labels.problems import Problem
+from ssd.data.labels.reading import DataSet
+from ssd.errors import UserError
+
+NEARLY_THE_SAME = 0.85
+MOST_NAMES_COMPARED = 300  # comparing spellings takes time in the square of their number
+
+
+@dataclass(frozen=True)
+class Shaping:
+    renames: Mapping[str, str] = field(default_factory=dict)  # they are applied all at once, and first
+    kept: Sequence[str] = ()  # in the order of the model's classes; none means all
+    is_strict: bool = True  # a name that the data lacks is a mistake
+
+
+def _classes_of(data: DataSet) -> tuple[str, ...]:
+    return next(iter(data.splits.values())).classes
+
+
+def _require_known(flag: str, names: Sequence[str], classes: Sequence[str]) -> None:
+    for name in sorted(set(names) - set(classes)):
+        nearest = difflib.get_close_matches(name, classes, n=8, cutoff=0)
+        raise UserError(f"{flag} names {name}, which is no class of the data. The nearest are: {', '.join(nearest)}.")
+
+
+def _relabelled(catalog: Catalog, names: Sequence[str], classes: tuple[str, ...]) -> Catalog:
+    """`names` are the new names of the catalog's classes. Boxes whose name is not in `classes` are dropped."""
+    numbers = {name: number for number, name in enumerate(classes, 1)}
+    labels = np.array([0, *(numbers.get(name, 0) for name in names)])[catalog.labels]
+    own_ids = dict(reversed(list(zip(names, catalog.category_ids))))  # joined classes take the first one's id
+    relabelled = replace(catalog, classes=classes, category_ids=tuple(map(own_ids.get, classes)), labels=labels)
+    return relabelled.with_boxes(labels > 0)
+
+
+def _joined(catalogs: list[Catalog], root: str) -> Catalog:
+    """They have the same classes. Their own ids could collide, so images are named by their paths."""
+    paths = [os.path.relpath(catalog.path(image), root) for catalog in catalogs for image in range(len(catalog))]
+    columns: dict[str, Any] = {
+        name: np.concatenate([getattr(catalog, name) for catalog in catalogs])
+        for name in ("sizes", "file_sizes", "pillow_only", "boxes", "labels", "kinds", "areas")
+    }
+    return replace(
+        catalogs[0],
+        root=root,
+        category_ids=tuple(range(1, len(catalogs[0].classes) + 1)),
+        files=np.array([os.fsencode(path) for path in paths], bytes),
+        ids=np.array([json.dumps(path).encode() for path in paths], bytes),
+        starts=np.append(0, np.cumsum(np.concatenate([catalog.box_counts for catalog in catalogs]))),
+        is_voc=all(catalog.is_voc for catalog in catalogs),
+        **columns,
+    )
+
+
+def _near_matches(names_by_set: list[list[str]]) -> list[str]:
+    """Pairs of names that look alike, and that no one set has both of."""
+    sets_of: dict[str, set[int]] = defaultdict(set)
+    for number, names in enumerate(names_by_set):
+        for name in names:
+            sets_of[name].add(number)
+    by_spelling: dict[str, list[str]] = defaultdict(list)
+    for name, sets in sets_of.items():
+        if len(sets) < len(names_by_set):
+            by_spelling[re.sub(r"[\W_]|e?s$", "", name.casefold())].append(name)
+    pairs = set()
+    for spelling, names in by_spelling.items():
+        close = [spelling]
+        if len(by_spelling) <= MOST_NAMES_COMPARED:
+            close = difflib.get_close_matches(spelling, by_spelling, cutoff=NEARLY_THE_SAME)
+        others = [other for key in close for other in by_spelling[key]]
+        pairs |= {(a, b) for a in names for b in others if a < b and not sets_of[a] & sets_of[b]}
+    return [f"{a} and {b}" for a, b in sorted(pairs)]
+
+
+def _shared_files(splits: dict[str, Catalog]) -> list[Problem]:
+    """Two sets can label the same image."""
+    uses: dict[str, list[str]] = defaultdict(list)
+    for split, catalog in splits.items():
+        for image in range(len(catalog)):
+            uses[catalog.path(image)].append(split)
+    twice = [f"{path} ({' and '.join(splits)})" for path, splits in uses.items() if len(splits) > 1]
+    return [Problem("noted", "images that the merged data holds more than once", twice)] if twice else []
+
+
+def shaped(sets: Sequence[DataSet], shaping: Shaping) -> DataSet:
+    """The sets as one, by class name. Each image stays in its split."""
+    if len(sets) == 1 and not (shaping.renames or shaping.kept):
+        return sets[0]
+    renames = {clean_name(old): clean_name(new) for old, new in shaping.renames.items()}
+    kept = list(dict.fromkeys(map(clean_name, shaping.kept)))
+    names_by_set = [[renames.get(name, name) for name in _classes_of(data)] for data in sets]
+    classes = tuple(dict.fromkeys(name for names in names_by_set for name in names))
+    if shaping.is_strict:
+        _require_known("--rename-classes", list(renames), [name for data in sets for name in _classes_of(data)])
+        _require_known("--classes", kept, classes)
+    classes = tuple(name for name in kept if name in classes) or classes
+
+    splits = {}
+    root = os.path.commonpath([catalog.root for data in sets for catalog in data.splits.values()])
+    for split in SPLITS:
+        parts = [
+            _relabelled(d.splits[split], names, classes) for d, names in zip(sets, names_by_set) if split in d.splits
+        ]
+        if parts:
+            splits[split] = catalog = _joined(parts, root) if len(sets) > 1 else parts[0]
+            if split != "test" and not (catalog.kinds != CROWD if split == "train" else catalog.kinds == PLAIN).any():
+                raise UserError(f"--classes leaves no box in the {split} split. Keep more classes, or add images.")
+    problems = [problem for data in sets for problem in data.problems]
+    if len(sets) > 1:
+        problems += _shared_files(splits)
+    if pairs := _near_matches(names_by_set):
+        problems.append(Problem("noted", "class names that nearly match, kept apart (see --rename-classes)", pairs))
+    facts = [[data.labels_fingerprint for data in sets], sorted(renames.items()), kept]
+    fingerprint = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+    return DataSet(" + ".join(data.format for data in sets), splits, problems, fingerprint)

@@ -1,0 +1,241 @@
+"""A data set from its folder: read the labels, look at the images, repair, and catalogue each split."""
+
+import gc
+import hashlib
+import json
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ssd.data.catalog import CROWD, PLAIN, Catalog
+from ssd.data.labels.formats import read_labels
+from ssd.data.labels.formats.base import SPLITS, Entry, Labels
+from ssd.data.labels.names import name_key
+from ssd.data.labels.problems import TOLERATED_SHARE, Problem
+from ssd.data.labels.repair import BoxTable, repair
+from ssd.data.labels.splits import hold_out
+from ssd.data.media.contrast import note_flat_images
+from ssd.data.media.images import Header, read_header
+from ssd.errors import UserError
+
+log = logging.getLogger(__name__)
+Track = Callable[[Iterable[Any], int, str], Iterable[Any]]  # items, how many, what they are: shows progress
+IMAGES_WORTH_PROCESSES = 2000
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a data set is, and what the user said about it."""
+
+    path: str
+    format: str = "auto"
+    images: str | None = None
+    split_sources: Mapping[str, str] = field(default_factory=dict)
+    val_share: float = 0.2  # 0: make no validation split
+    split_seed: int = 0
+    flag: str = "--data"  # that named it, for messages
+    box_format: str = "auto"
+    own_images_first: bool = False  # `images` is only for a set that holds none, as in a merge
+
+
+@dataclass(frozen=True)
+class DataSet:
+    format: str
+    splits: dict[str, Catalog]
+    problems: list[Problem]
+    labels_fingerprint: str  # of the training labels as written: an image that goes bad does not change it
+
+    def split(self, name: str) -> Catalog:
+        if name not in self.splits:
+            raise UserError(
+                f"The data has no {name} split with usable images; it has {' and '.join(self.splits) or 'none'}. "
+                f"Name one with --{name}-split, or add images."
+            )
+        return self.splits[name]
+
+
+def _drop_doubtful_matches(labels: Labels) -> None:
+    """Many such matches are a set that was converted or split anew. A few are namesakes of missing images."""
+    for split in SPLITS:
+        matched = [(entry, entry.match) for entry in labels.entries if entry.match and split in entry.splits]
+        doubtful = [(entry, match) for entry, match in matched if match.doubtful]
+        for entry, match in doubtful if len(doubtful) <= TOLERATED_SHARE * len(matched) else ():
+            entry.match, entry.fault = None, f"no image of this name lies with the others, only {match.path}"
+
+
+def _settle_claims(labels: Labels) -> np.ndarray:
+    """Decide between entries that found the same image. Returns the entry to which each one's boxes go."""
+    claims: dict[str, list[int]] = defaultdict(list)
+    for number, entry in enumerate(labels.entries):
+        if entry.match and entry.splits:
+            claims[entry.match.path].append(number)
+        elif entry.splits:
+            entry.fault = entry.fault or "no image of this name is in the folder"
+    heirs = np.arange(len(labels.entries))
+    for path, numbers in claims.items():
+        if len(numbers) == 1:
+            continue
+        best = max((labels.entries[number] for number in numbers), key=lambda entry: entry.match or ())
+        first_of_split: dict[tuple[str, ...], int] = {}
+        for number in numbers:
+            entry = labels.entries[number]
+            if entry.match != best.match:
+                entry.fault = f"it has no image of its own: {path} belongs to {best.name} in {best.source}"
+            elif (first := first_of_split.setdefault(entry.splits, number)) != number:
+                other = labels.entries[first]
+                if (other.source, name_key(other.name)) != (entry.source, name_key(entry.name)):
+                    raise UserError(
+                        f"{other.name} in {other.source} and {entry.name} in {entry.source} both label {path}. "
+                        "Remove one, or bring the missing image."
+                    )
+                labels.problems.add("repaired", "images listed twice, their boxes joined", entry.name)
+                heirs[number], entry.splits = first, ()
+    return heirs
+
+
+def _read_headers(labels: Labels, root: Path, thorough: bool, workers: int, track: Track) -> list[Header]:
+    todo = [(at, entry.match.path) for at, entry in enumerate(labels.entries) if entry.match and entry.splits]
+    headers = [Header()] * len(labels.entries)
+    paths = (os.path.join(root, path) for _, path in todo)
+    # Reading a header is mostly Python, so only processes make it parallel.
+    with (ProcessPoolExecutor if len(todo) > IMAGES_WORTH_PROCESSES else ThreadPoolExecutor)(workers) as pool:
+        try:
+            results = pool.map(partial(read_header, thorough=thorough), paths, chunksize=256)
+            for header, (at, _) in zip(track(results, len(todo), "Checking images"), todo):
+                headers[at] = header
+                labels.entries[at].fault = labels.entries[at].fault or header.fault
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return headers
+
+
+def _report_faults(labels: Labels, wanted: tuple[str, ...]) -> None:
+    def described(entry: Entry) -> str:
+        return f"{entry.match.path if entry.match else entry.name} ({entry.fault}; labelled in {entry.source})"
+
+    for split in SPLITS:
+        entries = [entry for entry in labels.entries if split in entry.splits]
+        faulty = [described(entry) for entry in entries if entry.fault]
+        if split != "test" or "train" not in wanted:  # a competition's test split has no labels
+            what = f"images of the {split} split are unusable"
+            labels.problems.refuse_if_many(len(faulty), len(entries), what, faulty)
+        labels.problems.add("left out", f"unusable images of the {split} split", faulty)
+
+
+def _report_doubts(labels: Labels, headers: list[Header]) -> None:
+    by_case = defaultdict(list)
+    for name in labels.classes:
+        by_case[name.casefold()].append(name)
+    twins = [" and ".join(names) for names in by_case.values() if len(names) > 1]
+    labels.problems.add("noted", "class names that differ only in case, kept apart", twins)
+    usable = [(e.match.path, e.splits, h) for e, h in zip(labels.entries, headers) if e.match and not e.fault]
+    trained = {header.digest or path: path for path, splits, header in usable if "train" in splits}
+    for split in ("val", "test"):
+        pairs = [(path, trained.get(header.digest or path)) for path, splits, header in usable if split in splits]
+        leaks = [path if twin == path else f"{path} = {twin}" for path, twin in pairs if twin]
+        labels.problems.add("noted", f"images in both the train and the {split} split, which flatter the score", leaks)
+
+
+def _own_ids(entries: list[Entry], paths: list[str]) -> list[Any]:
+    """COCO's ids; for the other formats the file's stem. Where those are not unique, the path."""
+    ids = [Path(path).stem if entry.id is None else entry.id for entry, path in zip(entries, paths)]
+    return ids if len(set(map(str, ids))) == len(ids) else list(paths)
+
+
+def _catalog(labels: Labels, headers: list[Header], table: BoxTable, root: Path, split: str) -> Catalog:
+    chosen = np.array([split in entry.splits and not entry.fault for entry in labels.entries], bool)
+    entries = [labels.entries[at] for at in np.flatnonzero(chosen)]
+    own = [headers[at] for at in np.flatnonzero(chosen)]
+    paths = [entry.match.path for entry in entries if entry.match]
+    table = table.rows(chosen[table.entries])
+    known = labels.category_ids.get("train", {}) | labels.category_ids.get(split, {})
+    category_ids = [known.get(name, position + 1) for name, position in labels.classes.items()]
+    if len(set(map(str, category_ids))) < len(category_ids):  # a class of another split, whose id is taken here
+        category_ids = [labels.category_ids.get(split, {}).get(name, name) for name in labels.classes]
+    return Catalog(
+        root=str(root),
+        classes=tuple(labels.classes),
+        category_ids=tuple(category_ids),
+        files=np.array([os.fsencode(path) for path in paths], bytes),
+        ids=np.array([json.dumps(own_id).encode() for own_id in _own_ids(entries, paths)], bytes),
+        sizes=np.array([header[:2] for header in own], np.int64).reshape(-1, 2),
+        file_sizes=np.array([header.file_size for header in own], np.int64),
+        pillow_only=np.array([header.pillow_only for header in own], bool),
+        starts=np.append(0, np.cumsum(np.bincount(table.entries, minlength=len(chosen))[chosen])),
+        boxes=table.corners,
+        labels=table.labels + 1,
+        kinds=table.kinds,
+        areas=table.areas,
+        is_voc=labels.has_voc_metrics,
+    )
+
+
+def _labels_fingerprint(labels: Labels, table: BoxTable) -> str:
+    trained = table.rows(np.array(["train" in entry.splits for entry in labels.entries], bool)[table.entries])
+    digest = hashlib.sha256(json.dumps(list(labels.classes)).encode())
+    for column in (trained.labels, np.nan_to_num(trained.corners), trained.kinds):
+        digest.update(column.tobytes())
+    return digest.hexdigest()
+
+
+def _refuse_without_boxes(split: str, catalog: Catalog, source: Source) -> None:
+    if not (catalog.kinds != CROWD if split == "train" else catalog.kinds == PLAIN).any():
+        cause = "every box is marked as a crowd or as difficult" if len(catalog.kinds) else "its labels hold none"
+        raise UserError(f"The {split} split of {source.path} has no usable box: {cause}. Check the labels' export.")
+
+
+def read_dataset(
+    source: Source,
+    wanted: tuple[str, ...] = ("train", "val"),
+    thorough: bool = False,
+    workers: int = 1,
+    track: Track = lambda items, total, what: items,
+) -> DataSet:
+    """`thorough` decodes every image; otherwise only those whose ending is in doubt."""
+    gc.disable()  # millions of new objects, none in a cycle: collecting would take a third of the time
+    try:
+        labels, root = read_labels(
+            source.path, source.format, source.images, source.split_sources, wanted, source.flag, source.box_format,
+            source.own_images_first,
+        )  # fmt: skip
+    finally:
+        gc.enable()
+    table = BoxTable.of(labels)
+    fingerprint = _labels_fingerprint(labels, table)
+    made_split = source.val_share > 0 and not any("val" in entry.splits for entry in labels.entries)
+    if made_split:
+        hold_out(labels, source.val_share, source.split_seed)
+        fingerprint += f"/{source.val_share}/{source.split_seed}"
+    _drop_doubtful_matches(labels)
+    table.entries = _settle_claims(labels)[table.entries]
+    for entry in labels.entries:
+        entry.splits = tuple(split for split in entry.splits if split in wanted)
+    headers = _read_headers(labels, root, thorough, workers, track)
+    table = repair(labels, headers, table)
+    _report_faults(labels, wanted)
+    _report_doubts(labels, headers)
+    note_flat_images(labels, headers, root, thorough, workers)
+
+    splits = {split: catalog for split in wanted if len(catalog := _catalog(labels, headers, table, root, split))}
+    if not splits:
+        raise UserError(
+            f"{source.path} has no labelled images for the {' or '.join(wanted)} split. Check its lists and folders, "
+            f"or name the split with --{wanted[0]}-split."
+        )
+    for split, catalog in splits.items():
+        if split != "test":
+            _refuse_without_boxes(split, catalog, source)
+    if made_split and "val" in splits:
+        log.info(
+            f"The data has no validation split, so {len(splits['val']):,} images are held out "
+            f"(--val-share {source.val_share:g}, --split-seed {source.split_seed})."
+        )
+    return DataSet(labels.format, splits, labels.problems.found(), fingerprint)

@@ -1,0 +1,1 @@
+"""From a catalog to batches: the plan, and the executors that give it pixels."""

@@ -1,0 +1,157 @@
+"""The main executor: DALI decodes, on the GPU where there is one, and prefetches."""
+
+import itertools
+import logging
+import os
+from collections.abc import Generator, Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dali_pipelines import Rows, detection_pipeline
+from ssd.data.loading import torch_executor
+from ssd.data.loading.decoders import GPU_IMAGE, GPU_WINDOW, PILLOW, Decoding
+from ssd.data.loading.layout import MOSAIC_PIECES
+from ssd.data.loading.pixels import Faults, Job, render, to_device
+from ssd.data.loading.plan import Plan
+from ssd.data.media import jpeg
+from ssd.errors import brief
+
+log = logging.getLogger(__name__)
+# Each failure costs a new pipeline, so after this many the next decoder takes over.
+MAX_FAILED_BATCHES = 3
+
+
+@cache
+def _is_sound(path: str, modified: int) -> bool:
+    """DALI decodes a damaged JPEG without a word. Each version of a file is checked once, when it is first used."""
+    with open(path, "rb") as file:
+        is_jpeg = file.read(len(jpeg.START)) == jpeg.START
+        return not is_jpeg or jpeg.structure_of(jpeg.START + file.read()) == jpeg.Structure()
+
+
+def _is_intact(path: str, size: int) -> bool:
+    try:
+        status = os.stat(path)
+        return status.st_size == size and _is_sound(path, status.st_mtime_ns)
+    except OSError:
+        return False
+
+
+def _suits_dali(job: Job, plan: Plan) -> np.ndarray:
+    """Marks the samples whose pieces all suit DALI. The others go to Pillow, which can also say what is wrong."""
+    catalog = job.catalog
+    if job.cache:
+        suits = job.cache.held[plan.images]
+    else:
+        intact = [_is_intact(catalog.path(image), catalog.file_sizes[image]) for image in plan.images]
+        suits = np.array(intact) & ~catalog.pillow_only[plan.images]
+    return np.bincount(plan.samples[~suits], minlength=len(plan)) == 0
+
+
+def _rows(job: Job, plan: Plan) -> Rows:
+    if job.cache:
+        sources = [job.cache.window(image, window) for image, window in zip(plan.images, plan.windows)]
+    else:
+        sources = [np.frombuffer(os.fsencode(job.catalog.path(image)), np.uint8) for image in plan.images]
+    origins, extents = plan.windows[:, :2].copy(), plan.windows[:, 2:].copy()
+    sizes = plan.rectangles(job.spec.size)[:, [3, 2]].astype(np.float32, order="C")
+    return Rows(sources, origins, extents, sizes, plan.flips.astype(np.int32), *plan.colours[plan.samples].T.copy())
+
+
+def build_pipeline(job: Job, batches: Iterator[Rows], decoder: str) -> Any:
+    return detection_pipeline(
+        batches,
+        batch_size=job.batch_size * (MOSAIC_PIECES if job.in_pieces else 1),
+        size=None if job.in_pieces else job.spec.size[::-1],
+        mean=[255 * value for value in job.spec.mean],
+        std=[255 * value for value in job.spec.std],
+        threads=max(job.workers, 1),
+        on_gpu=job.device.type == "cuda",
+        device_id=job.device.index,
+        coloured=job.coloured,
+        decoded=job.cache is not None,
+        decode_on_gpu=decoder in (GPU_WINDOW, GPU_IMAGE),
+        decode_whole_image=decoder == GPU_IMAGE,
+        half=job.dtype == torch.float16,
+        layout="HWC" if job.channels_last else "CHW",
+    )
+
+
+def _assembled(job: Job, plan: Plan, pieces: Any) -> Tensor:
+    """The samples, in DALI's layout, with each piece in its place."""
+    shape = (*job.spec.size[::-1], 3) if job.channels_last else (3, *job.spec.size[::-1])
+    images = torch.zeros(len(plan), *shape, dtype=job.dtype, device=job.device)
+    for piece, (x, y, width, height) in enumerate(plan.rectangles(job.spec.size).tolist()):
+        area = slice(y, y + height), slice(x, x + width)
+        sample = images[plan.samples[piece]]
+        sample[area if job.channels_last else (..., *area)] = torch.from_dlpack(pieces[piece])
+    return images
+
+
+def _next_images(job: Job, pipeline: Any, plan: Plan) -> Tensor:
+    (pieces,) = pipeline.run()
+    images = torch.from_dlpack(pieces.as_tensor()) if plan.places is None else _assembled(job, plan, pieces)
+    return images.permute(0, 3, 1, 2) if job.channels_last else images
+
+
+def run_alone(job: Job, plans: list[Plan], decoder: str) -> Iterator[Tensor]:
+    """The plans through DALI, with no help from Pillow."""
+    pipeline = build_pipeline(job, (_rows(job, plan) for plan in plans), decoder)
+    return (_next_images(job, pipeline, plan) for plan in plans)
+
+
+def _with_pillows_rows(job: Job, plan: Plan, suits: np.ndarray, images: Tensor) -> tuple[Tensor, Faults]:
+    """Complete a batch of which DALI has made the rows marked in `suits`."""
+    if suits.all():
+        return images, {}
+    pillows_rows = np.flatnonzero(~suits)
+    others, faults = render(job, plan.rows(pillows_rows))
+    order = np.argsort(np.append(np.flatnonzero(suits), pillows_rows))
+    merged = torch.cat([images, others])[to_device(order, job.device)]
+    pillows_pieces = np.flatnonzero(~suits[plan.samples])
+    return merged, {int(pillows_pieces[piece]): fault for piece, fault in faults.items()}
+
+
+def _count_failure(decoding: Decoding, error: RuntimeError) -> None:
+    decoding.failed_batches += 1
+    if decoding.failed_batches == 1:
+        log.warning(f"DALI failed on a batch that Pillow can read, so Pillow did: {brief(error)}")
+    if decoding.failed_batches >= MAX_FAILED_BATCHES:
+        decoding.fall_back(f"errors on {MAX_FAILED_BATCHES} batches, the last: {brief(error)}")
+
+
+def _through_dali(
+    job: Job, upcoming: Iterator[tuple[Plan, np.ndarray]], decoding: Decoding
+) -> Iterable[tuple[Plan, Tensor, Faults]]:
+    """Each plan comes with the rows that suit DALI, of which it has at least one."""
+    while (decoder := decoding.decoder) != PILLOW:
+        upcoming, ahead = itertools.tee(upcoming)
+        pipeline = build_pipeline(job, (_rows(job, plan.rows(suits)) for plan, suits in ahead), decoder)
+        for plan, suits in upcoming:
+            try:
+                images = _next_images(job, pipeline, plan.rows(suits))
+            except RuntimeError as error:
+                # DALI loses the batch and may name no file. Pillow redoes it, and a new pipeline goes on after it.
+                images, faults = render(job, plan)
+                if not faults and decoder == decoding.decoder:
+                    _count_failure(decoding, error)
+                yield plan, images, faults
+                break
+            yield plan, *_with_pillows_rows(job, plan, suits, images)
+        else:
+            return
+    yield from torch_executor.execute(job, (plan for plan, _ in upcoming))
+
+
+def execute(job: Job, plans: Iterator[Plan], decoding: Decoding) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
+    # A pipeline ends before a batch that has nothing for it: it would otherwise look ahead without end.
+    sorted_rows = ((plan, _suits_dali(job, plan)) for plan in plans)
+    for has_rows, stretch in itertools.groupby(sorted_rows, lambda item: item[1].any()):
+        if has_rows:
+            yield from _through_dali(job, stretch, decoding)
+        else:
+            yield from ((plan, *render(job, plan)) for plan, _ in stretch)

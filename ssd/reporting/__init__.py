@@ -1,1 +1,0 @@
-"""Progress, logs, pictures and the report page."""
