@@ -120,7 +120,7 @@ def _rows(arguments: argparse.Namespace) -> dict[str, Row]:
         "inference, batch 1": race(races.inference, 40, eval_batch_size=1),
         "accuracy": Row(partial(_accuracy, arguments), 120),
         "loader and step": race(races.loader_and_step, 100),
-        "sparse heads": race(races.sparse_heads, 60),
+        "sparse heads": race(races.sparse_heads, 60, cuda_graph=False),
         "loader": race(_loader_on_one_core, 60),
         "post-processing": race(partial(races.post_processing, background=10), 30),
         "post-processing, early in training": race(partial(races.post_processing, background=7), 30),

@@ -106,8 +106,7 @@ def _matrix_product_flops(runtime: Runtime) -> float:
 def _our_step(track: Track, batches: Any = None, **changes: Any) -> tuple[Step, Callable[[], object]]:
     """The step as a long run would set it up, and a function that takes one step on the loader's next batch."""
     s = track.settings.model_copy(update=changes)
-    most_boxes = int(track.catalog.box_counts.max())
-    step = make_step(s, new_network(s, track.spec, s.seed), track.runtime, Ranks(Placement()), math.inf, most_boxes)
+    step = make_step(s, new_network(s, track.spec, s.seed), track.runtime, Ranks(Placement()), math.inf)
     values = replace(make_schedules(s, Sharing(s.batch_size), len(track.catalog))(0), lr=peers.LEARNING_RATE)
     return step, partial(step, batches or _batches(track.job(s.batch_size)), values)
 

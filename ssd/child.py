@@ -1,22 +1,16 @@
-"""Child processes: for work that may crash or hang in native code, and for work in the background."""
+"""Child processes, for work that may crash or hang in native code."""
 
-import logging
-import multiprocessing
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import psutil
-
-log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class ChildResult(NamedTuple):
@@ -63,36 +57,3 @@ def run_python(arguments: Sequence[str], seconds: float) -> ChildResult:
         if status < 0:
             return ChildResult(False, describe_exit(status))
         return ChildResult(status == 0, _last_line(output) or _last_line(errors) or describe_exit(status))
-
-
-class Forked(Generic[T]):
-    """Work that runs in a forked process, so that it does not compete for this one's interpreter lock.
-
-    It must not touch the GPU. If the child fails, the work is done again in this process.
-    """
-
-    def __init__(self, work: Callable[[], T], name: str) -> None:
-        self._work, self._name = work, name
-        context = multiprocessing.get_context("fork")
-        self._answer, sender = context.Pipe(duplex=False)
-        self._child = context.Process(target=self._run_in_child, args=(sender,), daemon=True)
-        self._child.start()
-        sender.close()
-
-    def _run_in_child(self, sender: Connection) -> None:
-        self._answer.close()  # so that sending fails, and does not hang, if the parent has died
-        with suppress(Exception):  # the parent's second attempt reports it
-            sender.send(self._work())
-
-    def done(self) -> bool:
-        return self._answer.poll()
-
-    def result(self) -> T:
-        try:
-            return self._answer.recv()
-        except (EOFError, OSError):
-            log.warning(f"{self._name} failed in the background, so it is repeated in the main process.")
-            return self._work()
-        finally:
-            self._answer.close()
-            self._child.join()

@@ -22,10 +22,6 @@ class Criterion:
         """The part of matching that needs no predictions. Whatever the number of boxes, its shapes are the same."""
         return (match if self.matching == "iou" else shortlist)(boxes, labels, anchors)
 
-    def anchors_with_loss(self, matched: Matched) -> Tensor:
-        """An upper bound on the batch's anchors that get a gradient, known before the network runs."""
-        return (matched.labels > 0).sum() + self.loss.negatives(matched.labels).sum()
-
     def __call__(
         self, offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor, pooled: bool = True
     ) -> Tensor:

@@ -8,8 +8,8 @@ from torch import Tensor
 from ssd.model.coder import corners, encode
 
 MATCH_IOU = 0.5
-# Entries of the IoU table held at once: small enough for a CPU's cache, large enough to fill a GPU.
-TABLE_ENTRIES = {"cpu": 2**17, "gpu": 2**26}
+# Entries of the IoU table held at once: few enough for a CPU's cache, and on a GPU for the room beside a graph's pool.
+TABLE_ENTRIES = {"cpu": 2**17, "gpu": 2**24}
 
 
 class Targets(NamedTuple):

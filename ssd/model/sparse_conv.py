@@ -25,26 +25,21 @@ def _patch_rows(cells: Tensor, height: int, width: int) -> Tensor:
 
 class _SparseBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Tensor:
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(features, weight)
-        ctx.capacity = capacity
         return conv3x3(features, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         features, weight = ctx.saved_tensors
         batch, channels, height, width = features.shape
         rows = gradient.permute(0, 2, 3, 1).reshape(-1, len(weight))
         active = rows.abs().amax(dim=1) != 0  # NaN counts as active, because the GradScaler must see it
-        if ctx.capacity is None:
-            cells = active.nonzero().squeeze(1)
-            if len(cells) > MAX_ACTIVE_SHARE * len(rows):
-                dense = torch.ops.aten.convolution_backward(
-                    gradient, features, weight, [len(weight)], [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True] * 3
-                )
-                return dense[0], dense[1], dense[2], None
-        else:  # keep the shape static by padding with cells that have no gradient
-            cells = active.float().topk(ctx.capacity, sorted=False).indices
+        cells = active.nonzero().squeeze(1)
+        if len(cells) > MAX_ACTIVE_SHARE * len(rows):
+            return torch.ops.aten.convolution_backward(
+                gradient, features, weight, [len(weight)], [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True] * 3
+            )
         rows = rows[cells]
         patch_rows = _patch_rows(cells, height, width)
         padded = F.pad(features.permute(0, 2, 3, 1), (0, 0, 1, 1, 1, 1)).reshape(-1, channels)
@@ -54,13 +49,11 @@ class _SparseBackward(torch.autograd.Function):
         to_padded = torch.zeros_like(padded).index_add_(0, patch_rows, to_patches.view(-1, channels))
         to_features = to_padded.view(batch, height + 2, width + 2, channels)[:, 1:-1, 1:-1]
         to_weight = to_weight.view(len(weight), 3, 3, channels)
-        return to_features.permute(0, 3, 1, 2), to_weight.permute(0, 3, 1, 2), rows.sum(dim=0), None
+        return to_features.permute(0, 3, 1, 2), to_weight.permute(0, 3, 1, 2), rows.sum(dim=0)
 
 
-def sparse_conv(features: Tensor, weight: Tensor, bias: Tensor, capacity: int | None) -> Tensor:
-    """With a `capacity`, shapes are static. The caller must ensure that at most that many cells get a gradient."""
-    if capacity is not None and capacity > MAX_ACTIVE_SHARE * (features.numel() // features.shape[1]):
-        return conv3x3(features, weight, bias)
+def sparse_conv(features: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Its backward pass has shapes that depend on the data, so it can be neither captured nor compiled."""
     device = features.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    return _SparseBackward.apply(features.to(dtype), weight.to(dtype), bias.to(dtype), capacity)
+    return _SparseBackward.apply(features.to(dtype), weight.to(dtype), bias.to(dtype))

@@ -12,7 +12,7 @@ from ssd.data.loading.loader import Batch, load
 from ssd.data.loading.plan import Sharing, training_plans
 from ssd.engine.benchmark.sweep import Benchmark, Result
 from ssd.engine.benchmark.timing import time_laps
-from ssd.engine.datasets.loaders import augmentation_of, most_boxes, training_job
+from ssd.engine.datasets.loaders import augmentation_of, training_job
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.training.learning_rate import make_schedules
 from ssd.engine.training.network_setup import new_network, spec_of
@@ -28,7 +28,7 @@ def _measure(benchmark: Benchmark, s: Settings) -> Result:
     catalog = benchmark.catalog.for_training(s.background_images)
     spec, sharing = spec_of(s, catalog.classes), Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
     job = training_job(runtime.job(catalog, spec, s.batch_size), s, s.cache_images, runtime, ranks)
-    step = make_step(s, new_network(s, spec, s.seed), runtime, ranks, math.inf, most_boxes(catalog, s), s.deterministic)
+    step = make_step(s, new_network(s, spec, s.seed), runtime, ranks, math.inf, s.deterministic)
     values = make_schedules(s, sharing, len(catalog))(0)
     images, waits = s.batch_size * s.accumulate, []
 

@@ -29,7 +29,6 @@ def test_the_training_benchmark_needs_no_data_and_no_download(ssd):
     )
     slower = min(("loader", "step"), key=lambda part: summary[f"{part}_alone"]["images_per_second"])
     assert summary["limited_by"] == slower and summary["iterations"] == 4
-    assert summary["with_data"]["median_ms"] <= summary["with_data"]["p99_ms"]
     data = json.loads(Path("log").read_text().splitlines()[-1][5:])["data"]
     assert data["min_img/sec"] <= data["med_img/sec"] <= data["max_img/sec"]
     assert data["avg_img/sec"] == summary["images_per_second"]
@@ -53,7 +52,7 @@ def test_the_comparisons_run():
     names = ["training", "finetune, ResNet-18", "inference", "loader and step", "loader", "post-processing", "scoring"]
     python("-m", "benchmarks.compare", "--smoke", "--save", "out", "--only", *names)
     results = read_json("out/results.json")["comparisons"]
-    assert list(results) == names and results["finetune, ResNet-18"]["runner"] == "uncaptured graph"
+    assert list(results) == names
     assert all(side["median"] > 0 for comparison in results.values() for side in comparison["sides"].values())
     assert Path("out/results.png").stat().st_size > 10_000
 

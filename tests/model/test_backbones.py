@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
-from helpers import TINY, assert_same_run, load, read_json, rows, signal_at
+from helpers import TINY, assert_same_run, load, read_json, signal_at
 from PIL import Image
 from safetensors.torch import save_file
 
@@ -52,15 +52,6 @@ def test_each_family_trains_resumes_predicts_and_exports(ssd, train, shapes, bac
         x, y, width, height = best.bbox
         assert scores.max() == pytest.approx(best.score, rel=1e-3)
         assert np.abs(boxes[0].clip(0, [160, 128] * 2) - [x, y, x + width, y + height]).max(axis=1).min() < 0.05
-
-
-@pytest.mark.parametrize(("backbone", "neck"), [(MOBILENET, "fpn"), (EFFICIENTNET, "extras"), (VIT, "fpn")])
-def test_the_graphs_function_takes_the_new_networks(train, backbone, neck):
-    flags = ["--backbone", backbone, "--neck", neck, "--optimizer", "adam", "--weight-decay-end", 0.1]
-    train(*flags, "--cuda-graph")
-    train(*flags, "--save", "eager")
-    assert read_json("run/summary.json")["runner"] == "uncaptured graph"
-    assert [row["loss"] for row in rows()] == pytest.approx([row["loss"] for row in rows("eager")], rel=0.01)
 
 
 @pytest.mark.parametrize("backbone", ["regnety_002", MOBILENET, "densenet121", "resnet18"])

@@ -3,9 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.peers import detect_in_a_loop
-from ssd.engine.inference.predictor import Inference
-from ssd.engine.runtime.runtime import Runtime
-from ssd.model import postprocess
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect, detect_static
 from ssd.spec import ModelSpec
@@ -40,19 +37,3 @@ def test_outputs_that_are_not_finite_give_no_detections():
     broken = torch.full((1, len(ANCHORS), 4), torch.nan)
     assert not detect(broken, broken, ANCHORS, ModelSpec()).labels.any()
     assert not detect(broken, torch.zeros_like(broken), ANCHORS, ModelSpec()).labels.any()
-
-
-def test_static_nms_runs_on_meta_tensors_so_it_reads_nothing_back():
-    outputs = torch.empty(2, 3, len(ANCHORS), 4, device="meta")
-    found, complete = detect_static(*outputs, ANCHORS.to("meta"), ModelSpec())
-    assert found.boxes.shape == (3, 200, 4) and complete.is_meta
-
-
-def test_the_inference_graph_gives_the_eager_detections_also_when_it_needs_more_candidates(monkeypatch):
-    network, cpu = SSD(ModelSpec("resnet18", 128, ("a", "b"), max_detections=20)), Runtime(torch.device("cpu"))
-    graphed, eager = Inference(network, cpu, cuda_graph=True), Inference(network, cpu)
-    for images, candidates in ((2, 1024), (2, 5), (1, 1024)):
-        monkeypatch.setattr(postprocess, "STATIC_CANDIDATES", candidates)
-        batch = torch.randn(images, 3, 128, 128)
-        torch.testing.assert_close(graphed(batch)[1], eager(batch)[1])
-    assert graphed.summary()["runner"] == "uncaptured graph" and eager(batch)[1].labels.all()

@@ -63,7 +63,7 @@ class Trials:
         return f"{calls * len(self.batch.plan) / (time.perf_counter() - began):,.0f} images/s"
 
     def _new_step(self) -> Step:
-        return make_step(self.settings, copy.deepcopy(self.network), self.runtime, self.ranks, 0, most_boxes=4)
+        return make_step(self.settings, copy.deepcopy(self.network), self.runtime, self.ranks, 0)
 
     def _learns(self, step: Step) -> str:
         batches = itertools.repeat(self.batch)
@@ -75,14 +75,14 @@ class Trials:
     def precision(self) -> str:
         """A GPU's fp32 is compared with the CPU's, and any other precision with fp32."""
         step, criterion = self._new_step(), criterion_of(self.settings)
-        objective = Objective(step.state.network, self.runtime, criterion, sparse=False, static=False)
+        objective = Objective(step.state.network, self.runtime, criterion)
         if self.runtime.precision != "fp32":
-            in_fp32 = Objective(step.state.network, replace(self.runtime, precision="fp32"), criterion, False, False)
+            in_fp32 = Objective(step.state.network, replace(self.runtime, precision="fp32"), criterion)
             check_objective(step.state, objective, in_fp32, self.batch)
         else:
-            on_cpu = Objective(self.network, Runtime(torch.device("cpu")), criterion, False, False)
-            expected = on_cpu(self.batch.images.cpu(), *on_cpu.upload(self.batch.plan), False).total
-            loss = objective(self.batch.images, *objective.upload(self.batch.plan), False).total
+            on_cpu = Objective(self.network, Runtime(torch.device("cpu")), criterion)
+            expected = on_cpu(self.batch.images.cpu(), on_cpu.match(self.batch.plan)).total
+            loss = objective(self.batch.images, objective.match(self.batch.plan)).total
             require_close("loss", loss.cpu(), expected, 0.02)
         return f"{self._learns(step)} in the eager step"
 
@@ -90,7 +90,7 @@ class Trials:
         """Preparing it runs the start-up checks, which compare a graph's whole step with the eager one."""
         step = self._new_step()
         runner = step.prepare([self.batch], VALUES)
-        plain = Objective(step.state.network, self.runtime, criterion_of(self.settings), sparse=False, static=False)
+        plain = Objective(step.state.network, self.runtime, criterion_of(self.settings))
         check_objective(step.state, runner.objective, plain, self.batch)
         return f"{self._learns(step)} ({runner.name}, {self.runtime.precision})"
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from ssd.data.catalog import Catalog
 from ssd.data.loading.decoders import DECODERS, Decoding
 from ssd.data.loading.image_cache import ImageCache, cached_sizes
-from ssd.data.loading.layout import MOSAIC_PIECES
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.plan import Augmentation
 from ssd.data.loading.probe import choose_decoder
@@ -65,8 +64,3 @@ def training_job(job: Job, s: AugmentationSettings, cache_images: bool, runtime:
     min_scale = s.crop_min_scale if s.crop else 1.0
     cache = _image_cache(job.catalog, job.spec, min_scale, runtime, ranks) if cache_images else None
     return replace(job, coloured=s.color, cache=cache, in_pieces=bool(s.mosaic or s.zoom_out))
-
-
-def most_boxes(catalog: Catalog, s: AugmentationSettings) -> int:
-    """The most boxes that a training sample can hold."""
-    return int(catalog.box_counts.max()) * (MOSAIC_PIECES if s.mosaic else 1)

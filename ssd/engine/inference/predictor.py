@@ -64,7 +64,7 @@ class Inference:
         self._run: Callable[[Tensor], Outputs] = self.network
         self._to_compile, self._graph_demanded = compiled, bool(cuda_graph)
         self._batches_before_graph = 0 if cuda_graph else BATCHES_WORTH_A_GRAPH
-        self._to_capture = runtime.on_gpu if cuda_graph is None else cuda_graph
+        self._to_capture = runtime.on_gpu and cuda_graph is not False
         self._graph: tuple[Tensor, Callable[[], tuple[Outputs, Detections, Tensor]]] | None = None
         self._fallbacks: list[str] = []
 
@@ -79,7 +79,7 @@ class Inference:
     def summary(self) -> dict[str, Any]:
         parts = ["compiled"] if self._run is not self.network else []
         if self._graph:
-            parts.append("graph" if self.runtime.on_gpu else "uncaptured graph")
+            parts.append("graph")
         return {"runner": " ".join(parts) or "eager", "runner_fallbacks": self._fallbacks}
 
     def _compile(self, images: Tensor) -> None:

@@ -5,7 +5,7 @@ import logging
 import os
 import platform
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,8 +38,6 @@ class Runtime:
         return self.device.type == "cuda"
 
     def autocast(self) -> AbstractContextManager[Any]:
-        if not torch.amp.is_autocast_available(self.device.type):
-            return nullcontext()
         if self.precision == "fp32":
             return torch.autocast(self.device.type, enabled=False)
         # A CUDA graph would go on reading cached half-precision weights after they had been freed.
@@ -55,12 +53,13 @@ class Runtime:
         return Job(catalog, spec, self.device, batch_size, self.workers, False, None, dtype, channels_last)
 
     def synchronize(self) -> None:
-        if self.device.type not in ("cpu", "meta"):
+        if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
     def peak_memory(self) -> int:
+        """On a GPU it is what torch has taken from the driver, which is what a card must hold."""
         if self.on_gpu:
-            return torch.cuda.max_memory_allocated(self.device)
+            return torch.cuda.max_memory_reserved(self.device)
         if sys.platform == "win32":
             return psutil.Process().memory_info().peak_wset
         import resource
@@ -104,6 +103,8 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
     with ranks.together():
         device = device_of_rank(settings, ranks)
     ranks.connect(device)
+    if settings.cuda_graph and device.type != "cuda":
+        log.warning("--cuda-graph has no effect without a GPU.")
     mine = platform.node(), core_numbers()
     sharing = ranks.gather(mine).count(mine)  # srun may have given each task cores of its own
     cores = max(usable_cores() // sharing, 1)

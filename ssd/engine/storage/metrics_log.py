@@ -1,6 +1,5 @@
 """A training run's metrics.jsonl, which grows row by row."""
 
-import bisect
 import json
 import logging
 import os
@@ -56,14 +55,9 @@ class MetricsLog:
         self.rows.append(row)
         self._write(row)
 
-    def add_evaluation(self, row: Row) -> None:
-        """It goes before the steps of later epochs, which may have been logged while it was scored."""
-        self.rows.insert(bisect.bisect_right(self.rows, row["epoch"], key=lambda earlier: earlier["epoch"]), row)
-        self._write(row)
-
     def _write(self, row: Row) -> None:
         try:
-            if self._is_behind or row is not self.rows[-1] or not self._path.exists():
+            if self._is_behind or not self._path.exists():
                 self._rewrite()
             else:
                 with self._path.open("a") as file:

@@ -1,7 +1,7 @@
 """What a training run saves, and under which names."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,22 +15,11 @@ from ssd.engine.storage.checkpoint_writer import CheckpointWriter
 from ssd.engine.storage.run_folder import BEST, LAST, RunFolder
 from ssd.engine.training.recorder import Recorder
 from ssd.engine.training.state import TrainState
-from ssd.engine.training.validator import Validator
 from ssd.errors import UserError
 from ssd.optim.optimizers import parameter_names
 from ssd.settings.schema import CheckpointSettings, DeploymentSettings
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _EpochEnd:
-    """An epoch's checkpoint, held until its validation says whether it is the best."""
-
-    tensors: dict[str, Any]
-    epochs_done: int
-    iteration: int
-    is_sound: bool  # its loss was finite
 
 
 @dataclass
@@ -39,53 +28,33 @@ class Checkpointer:
     state: TrainState
     progress: Progress
     description: dict[str, Any]  # the checkpoint's keys that stay the same during a run
-    validator: Validator
     recorder: Recorder
     writer: CheckpointWriter | None  # only the first rank has one
     export_best: DeploymentSettings | None = None  # how to export each new best checkpoint
-
-    def __post_init__(self) -> None:
-        self._held: _EpochEnd | None = None
 
     def is_due(self) -> bool:
         interval = self.settings.checkpoint_interval
         return bool(interval) and self.progress.iteration % interval == 0
 
     def save_last(self, loss_is_finite: bool) -> None:
-        self.flush()
         if loss_is_finite:
-            self._write(self._copy_tensors(), self.progress, [LAST])
+            self._write([LAST])
         else:
             _warn_of_skipped_save(self.progress.iteration)
 
-    def save_epoch(self, loss_is_finite: bool) -> None:
-        """Call it when the progress has moved on to the next epoch, with nothing left to flush."""
-        self._held = _EpochEnd(self._copy_tensors(), self.progress.epoch, self.progress.iteration, loss_is_finite)
-        self.flush_if_scored()
-
-    def flush_if_scored(self) -> None:
-        if not self.validator.is_scoring():
-            self.flush()
-
-    def flush(self) -> None:
-        """Write the epoch's checkpoint that is held, if need be after waiting for its score."""
-        held, self._held = self._held, None
-        if held is None:
-            return
-        is_best = self.validator.conclude()
-        if not (held.is_sound or is_best or self.validator.run_is_over(held.epochs_done)):
-            _warn_of_skipped_save(held.iteration)
+    def save_epoch(self, loss_is_finite: bool, ends_run: bool) -> None:
+        """Call it when the progress has moved on to the next epoch."""
+        epoch = self.progress.epoch - 1
+        is_best = self.progress.best_epoch == epoch
+        if not (loss_is_finite or is_best or ends_run):
+            _warn_of_skipped_save(self.progress.iteration)
             return
         names = [BEST] if is_best else []
         if self.settings.keep_last != 0:
-            names.append(f"epoch_{held.epochs_done - 1}.pt")
-        progress = replace(self.progress, epoch=held.epochs_done, iteration=held.iteration, position=0)
-        self._write(held.tensors, progress, [*names, LAST])
+            names.append(f"epoch_{epoch}.pt")
+        self._write([*names, LAST])
 
     def _copy_tensors(self) -> dict[str, Any]:
-        if not self.writer:
-            return {}
-        self.writer.wait()  # so that memory holds one extra copy at most
         state = self.state
         tensors = {
             "model": dict(state.network.state_dict()),
@@ -97,16 +66,17 @@ class Checkpointer:
         }
         return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), tensors)
 
-    def _write(self, tensors: dict[str, Any], progress: Progress, names: list[str]) -> None:
+    def _write(self, names: list[str]) -> None:
         if not self.writer:
             return
+        self.writer.wait()  # so that memory holds one extra copy at most
         self.recorder.saving_starts()
-        content = describe_model(self.state.network.spec, progress) | tensors
+        content = describe_model(self.state.network.spec, self.progress) | self._copy_tensors()
         self.writer.save(content | self.description, names)
         exports = self.export_best if BEST in names else None
         if exports or self.recorder.watches_checkpoints():
             self.writer.wait()
-        self.recorder.saved(names, progress, succeeded=not self.writer.fault)
+        self.recorder.saved(names, succeeded=not self.writer.fault)
         if exports and not self.writer.fault:
             _export_best(self.writer.folder, exports)
         self.recorder.spent("saving")

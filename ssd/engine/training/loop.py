@@ -36,11 +36,8 @@ class Loop:
     log_interval: int
 
     def run(self, batches: Iterator[Batch]) -> None:
-        try:
-            while not self.validator.run_is_over(self.progress.epoch):
-                self._epoch(batches)
-        finally:
-            self.checkpointer.flush()
+        while not self.validator.run_is_over():
+            self._epoch(batches)
         self.validator.finish()
         self.recorder.run_ends("finished")
 
@@ -49,16 +46,14 @@ class Loop:
         self.recorder.epoch_starts()
         while progress.position < self.images:
             self._step(batches)
-            checkpointer.flush_if_scored()
             if signal_number := self.stop.agreed():
                 self._save_and_stop(signal_number)
             if checkpointer.is_due() and progress.position < self.images:
                 checkpointer.save_last(self.guard.loss_is_finite())
-        checkpointer.flush()
         if self.validator.is_due():
             self._validate()
         progress.epoch, progress.position = progress.epoch + 1, 0
-        checkpointer.save_epoch(self.guard.loss_is_finite())
+        checkpointer.save_epoch(self.guard.loss_is_finite(), self.validator.run_is_over())
         self.recorder.epoch_ends()
 
     def _step(self, batches: Iterator[Batch]) -> None:

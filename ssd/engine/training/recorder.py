@@ -46,10 +46,10 @@ class Recorder:
     def step_starts(self) -> None: ...
     def step_ends(self, losses: Losses, values: StepValues) -> None: ...
     def evaluation_starts(self) -> None: ...
-    def evaluated(self, outcome: Outcome, at: Progress) -> None: ...
+    def evaluated(self, outcome: Outcome) -> None: ...
     def keep_outcome(self, outcome: Outcome) -> None: ...
     def saving_starts(self) -> None: ...
-    def saved(self, names: list[str], at: Progress, succeeded: bool) -> None: ...
+    def saved(self, names: list[str], succeeded: bool) -> None: ...
     def epoch_ends(self) -> None: ...
     def run_ends(self, status: str) -> None: ...
 
@@ -128,14 +128,14 @@ class FirstRankRecorder(Recorder):
     def evaluation_starts(self) -> None:
         self.notify("on_evaluation_start")
 
-    def evaluated(self, outcome: Outcome, at: Progress) -> None:
-        """`at` is where the run stood when it was evaluated. It may have trained on since."""
-        self.outcome, row = outcome, {"epoch": at.epoch} | outcome.metrics
+    def evaluated(self, outcome: Outcome) -> None:
+        self.keep_outcome(outcome)
+        row = {"epoch": self._epoch} | outcome.metrics
         shown = {name: value for name, value in outcome.metrics.items() if name.endswith(("mAP", "AP50", "val_loss"))}
-        log.info(f"Epoch {at.epoch}: " + ", ".join(f"{name} {value:.4f}" for name, value in shown.items()))
-        self._metrics.add_evaluation(row)
-        self._dllog.add([at.epoch], {"mAP": outcome.metrics["mAP"]})
-        notify(self.callbacks, "on_evaluation_end", Event(self.folder.path, self.network, at.epoch, at.iteration, row))
+        log.info(f"Epoch {self._epoch}: " + ", ".join(f"{name} {value:.4f}" for name, value in shown.items()))
+        self._metrics.add(row)
+        self._dllog.add([self._epoch], {"mAP": outcome.metrics["mAP"]})
+        self.notify("on_evaluation_end", row)
 
     def keep_outcome(self, outcome: Outcome) -> None:
         """For the summary and the report, without a row in the logs."""
@@ -148,12 +148,12 @@ class FirstRankRecorder(Recorder):
     def saving_starts(self) -> None:
         self._metrics.make_durable()
 
-    def saved(self, names: list[str], at: Progress, succeeded: bool) -> None:
+    def saved(self, names: list[str], succeeded: bool) -> None:
         if succeeded:
             for name in names:
                 self.notify("on_checkpoint", path=self.folder.path / name)
         if len(names) > 1:
-            self._dllog.add([at.epoch - 1], {"model path": str(self.folder.path / names[-2])})
+            self._dllog.add([self._epoch], {"model path": str(self.folder.path / names[-2])})
 
     def epoch_ends(self) -> None:
         self._dllog.add([self._epoch], {"time": time.perf_counter() - self._epoch_began})

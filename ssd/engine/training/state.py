@@ -92,7 +92,10 @@ class TrainState:
         try:
             yield
         except Exception:
-            self.scaler = self._new_scaler()  # the old one may be stuck between unscaling and stepping
+            # The scaler may be stuck amid its step, with its tensors still lent to the optimizer.
+            self.scaler = self._new_scaler()
+            for name in ("grad_scale", "found_inf"):
+                vars(self.optimizer).pop(name, None)
             raise
         finally:
             self.clear_gradients()

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -14,7 +15,7 @@ from ssd.data.loading.loader import Batch
 from ssd.engine.training.objective import Objective
 from ssd.engine.training.runners.checks import Runner, check_objective, check_same_step, trial_step
 from ssd.engine.training.runners.eager import EagerRunner, Parallelism
-from ssd.engine.training.runners.graph import SLOT_COUNTS, GraphRunner
+from ssd.engine.training.runners.graph import GraphRunner
 from ssd.engine.training.runners.static import Varying
 from ssd.engine.training.state import TrainState
 from ssd.errors import UserError, brief
@@ -23,6 +24,8 @@ from ssd.model.losses.base import Losses
 from ssd.optim.schedules import StepValues
 
 log = logging.getLogger(__name__)
+# A host that ran further ahead would hold the loader's batches, and would seem to wait for data while the GPU is busy.
+MOST_STEPS_AHEAD = 2
 
 
 class Choice(NamedTuple):
@@ -42,7 +45,6 @@ class Tuning:
     compile: Choice = field(default_factory=Choice)
     sparse_heads: bool = False
     varying: Varying = field(default_factory=Varying)
-    most_boxes: int = SLOT_COUNTS[-1]  # in one training image
 
 
 class Step:
@@ -50,6 +52,7 @@ class Step:
         self.state, self._criterion, self._parallelism, self._tuning = state, criterion, parallelism, tuning
         self.runner: Runner | None = None
         self.fallbacks: list[str] = []
+        self._steps_in_flight: deque[torch.cuda.Event] = deque()
 
     def __call__(self, batches: Iterator[Batch], values: StepValues) -> Losses:
         """Take a step on the next batches, and return their losses as the mean over all ranks."""
@@ -57,7 +60,17 @@ class Step:
             first = list(islice(batches, self._parallelism.accumulate))
             self.runner = self.prepare(first, values)
             batches = iter(first)
-        return Losses(*self._parallelism.ranks.mean(self.runner.step(batches, values)).unbind())
+        losses = self._parallelism.ranks.mean(self.runner.step(batches, values))
+        if self.state.runtime.on_gpu:
+            self._bound_lead()
+        return Losses(*losses.unbind())
+
+    def _bound_lead(self) -> None:
+        done = torch.cuda.Event(blocking=True)  # waiting for it leaves the core to the loader
+        done.record()
+        self._steps_in_flight.append(done)
+        if len(self._steps_in_flight) > MOST_STEPS_AHEAD:
+            self._steps_in_flight.popleft().synchronize()
 
     def prepare(self, batches: list[Batch], values: StepValues) -> Runner:
         """Choose the runner, by trying the tuned ones on one step's batches. The weights stay as they are."""
@@ -70,8 +83,6 @@ class Step:
             return {}
         objective = self.runner.objective
         facts: dict[str, Any] = {"runner": self.runner.name, "runner_fallbacks": self.fallbacks}
-        if isinstance(self.runner, GraphRunner):
-            facts["uncaptured_steps"] = self.runner.uncaptured_steps
         return facts | {"compiled": objective.compiled, "sparse_heads": objective.sparse}
 
     def close(self) -> None:
@@ -85,7 +96,8 @@ class Step:
             failure = ""
         except Exception as error:  # no compiler, no Triton, an old GPU, too little memory
             failure = brief(error)
-        if not (cause := max(self._parallelism.ranks.gather(failure))):
+        cause = max(self._parallelism.ranks.gather(failure))
+        if not cause:
             return True
         if demanded:
             raise UserError(f"--{flag} does not work here: {cause}. Give --no-{flag} instead.")
@@ -93,23 +105,13 @@ class Step:
         log.warning(f"--{flag} does not work here ({cause}), so the run goes on without it.")
         return False
 
-    def _objective(self, sparse: bool, static: bool) -> Objective:
-        return Objective(self.state.network, self.state.runtime, self._criterion, sparse, static)
-
-    def _choose_objective(self, batch: Batch) -> Objective:
+    def _checked_compilation(self, batch: Batch) -> Objective | None:
         state, tuning = self.state, self._tuning
-        plain = self._objective(sparse=False, static=False)
-        objective = self._objective(tuning.sparse_heads, static=state.runtime.on_gpu or tuning.cuda_graph.on)
-        if objective.sparse and objective.static:
-            self._works("sparse-heads", True, lambda: check_objective(state, objective, plain, batch))
-        if not tuning.compile.on:
-            return objective
         log.info("Compiling the step, which takes a minute or more; --no-compile skips it.")
-        compiled = self._objective(tuning.sparse_heads, static=True)
+        plain, compiled = (Objective(state.network, state.runtime, self._criterion) for _ in range(2))
         compiled.compile_regions()
-        if self._works("compile", tuning.compile.demanded, lambda: check_objective(state, compiled, plain, batch)):
-            return compiled
-        return objective
+        works = self._works("compile", tuning.compile.demanded, lambda: check_objective(state, compiled, plain, batch))
+        return compiled if works else None
 
     def _checked_graph(self, objective: Objective, batches: list[Batch], values: StepValues) -> GraphRunner | None:
         """Each rank first tries a graph alone, because a failure amid an all-reduce would leave the others waiting."""
@@ -126,6 +128,7 @@ class Step:
                 return None
             if stage.ranks.size < parallelism.ranks.size:
                 runner.close()
+                torch.cuda.empty_cache()
         return runner
 
     def _captures(
@@ -135,8 +138,7 @@ class Step:
 
         def capture() -> None:
             with state.rolled_back():
-                runner.warm_up(batches, values, tuning.most_boxes)
-                runner.capture()
+                runner.capture(batches, values)
 
         def compare() -> None:
             check_same_step(trial_step(state, runner, batches, values), expected)
@@ -146,7 +148,8 @@ class Step:
     def _choose_runner(self, batches: list[Batch], values: StepValues) -> Runner:
         state, tuning = self.state, self._tuning
         state.set_bn_momentum(values.bn_momentum)  # a compiled region is specialised on it
-        objective = self._choose_objective(batches[0])
+        compiled = self._checked_compilation(batches[0]) if tuning.compile.on else None
+        objective = compiled or Objective(state.network, state.runtime, self._criterion, tuning.sparse_heads)
         if tuning.cuda_graph.on:
             if runner := self._checked_graph(objective, batches, values):
                 return runner

@@ -37,14 +37,14 @@ def _graph_obstacle(s: StepSettings, parallelism: Parallelism) -> str:
 
 
 def _graph_choice(s: StepSettings, runtime: Runtime, parallelism: Parallelism) -> Choice:
+    if not runtime.on_gpu:
+        return Choice()
     obstacle = _graph_obstacle(s, parallelism)
     if s.cuda_graph and obstacle:
         raise UserError(f"--cuda-graph can't capture this step: {obstacle}. Leave one of the two out.")
-    if s.cuda_graph and not runtime.on_gpu:
-        log.warning("--cuda-graph captures nothing without a GPU: the same function runs uncaptured, and no faster.")
-    if s.cuda_graph is None and runtime.on_gpu and obstacle:
+    if s.cuda_graph is None and obstacle:
         log.info(f"The step does not run as a CUDA graph, because {obstacle}.")
-    return Choice.of(s.cuda_graph, automatic=runtime.on_gpu and not (obstacle or s.sync_bn))
+    return Choice.of(s.cuda_graph, automatic=not (obstacle or s.sync_bn))
 
 
 def _compile_choice(s: StepSettings, runtime: Runtime, images_per_rank: float, deterministic: bool) -> Choice:
@@ -89,7 +89,6 @@ def make_step(
     runtime: Runtime,
     ranks: Ranks,
     images_per_rank: float,
-    most_boxes: int,
     deterministic: bool = False,
 ) -> Step:
     """Every rank's network gets the first rank's weights. `images_per_rank` is the length of the run."""
@@ -110,6 +109,8 @@ def make_step(
     parallelism = Parallelism(ranks, s.accumulate, deterministic)
     graph = _graph_choice(s, runtime, parallelism)
     compiling = _compile_choice(s, runtime, images_per_rank, deterministic)
-    sparse = not (runtime.on_gpu or graph.on) if s.sparse_heads is None else s.sparse_heads
+    if s.sparse_heads and (graph.on or compiling.on):
+        log.warning("--sparse-heads has no effect in a step that is compiled or runs as a CUDA graph.")
+    sparse = not graph.on and Choice.of(s.sparse_heads, automatic=not runtime.on_gpu).on
     varying = Varying(s.weight_decay_end is not None, s.bn_momentum_end is not None)
-    return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, sparse, varying, most_boxes))
+    return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, sparse, varying))

@@ -1,7 +1,6 @@
 """Putting a training run together, and seeing it to its end."""
 
 import logging
-import sys
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -13,7 +12,7 @@ from ssd.data.labels.reading import DataSet
 from ssd.data.loading.loader import load
 from ssd.data.loading.plan import Sharing, training_plans
 from ssd.engine.datasets.catalogs import data_facts, further_validation_sets
-from ssd.engine.datasets.loaders import agree_on_decoder, augmentation_of, most_boxes, training_job
+from ssd.engine.datasets.loaders import agree_on_decoder, augmentation_of, training_job
 from ssd.engine.datasets.own_data import image_digests
 from ssd.engine.datasets.tiling import training_tiling, with_cap_for_tiles
 from ssd.engine.export.exporting import check_exportable
@@ -65,12 +64,6 @@ MAY_DIFFER_BY_NODE = NOT_RESTORED | {
 }  # fmt: skip
 
 
-def scores_in_background(settings: Settings, runtime: Runtime) -> bool:
-    """A GPU would idle while the CPU scores. Early stopping, callbacks and exports need the result at once."""
-    needed_at_once = settings.patience or settings.callbacks or settings.export_best
-    return runtime.on_gpu and sys.platform == "linux" and not needed_at_once
-
-
 class Trainer:
     def __init__(self, settings: Settings, start: StartingPoint, data: DataSet, runtime: Runtime, ranks: Ranks) -> None:
         self.start, self.runtime, self.ranks = start, runtime, ranks
@@ -109,7 +102,7 @@ class Trainer:
 
         self.settings = s = defaults_for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
         images_per_rank = (s.epochs - self.progress.epoch) * len(catalog) / ranks.size
-        self.step = make_step(s, network, runtime, ranks, images_per_rank, most_boxes(catalog, s), s.deterministic)
+        self.step = make_step(s, network, runtime, ranks, images_per_rank, s.deterministic)
         if start.resumed:
             restore_train_state(self.step.state, start.resumed, s.optimizer)
         self.schedules = make_schedules(s, self.sharing, len(catalog))
@@ -177,11 +170,10 @@ class Trainer:
 
     def _train(self, recorder: Recorder, writer: CheckpointWriter | None, stop: StopRequest) -> None:
         s, state, progress = self.settings, self.step.state, self.progress
-        in_background = scores_in_background(s, self.runtime)
-        validator = Validator(s, s.epochs, in_background, self.evaluator, state, progress, recorder)
+        validator = Validator(s, s.epochs, self.evaluator, state, progress, recorder)
         description = {"settings": stored_form(s), "run": self.run_facts, "trained_images": image_digests(self.images)}
         export_best = s if s.export_best else None
-        checkpointer = Checkpointer(s, state, progress, description, validator, recorder, writer, export_best)
+        checkpointer = Checkpointer(s, state, progress, description, recorder, writer, export_best)
         loop = Loop(
             self.step, self.schedules, self.sharing, len(self.catalog), progress, validator, checkpointer, recorder,
             DivergenceGuard(self.runtime.device), stop, s.log_interval,

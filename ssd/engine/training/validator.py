@@ -2,10 +2,9 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ssd.child import Forked
-from ssd.engine.inference.evaluator import Evaluator, Outcome
+from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.runtime.signals import StopRequest
 from ssd.engine.storage.checkpoint import Progress
 from ssd.engine.training.recorder import Recorder
@@ -19,16 +18,11 @@ log = logging.getLogger(__name__)
 class Validator:
     settings: EvaluationSettings
     epochs: int
-    in_background: bool
     evaluator: Evaluator
     state: TrainState
     progress: Progress
     recorder: Recorder
     has_validated: bool = False
-
-    def __post_init__(self) -> None:
-        self._scoring: Outcome | Forked[Outcome] | None = None
-        self._started_at = self.progress
 
     @property
     def images(self) -> int:
@@ -38,47 +32,27 @@ class Validator:
         s, done = self.settings, self.progress.epoch + 1
         return done == self.epochs or done - 1 in s.evaluation or bool(s.eval_interval and done % s.eval_interval == 0)
 
-    def run_is_over(self, epochs_done: int) -> bool:
+    def run_is_over(self) -> bool:
         """After its last epoch, or when its patience has run out."""
         patience = self.settings.patience or math.inf
-        return epochs_done >= self.epochs or self.progress.evaluations_since_best >= patience
+        return self.progress.epoch >= self.epochs or self.progress.evaluations_since_best >= patience
 
     def validate(self, stop: StopRequest) -> bool:
-        """Detect, and score or start scoring; `conclude` takes the result. Returns False if a signal cut it short."""
-        evaluator = self.evaluator
+        """Score the model, and note the result in the progress. Returns False if a signal cut it short."""
         self.recorder.evaluation_starts()
-        if (results := evaluator.detect(self.state.evaluated_network, stop.here)) is None:
+        results = self.evaluator.detect(self.state.evaluated_network, stop.here)
+        if results is None:
             return False
-        self._started_at, self.has_validated = replace(self.progress), True
-        is_last_epoch = self.progress.epoch + 1 == self.epochs
-        if is_last_epoch or not self.in_background:
-            self._scoring = evaluator.score_for_all_ranks(results)
-        elif evaluator.ranks.is_first:
-            self._scoring = Forked(lambda: evaluator.score(results), "Scoring")
-        self.recorder.spent("evaluation")
-        if isinstance(self._scoring, Outcome):
-            self.recorder.evaluated(self._scoring, self._started_at)
-        return True
-
-    def is_scoring(self) -> bool:
-        return isinstance(self._scoring, Forked) and not self._scoring.done()
-
-    def conclude(self) -> bool:
-        """Wait for the open result, if there is one, and note it in the progress. Returns whether it is a new best."""
-        outcome, self._scoring = self._scoring, None
-        if isinstance(outcome, Forked):
-            outcome = outcome.result()
-            self.recorder.spent("evaluation")
-            self.recorder.evaluated(outcome, self._started_at)
-        if outcome is None:
-            return False
+        outcome = self.evaluator.score_for_all_ranks(results)
+        self.has_validated = True
+        self.recorder.evaluated(outcome)
         progress, value = self.progress, outcome.metrics[self.settings.best_metric]
-        is_best = self._beats_best(value)
-        if is_best:
-            progress.best_value, progress.best_epoch = value, self._started_at.epoch
         progress.metrics = outcome.metrics
-        progress.evaluations_since_best = 0 if is_best else progress.evaluations_since_best + 1
-        return is_best
+        if self._beats_best(value):
+            progress.best_value, progress.best_epoch, progress.evaluations_since_best = value, progress.epoch, 0
+        else:
+            progress.evaluations_since_best += 1
+        return True
 
     def _beats_best(self, value: float) -> bool:
         s, best = self.settings, self.progress.best_value

@@ -29,10 +29,6 @@ class Loss(ABC):
     learn_background: bool = False  # images without boxes have a loss too
 
     @abstractmethod
-    def negatives(self, labels: Tensor) -> Tensor:
-        """For each image, the most background anchors that can get a gradient. `labels` is (batch, anchors)."""
-
-    @abstractmethod
     def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor, pooled: bool) -> Losses:
         """The losses of each image, (batch,). Unless `pooled`, none may depend on the batch's other images."""
 

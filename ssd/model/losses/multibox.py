@@ -37,9 +37,6 @@ def multibox_loss(offsets: Tensor, logits: Tensor, targets: Targets, learn_backg
 
 
 class Multibox(Loss):
-    def negatives(self, labels: Tensor) -> Tensor:
-        return NEGATIVES_PER_POSITIVE * _mining_positives(labels, self.learn_background)
-
     def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor, pooled: bool) -> Losses:
         targets = matched if isinstance(matched, Targets) else assign(offsets, logits, matched, anchors).targets
         return multibox_loss(offsets, logits, targets, self.learn_background)

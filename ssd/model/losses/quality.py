@@ -37,9 +37,6 @@ def quality_loss(giou: Tensor, own: Tensor, background: Tensor, labels: Tensor, 
 
 
 class Quality(Loss):
-    def negatives(self, labels: Tensor) -> Tensor:
-        return quality_negatives(labels)
-
     def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor, pooled: bool) -> Losses:
         targets, quality, giou, own, background = assign(offsets, logits, matched, anchors)
         losses, total_quality = quality_loss(giou, own, background, targets.labels, quality), quality.sum(dim=1)

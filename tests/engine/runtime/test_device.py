@@ -4,19 +4,13 @@ import os
 import subprocess
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from helpers import ROOT, read_json
 
 import ssd as api
-from ssd.data.loading.pixels import normalised
-from ssd.engine.inference.predictor import Inference
 from ssd.engine.runtime.device import gpu_problem
-from ssd.engine.runtime.runtime import Runtime
 from ssd.gpus import installed_gpus
-from ssd.model.network import SSD
-from ssd.spec import ModelSpec
 
 
 @pytest.fixture
@@ -67,12 +61,6 @@ def test_the_set_up_script_chooses_builds_by_the_driver_and_the_oldest_gpu(nvidi
     nvidia_smi(listing)
     command = ["bash", "-euo", "pipefail", "-c", f"source {ROOT}/scripts/environment.sh; cuda_build"]
     assert subprocess.check_output(command, text=True).strip() == build
-
-
-def test_inputs_follow_the_network_to_a_device_that_is_neither_cuda_nor_the_cpu():
-    spec, meta = ModelSpec("resnet18", 128), torch.device("meta")
-    images = normalised(torch.zeros(2, 128, 128, 3, dtype=torch.uint8), spec, meta, np.full((2, 4), 0.5))
-    assert Inference(SSD(spec), Runtime(meta)).outputs(images)[1].is_meta
 
 
 @pytest.mark.skipif(torch.backends.mps.is_available(), reason="needs a device that is absent")

@@ -17,7 +17,6 @@ from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading.pixels import Job, render
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.engine.runtime.runtime import Runtime
-from ssd.engine.training import objective as objective_module
 from ssd.engine.training.objective import Objective
 from ssd.model import winograd
 from ssd.model.criterion import Criterion
@@ -31,23 +30,23 @@ from ssd.spec import ModelSpec
 CPU = torch.device("cpu")
 
 
-@given(st.integers(0, 1000), st.integers(0, 126), st.sampled_from([None, 30]))
-def test_the_sparse_backward_pass_is_exact(seed, active, capacity):
+@given(st.integers(0, 1000), st.integers(0, 126))
+def test_the_sparse_backward_pass_is_exact(seed, active):
     torch.manual_seed(seed)
     inputs = [
         torch.randn(*shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 5, 7, 9), (8, 5, 3, 3), (8,))
     ]
-    mask = torch.randperm(126).view(2, 1, 7, 9) < min(active, capacity or 126)
+    mask = torch.randperm(126).view(2, 1, 7, 9) < active
     gradient = torch.randn(2, 8, 7, 9, dtype=torch.float64) * mask
     expected = torch.autograd.grad(torch.conv2d(*inputs, padding=1), inputs, gradient)
-    torch.testing.assert_close(torch.autograd.grad(sparse_conv(*inputs, capacity), inputs, gradient), expected)
+    torch.testing.assert_close(torch.autograd.grad(sparse_conv(*inputs), inputs, gradient), expected)
 
 
 def test_the_sparse_backward_pass_lets_an_overflow_through():
     inputs = [torch.randn(*shape, requires_grad=True) for shape in ((1, 2, 6, 6), (4, 2, 3, 3), (4,))]
     gradient = torch.zeros(1, 4, 6, 6)
     gradient[0, 1, 2, 3] = torch.nan
-    assert torch.autograd.grad(sparse_conv(*inputs, None), inputs, gradient)[1].isnan().any()
+    assert torch.autograd.grad(sparse_conv(*inputs), inputs, gradient)[1].isnan().any()
 
 
 @pytest.fixture
@@ -86,7 +85,7 @@ def case(shapes):
 
 
 def loss_of(objective, images, plan):
-    return objective(images, *objective.upload(plan), objective.takes_sparse_pass(plan)).total
+    return objective(images, objective.match(plan)).total
 
 
 def plain_loss_of(network, images, plan):
@@ -94,13 +93,9 @@ def plain_loss_of(network, images, plan):
     return plain_loss(*plain_outputs(network, images), targets)
 
 
-@pytest.mark.parametrize(("static", "capacity", "fits"), [(False, 0, True), (True, 384, True), (True, 4, False)])
-def test_the_step_is_the_plain_one(case, monkeypatch, static, capacity, fits):
-    """`static` is the GPU's way, with a fixed capacity, which the last case overflows."""
+def test_the_step_is_the_plain_one(case):
     network, images, plan = case
-    monkeypatch.setattr(objective_module, "CELLS_PER_IMAGE", capacity)
-    objective, other = Objective(network, Runtime(CPU), Criterion(), sparse=True, static=static), plain(network)
-    assert objective.takes_sparse_pass(plan) == fits
+    objective, other = Objective(network, Runtime(CPU), Criterion(), sparse=True), plain(network)
     tuned, eager = loss_of(objective, images, plan), plain_loss_of(other, images, plan)
     torch.testing.assert_close(tuned, eager)
     assert_same_gradients((tuned, network), (eager, other))
@@ -108,7 +103,7 @@ def test_the_step_is_the_plain_one(case, monkeypatch, static, capacity, fits):
 
 def test_the_step_is_the_plain_one_in_float32_with_winograd(case, with_winograd):
     network, images, plan = case
-    objective, other = Objective(network.float(), Runtime(CPU), Criterion(), sparse=True, static=False), plain(network)
+    objective, other = Objective(network.float(), Runtime(CPU), Criterion(), sparse=True), plain(network)
     tuned, eager = loss_of(objective, images.float(), plan), plain_loss_of(other, images.float(), plan)
     torch.testing.assert_close(tuned, eager)
     assert_same_gradients((tuned, network), (eager, other), tolerance=1e-2)
@@ -128,9 +123,9 @@ def test_the_step_compiles_as_two_regions_and_the_heads_gradients_come_first(cas
         return compiler
 
     torch.compiler.reset()
-    compiled = Objective(network, Runtime(CPU), criterion, sparse=True, static=True)
+    compiled = Objective(network, Runtime(CPU), criterion)
     compiled.compile_regions(aot_autograd(fw_compiler=noting("forward"), bw_compiler=noting("backward")))
-    eager = Objective(network, Runtime(CPU), criterion, sparse=False, static=False)
+    eager = Objective(network, Runtime(CPU), criterion)
     assert_same_gradients(*((loss_of(objective, images, plan), network) for objective in (compiled, eager)))
     assert events.count("compiled forward") == 2
 
@@ -158,8 +153,8 @@ def test_the_compiled_loss_keeps_no_float32_copy_of_the_logits():
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 def test_a_compiled_run_has_the_eager_runs_losses(train):
     frozen = ["--freeze", "^(feature|additional)", "--accumulate", 2, "--bs", 2]  # a small graph compiles sooner
-    train("--compile", "--cuda-graph", *frozen)
-    assert read_json("run/summary.json")["runner"] == "compiled uncaptured graph"
+    train("--compile", *frozen)
+    assert read_json("run/summary.json")["runner"] == "compiled"
     train("--no-compile", "--no-sparse-heads", "--save", "eager", *frozen)
     for key in ("loss", "box_loss", "class_loss"):
         np.testing.assert_allclose(*([row[key] for row in rows(run)] for run in ("run", "eager")), rtol=1e-3)

@@ -39,7 +39,7 @@ def require_close(what: str, got: Tensor, expected: Tensor, tolerance: float) ->
 
 def _loss_and_gradients(objective: Objective, batch: Batch, scale: float) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the heads' gradient, and the norm of the whole gradient."""
-    loss = objective(batch.images, *objective.upload(batch.plan), objective.takes_sparse_pass(batch.plan)).total
+    loss = objective(batch.images, objective.match(batch.plan)).total
     trainable = [parameter for parameter in objective.parameters() if parameter.requires_grad]
     gradients = [gradient.flatten() for gradient in torch.autograd.grad(loss * scale, trainable)]
     return loss.detach(), torch.cat(gradients[-HEAD_TENSORS:]), torch.cat(gradients).norm()

@@ -14,7 +14,7 @@ from ssd.data.loading.loader import Batch
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.training.objective import Objective
 from ssd.engine.training.state import TrainState
-from ssd.model.losses.base import Losses
+from ssd.model.losses.base import Losses, Matched
 from ssd.optim.schedules import StepValues
 
 # torch renamed the argument.
@@ -67,9 +67,9 @@ class EagerRunner:
             return self.model.no_sync()
         return nullcontext()
 
-    def backward(self, part: int, images: Tensor, boxes: Tensor, labels: Tensor, sparse: bool) -> Losses:
+    def backward(self, part: int, images: Tensor, matched: Matched) -> Losses:
         with self._gradient_sync(part):
-            loss, box_loss = self.model(images, boxes, labels, sparse)
+            loss, box_loss = self.model(images, matched)
             self.state.scaler.scale(loss / self.parallelism.accumulate).backward()
         return Losses(loss.detach(), box_loss.detach())
 
@@ -81,7 +81,7 @@ class EagerRunner:
         losses = []
         for part in range(self.parallelism.accumulate):
             plan, images = next(batches)
-            losses.append(self.backward(part, images, *objective.upload(plan), objective.takes_sparse_pass(plan)))
+            losses.append(self.backward(part, images, objective.match(plan)))
         if state.clip_norm:  # otherwise the optimizer unscales, within its own pass
             state.unscale_and_clip()
         state.step_optimizer()

@@ -1,4 +1,4 @@
-"""The function that a CUDA graph captures: one whole step, from the uploaded boxes to the EMA.
+"""The function that a CUDA graph captures: one whole step, from the matched anchors to the EMA.
 
 A graph replays the same kernels with the same arguments, so a Python number is frozen when it is captured.
 Every value that follows a schedule is therefore read from one tensor, which is refilled before each step.
@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from ssd.data.loading.pixels import copy_to_device
 from ssd.engine.training.runners.eager import EagerRunner, step_result
+from ssd.model.losses.base import Matched
 from ssd.optim.schedules import StepValues
 
 
 class StepInput(NamedTuple):
     images: Tensor
-    boxes: Tensor
-    labels: Tensor
+    matched: Matched
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class StaticStep:
         for group, rate in zip(groups, self._rates):
             group["lr"] = rate
             if "capturable" in group:
-                group["capturable"] = state.runtime.on_gpu
+                group["capturable"] = True
             if self._varying.weight_decay:
                 group["weight_decay"] = 0.0
         if self._varying.bn_momentum:
@@ -80,13 +80,13 @@ class StaticStep:
             else:
                 torch._foreach_add_([weight.grad for weight in weights], torch._foreach_mul(weights, decay))
 
-    def __call__(self, inputs: Sequence[StepInput], sparse: bool) -> Tensor:
+    def __call__(self, inputs: Sequence[StepInput]) -> Tensor:
         state = self._state
         with self._reading_tensors():
             first_stats = stats = state.running_stats()
             losses = []
             for part, batch in enumerate(inputs):
-                losses.append(self._eager.backward(part, *batch, sparse))
+                losses.append(self._eager.backward(part, *batch))
                 if self._varying.bn_momentum:
                     stats = stats.lerp(state.running_stats(), self._bn_momentum)
                     state.set_running_stats(stats)
