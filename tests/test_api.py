@@ -31,6 +31,6 @@ def test_a_misspelt_keyword_gets_the_nearest_name_and_another_mode_is_refused(fu
         function(mode="compare")
 
 
-def test_the_detectors_misspelt_keyword_is_still_a_type_error():
-    with pytest.raises(TypeError, match="Did you mean tile"):
+def test_the_detectors_misspelt_keyword_gets_the_nearest_name():
+    with pytest.raises(ssd.UserError, match="Did you mean tile"):
         ssd.load_detector("a.pt", tiles=640)

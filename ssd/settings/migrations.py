@@ -13,9 +13,14 @@ Values = dict[str, Any]
 VERSION_KEY = "settings_version"  # version 1 had no such key
 
 
+def written_by_a_run(values: Mapping[str, Any]) -> bool:
+    """A run stores every setting, and so also this one, which no person would put in a file."""
+    return "local_rank" in values
+
+
 def _from_version_1(values: Values) -> Values:
     """Version 1 scaled every rate linearly with the batch, and stored a flag that was given as "" as it was."""
-    if "local_rank" in values:  # so a run wrote them, and not a person
+    if written_by_a_run(values):
         values = {name: None if value == "" else value for name, value in values.items()}
     return {"lr_scaling": "linear"} | values if "learning_rate" in values else values
 

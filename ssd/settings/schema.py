@@ -389,6 +389,10 @@ class Settings(
         """Whether the user, or the run that is resumed, gave this setting its value."""
         return name in self.model_fields_set
 
+    def given(self) -> dict[str, Any]:
+        """The chosen settings, from which all others follow."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
+
     def with_defaults(self, **values: Any) -> "Settings":
         """Fill in the settings that nobody chose."""
         unchosen = {name: value for name, value in values.items() if not self.chosen(name)}

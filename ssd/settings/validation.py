@@ -1,19 +1,14 @@
 """Giving values their types, with an error that names the flag or the file."""
 
 import difflib
-import functools
-import inspect
 import reprlib
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 from pydantic import ValidationError
 
 from ssd.errors import UserError, without_secrets
 from ssd.settings.schema import Settings
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def flag_name(key: str) -> str:
@@ -38,21 +33,3 @@ def validate(values: Mapping[str, Any], source: str = "") -> Settings:
         raise UserError(f"{where} is no setting. " + (f"Did you mean {close[0]}?" if close else "See --help-all."))
     value = without_secrets(fault["input"]) if isinstance(fault["input"], str) else fault["input"]
     raise UserError(f"{where} can't be {reprlib.repr(value)}. {fault['msg'].removeprefix('Value error, ')}.")
-
-
-class UnknownKeyword(UserError, TypeError):
-    """It is also a TypeError, as Python's own error for an unknown keyword is."""
-
-
-def suggesting_keywords(function: Callable[P, R]) -> Callable[P, R]:
-    """A misspelt keyword gets the nearest name, as a misspelt setting does."""
-    known = list(inspect.signature(function).parameters)
-
-    @functools.wraps(function)
-    def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
-        for name in sorted(keywords.keys() - set(known)):
-            (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
-            raise UnknownKeyword(f"{function.__name__} has no keyword {name}. Did you mean {nearest}?")
-        return function(*arguments, **keywords)
-
-    return checked

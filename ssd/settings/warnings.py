@@ -1,6 +1,7 @@
 """Warnings about settings that can have no effect."""
 
 from ssd.files import is_onnx
+from ssd.settings.migrations import written_by_a_run
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import (
     TOPICS,
@@ -104,7 +105,7 @@ def idle_settings(settings: Settings) -> list[str]:
     ]
     reasons = {name: reason for names, idle, reason in conditions if idle for name in names} | reasons
     # A whole config.yaml may be given to any mode, so only what differs from its recipe's value is worth a warning.
-    recipe = s.recipe if "recipe" not in unused or s.chosen("local_rank") else "reference"
+    recipe = s.recipe if "recipe" not in unused or written_by_a_run(s.given()) else "reference"
     backbone = {"backbone": s.backbone} if "backbone" not in unused else {}
     defaults = resolve({"recipe": recipe} | backbone)
     return [

@@ -18,9 +18,9 @@ from ssd.engine.runtime.device import default_device, named_device
 from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.engine.storage.onnx_file import read_onnx
-from ssd.errors import UserError
+from ssd.errors import UserError, suggesting_keywords
 from ssd.files import is_onnx
-from ssd.settings.validation import suggesting_keywords, validate
+from ssd.settings.validation import validate
 from ssd.spec import ImageSize
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray

@@ -14,6 +14,7 @@ from ssd.engine.storage.run_folder import BEST, LAST, METRICS
 from ssd.errors import UserError
 from ssd.files import read_bytes
 from ssd.settings.config_file import read_config
+from ssd.settings.migrations import written_by_a_run
 from ssd.settings.schema import Settings
 from ssd.settings.validation import validate
 
@@ -89,7 +90,7 @@ def _settings_in(folder: Path) -> Settings:
         except UserError as error:
             faults.append(error)
             continue
-        if "local_rank" in values:  # so a run wrote it, and not a person
+        if written_by_a_run(values):
             found.append(validate(values))
     if usable := [settings for mode in MODES for settings in found if settings.mode == mode]:
         return usable[0]

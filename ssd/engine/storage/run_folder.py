@@ -20,7 +20,7 @@ from ssd.engine.storage.ledger import Ledger, digest_of
 from ssd.engine.storage.lock import FolderLock
 from ssd.errors import UserError
 from ssd.files import MAX_YAML_BYTES, as_bytes, finite, json_line, read_bytes, replacing
-from ssd.settings.migrations import stored_form
+from ssd.settings.migrations import stored_form, written_by_a_run
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def is_written_config(content: bytes) -> bool:
     """Whether this is a config.yaml exactly as a run writes it. It serves where there is no ledger to ask."""
     with suppress(yaml.YAMLError, RecursionError):
         values = yaml.safe_load(content[:MAX_YAML_BYTES])
-        return isinstance(values, dict) and "local_rank" in values and _config_text(values).encode() == content
+        return isinstance(values, dict) and written_by_a_run(values) and _config_text(values).encode() == content
     return False
 
 
