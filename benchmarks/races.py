@@ -27,10 +27,9 @@ from ssd.engine.inference.predictor import Inference, in_pixels
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
-from ssd.engine.training.learning_rate import make_schedules
 from ssd.engine.training.network_setup import new_network, spec_of
 from ssd.engine.training.step import Step
-from ssd.engine.training.step_setup import make_step
+from ssd.engine.training.step_setup import make_schedules, make_step
 from ssd.evaluation.coco import score
 from ssd.model.matching import match
 from ssd.model.network import SSD

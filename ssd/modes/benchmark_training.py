@@ -14,9 +14,8 @@ from ssd.engine.benchmark.sweep import Benchmark, Result
 from ssd.engine.benchmark.timing import time_laps
 from ssd.engine.datasets.loaders import augmentation_of, training_job
 from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.training.learning_rate import make_schedules
 from ssd.engine.training.network_setup import new_network, spec_of
-from ssd.engine.training.step_setup import make_step
+from ssd.engine.training.step_setup import make_schedules, make_step
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)

@@ -8,10 +8,9 @@ from typing import Any
 from ssd.errors import UserError
 from ssd.files import read_yaml
 from ssd.settings.migrations import migrate
-from ssd.settings.schema import Settings, aliases_of
+from ssd.settings.schema import YAML_NULLS, Settings, aliases_of
 from ssd.settings.validation import validate
 
-_YAML_NULLS = ("", "~", "null", "Null", "NULL", "None")
 # A template whose variable is unset leaves these blank, and the run would then quietly do something else.
 _NEVER_BLANK = ("data",)
 
@@ -31,7 +30,7 @@ def _named_values(content: dict[str, Any]) -> dict[str, Any]:
         if key.startswith("no_") and key[3:] in names:  # `no_flip: true`, like the flag
             if value not in ("true", "True", "yes"):
                 continue
-            value = "null" if key == "no_ema" else "false"
+            value = "null" if key in ("no_ema", "no_tile") else "false"
             key = key[3:]
         values[names.get(key, key)] = value
     return values
@@ -40,7 +39,7 @@ def _named_values(content: dict[str, Any]) -> dict[str, Any]:
 def _shaped(name: str, value: Any) -> Any:
     """YAML's null becomes nothing, and a single value a list where the setting takes one."""
     kind = typing.get_origin(Settings.model_fields[name].annotation) if name in Settings.model_fields else None
-    if value is None or (value in _YAML_NULLS and (value or name not in _NEVER_BLANK)):
+    if value is None or (value in YAML_NULLS and (value or name not in _NEVER_BLANK)):
         return kind() if kind in (list, dict) else None
     return [value] if kind is list and isinstance(value, str) else value
 

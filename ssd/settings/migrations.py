@@ -3,11 +3,13 @@
 To rename, remove or reinterpret a setting, append a function to MIGRATIONS. That raises the version.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ssd.errors import UserError, without_secrets
-from ssd.settings.schema import Settings
+from ssd.settings.schema import REFERENCE_BATCH, Settings
+from ssd.settings.validation import validate
 
 Values = dict[str, Any]
 VERSION_KEY = "settings_version"  # version 1 had no such key
@@ -18,14 +20,24 @@ def written_by_a_run(values: Mapping[str, Any]) -> bool:
     return "local_rank" in values
 
 
-def _from_version_1(values: Values) -> Values:
+def _from_version_1(values: Values, ranks: int) -> Values:
     """Version 1 scaled every rate linearly with the batch, and stored a flag that was given as "" as it was."""
-    if written_by_a_run(values):
-        values = {name: None if value == "" else value for name, value in values.items()}
-    return {"lr_scaling": "linear"} | values if "learning_rate" in values else values
+    if not written_by_a_run(values):
+        return values
+    return {"lr_scaling": "linear"} | {name: None if value == "" else value for name, value in values.items()}
 
 
-MIGRATIONS: list[Callable[[Values], Values]] = [_from_version_1]  # from version 1 to 2, and so on
+def _from_version_2(values: Values, ranks: int) -> Values:
+    """Version 2 scaled the `lr` of a parameter rule linearly, where it scaled the run's own by the square root."""
+    if not (written_by_a_run(values) and values.get("lr_scaling") == "sqrt" and values.get("param_rules")):
+        return values
+    s = validate({name: values[name] for name in ("batch_size", "accumulate", "param_rules") if name in values})
+    factor = math.sqrt(s.batch_size * s.accumulate * ranks / REFERENCE_BATCH)
+    rules = [rule | {"lr": rule["lr"] and rule["lr"] * factor} for rule in s.plain()["param_rules"]]
+    return values | {"param_rules": rules}
+
+
+MIGRATIONS: list[Callable[[Values, int], Values]] = [_from_version_1, _from_version_2]  # each to the next version
 
 
 def current_version() -> int:
@@ -39,8 +51,8 @@ def stored_form(settings: Settings) -> Values:
     return {VERSION_KEY: current_version()} | values | urls
 
 
-def migrate(stored: Mapping[str, Any], source: object) -> Values:
-    """The stored values as today's schema names them, without the version."""
+def migrate(stored: Mapping[str, Any], source: object, ranks: int = 1) -> Values:
+    """The stored values as today's schema names them, without the version. Only a checkpoint knows its `ranks`."""
     values = dict(stored)
     version = str(values.pop(VERSION_KEY, 1))
     if version not in map(str, range(1, current_version() + 1)):
@@ -49,5 +61,5 @@ def migrate(stored: Mapping[str, Any], source: object) -> Values:
             "Upgrade the trainer to open it."
         )
     for migration in MIGRATIONS[int(version) - 1 :]:
-        values = migration(values)
+        values = migration(values, ranks)
     return values

@@ -73,8 +73,6 @@ def _with_implied_defaults(settings: Settings) -> Settings:
         settings = settings.with_defaults(evaluation=[])
     if settings.chosen("evaluation"):
         settings = settings.with_defaults(eval_interval=0)
-    if settings.chosen("learning_rate"):  # a recipe's scaling belongs to its own rate; a user's means NVIDIA's
-        settings = settings.with_defaults(lr_scaling="linear")
     return settings
 
 

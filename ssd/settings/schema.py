@@ -3,6 +3,7 @@
 The defaults here are the `reference` recipe.
 """
 
+import math
 import os
 import re
 from typing import Annotated, Any, Literal, cast
@@ -18,6 +19,8 @@ Mode = Literal[
     "training", "evaluation", "benchmark-training", "benchmark-inference", "check-data", "predict", "export",
     "download-weights", "self-test", "compare",
 ]  # fmt: skip
+REFERENCE_BATCH = 32  # --learning-rate is the peak rate at this global batch, as in NVIDIA's trainer
+YAML_NULLS = ("", "~", "null", "Null", "NULL", "None")
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Amount = Annotated[float, Field(ge=0)]
@@ -94,6 +97,12 @@ class ParamRule(Strict):
     momentum_mult: Amount = 1.0
     weight_decay: Amount | None = None
     weight_decay_mult: Amount = 1.0
+
+
+def _rule(value: Any) -> Any:
+    """A run's config.yaml has null for what a rule leaves alone."""
+    rule = _mapping_from_flag(value)
+    return {k: v for k, v in rule.items() if k == "match" or v not in YAML_NULLS} if isinstance(rule, dict) else rule
 
 
 class CallbackEntry(Strict):
@@ -220,6 +229,10 @@ class OptimizerSettings(Strict):
     clip_grad_norm: Amount = flag(0.0, "clip the gradients to this total norm; 0 is off")
     apex: bool = flag(False, "use the fused SGD or Adam of NVIDIA's APEX")
 
+    def peak_rate(self, global_batch: int) -> float:
+        ratio = global_batch / REFERENCE_BATCH
+        return self.learning_rate * {"linear": ratio, "sqrt": math.sqrt(ratio), "none": 1.0}[self.lr_scaling]
+
 
 class GroupSettings(Strict):
     """Parameter groups"""
@@ -230,7 +243,7 @@ class GroupSettings(Strict):
     backbone_lr_mult: Amount = flag(1.0, "multiplies the backbone's rate")
     backbone_bn_lr_mult: Amount = flag(1.0, "a further factor on the rate of the backbone's normalisation layers")
     head_lr_mult: Amount = flag(1.0, "multiplies the rate of the heads' weights")
-    param_rules: list[Annotated[ParamRule, BeforeValidator(_mapping_from_flag)]] = flag(
+    param_rules: list[Annotated[ParamRule, BeforeValidator(_rule)]] = flag(
         [], "such as \"{match: '^conf', lr_mult: 10}\"; they set or multiply lr, momentum and weight_decay"
     )
     freeze: list[re.Pattern[str]] = flag([], "regular expressions for parameters that don't train")

@@ -16,7 +16,6 @@ from helpers import TINY, load, read_json, rows
 
 import ssd as package
 from ssd.cli import build_parser
-from ssd.engine.training.learning_rate import peak_rate, rate_in_rules
 from ssd.settings.resolution import resolve
 
 STORED = Path(__file__).parent / "version_1"
@@ -42,13 +41,12 @@ def test_the_defaults(recipe):
 @pytest.mark.parametrize("batch", [4, 8, 32, 1024])
 def test_the_peak_rates(batch):
     def peak(**given):
-        return peak_rate(resolve(given), batch)
+        return resolve(given).peak_rate(batch)
 
     assert peak(recipe="reference") == pytest.approx(2.6e-3 * batch / 32)
     assert peak(recipe="demo") == pytest.approx(4e-3 * batch / 32)
     assert peak(recipe="finetune") == pytest.approx(4e-3 * (8 / batch) ** 0.5 * batch / 32)
-    assert peak(recipe="finetune", learning_rate=0.1) == pytest.approx(0.1 * batch / 32)
-    assert rate_in_rules(resolve({"recipe": "finetune"}), batch) == pytest.approx(4e-3 * (8 / batch) ** 0.5)
+    assert peak(recipe="reference", learning_rate=0.1) == pytest.approx(0.1 * batch / 32)
 
 
 def test_the_python_interface():

@@ -1,3 +1,4 @@
+import shlex
 import typing
 from pathlib import Path
 
@@ -9,7 +10,6 @@ from helpers import ROOT, load, python
 from ssd import __version__
 from ssd.cli import build_parser, parse
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
-from ssd.engine.training.learning_rate import peak_rate
 from ssd.errors import UserError
 from ssd.settings import migrations
 from ssd.settings.migrations import stored_form
@@ -21,7 +21,7 @@ from ssd.settings.warnings import idle_settings
 
 
 def settings(line):
-    return resolve(parse(line.split()))
+    return resolve(parse(shlex.split(line)))
 
 
 def test_the_reference_recipe_is_nvidias():
@@ -191,17 +191,35 @@ def test_the_reference_page_is_current():
 
 @pytest.mark.parametrize(("scaling", "factor"), [("linear", 4), ("sqrt", 2), ("none", 1)])
 def test_the_rates_scaling(scaling, factor):
-    assert peak_rate(settings(f"--lr 0.01 --lr-scaling {scaling}"), 128) == pytest.approx(0.01 * factor)
+    assert settings(f"--lr 0.01 --lr-scaling {scaling}").peak_rate(128) == pytest.approx(0.01 * factor)
+
+
+def test_giving_a_recipes_own_rate_changes_nothing():
+    Path("c.yaml").write_text("lr: 2e-3")
+    for more in ("", "--lr 2e-3", "--config c.yaml"):
+        assert settings(f"--recipe finetune {more}").peak_rate(8) == pytest.approx(1e-3)
 
 
 def test_stored_settings_come_back_the_same():
-    first = settings("--recipe finetune --data x --bs 16")
+    first = settings("--recipe finetune --data x --bs 16 --param-rules '{match: conf, lr: 0.1}'")
     Path("c.yaml").write_text(yaml.safe_dump(stored_form(first)))
-    assert settings("--config c.yaml").plain() == first.plain() and first.lr_scaling == "sqrt"
+    assert settings("--config c.yaml").plain() == first.plain() and first.param_rules[0].lr == 0.1
+
+
+def test_a_rule_that_version_2_stored_keeps_its_linearly_scaled_rate(trained):
+    rules = [{"match": "conf", "lr": 0.01}, {"match": "loc", "lr_mult": 2}]
+    stored = stored_form(resolve({"recipe": "finetune", "accumulate": 2, "param_rules": rules}))
+    stored |= {"settings_version": 2}
+    Path("c.yaml").write_text(yaml.safe_dump(stored))
+    content = load(trained / "last.pt")
+    torch.save(content | {"settings": stored, "run": content["run"] | {"world_size": 4}}, "old.pt")
+    for s, batch in (settings("--config c.yaml"), 16), (resolve(read_checkpoint("old.pt").settings), 64):
+        assert s.peak_rate(batch) * s.param_rules[0].lr / s.learning_rate == pytest.approx(0.01 * batch / 32)
+        assert s.param_rules[1].lr is None
 
 
 def test_a_migration_renames_a_setting_in_configs_and_checkpoints(monkeypatch, trained):
-    def rename(values):
+    def rename(values, ranks):
         return {"epochs" if name == "passes" else name: value for name, value in values.items()}
 
     stored = {"settings_version": migrations.current_version(), "passes": 7}

@@ -89,7 +89,8 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
             spec = TypeAdapter(ModelSpec).validate_python(content["spec"])
         else:
             spec = nvidia_spec(weights, source)
-        settings = migrate(content.get("settings", {}), source) if version else {}
+        ranks = content.get("run", {}).get("world_size", 1) if version else 1
+        settings = migrate(content.get("settings", {}), source, ranks) if version else {}
     except (ValueError, TypeError) as error:
         raise DamagedCheckpoint(f"{source} is damaged ({brief(error)}). Give another file.") from None
     if not all(side in IMAGE_SIDES for side in spec.size) or not fits_spec(weights, spec):

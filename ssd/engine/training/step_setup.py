@@ -2,9 +2,9 @@
 
 import logging
 
+from ssd.data.loading.plan import Sharing
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
-from ssd.engine.training.learning_rate import rate_in_rules
 from ssd.engine.training.runners.eager import Parallelism
 from ssd.engine.training.runners.static import Varying
 from ssd.engine.training.state import TrainState
@@ -16,6 +16,7 @@ from ssd.model.network import SSD
 from ssd.optim.ema import Ema
 from ssd.optim.groups import Group, Part, Rule, freeze, parameter_groups
 from ssd.optim.optimizers import make_optimizer
+from ssd.optim.schedules import RateSchedule, Schedules
 from ssd.settings.schema import LossSettings, StepSettings
 
 log = logging.getLogger(__name__)
@@ -56,7 +57,7 @@ def _compile_choice(s: StepSettings, runtime: Runtime, images_per_rank: float, d
     return Choice.of(s.compile, automatic=runtime.on_gpu and is_long and not (deterministic or s.sync_bn))
 
 
-def _make_groups(s: StepSettings, network: SSD, global_batch: int) -> list[Group]:
+def _make_groups(s: StepSettings, network: SSD) -> list[Group]:
     backbone = network.backbone_parameters()
     network.train().feature_extractor.freeze_unused(network.spec.size)
     for module in network.feature_extractor.modules_of_first_stages(s.freeze_stages):
@@ -71,7 +72,7 @@ def _make_groups(s: StepSettings, network: SSD, global_batch: int) -> list[Group
     ]
     return parameter_groups(
         network,
-        rate_in_rules(s, global_batch),
+        s.learning_rate,
         s.momentum,
         s.weight_decay,
         s.no_decay_names,
@@ -101,7 +102,7 @@ def make_step(
     runtime.place(network)
     ranks.copy_from_first(list(network.state_dict().values()))
     runtime.synchronize()
-    groups = _make_groups(s, network, s.batch_size * s.accumulate * ranks.size)
+    groups = _make_groups(s, network)
     optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex, s.beta2)
     ema = None if s.ema is None else Ema(network, frozen_copy(network))
     state = TrainState(network, groups, optimizer, ema, runtime, s.clip_grad_norm)
@@ -114,3 +115,15 @@ def make_step(
     sparse = not graph.on and Choice.of(s.sparse_heads, automatic=not runtime.on_gpu).on
     varying = Varying(s.weight_decay_end is not None, s.bn_momentum_end is not None)
     return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, sparse, varying))
+
+
+def make_schedules(s: StepSettings, sharing: Sharing, images: int) -> Schedules:
+    warmup_epochs = s.warmup_epochs or 0.0
+    if s.warmup is not None:
+        warmup_epochs = s.warmup / sharing.steps(images)
+    peak = s.peak_rate(sharing.global_batch)
+    rate = RateSchedule(
+        s.scheduler, peak, s.epochs, warmup_epochs, s.warmup_start, s.multistep, s.step_size, s.gamma, s.min_lr
+    )
+    ema = None if s.ema is None else (s.ema, s.ema_end)
+    return Schedules(rate, (s.weight_decay, s.weight_decay_end), (s.bn_momentum, s.bn_momentum_end), ema)

@@ -29,7 +29,6 @@ from ssd.engine.training.callbacks import Callback, TensorBoard, load_callback
 from ssd.engine.training.checkpointer import Checkpointer
 from ssd.engine.training.divergence import DivergenceGuard, failure_of, warn_if_nothing_was_learnt
 from ssd.engine.training.estimate import seconds_per_image
-from ssd.engine.training.learning_rate import make_schedules
 from ssd.engine.training.loop import Loop
 from ssd.engine.training.network_setup import (
     fitted_anchors,
@@ -46,7 +45,7 @@ from ssd.engine.training.resume import (
     keep_what_would_be_replaced,
     restore_train_state,
 )
-from ssd.engine.training.step_setup import criterion_of, make_step
+from ssd.engine.training.step_setup import criterion_of, make_schedules, make_step
 from ssd.engine.training.validator import Validator
 from ssd.errors import Stopped, UserError
 from ssd.evaluation.voc import VOC_FIGURES
