@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ssd.data.loading.pixels import to_device
 from ssd.engine.runtime.runtime import Runtime
 from ssd.model.anchors import RATIOS, SIZES
 from ssd.model.coder import decode
+from ssd.model.heads import Head
 from ssd.model.matching import Targets, match
 from ssd.model.network import SSD
 from ssd.spec import NVIDIA_IMAGE_SIZE, ModelSpec
@@ -32,11 +34,15 @@ def plain(network: SSD) -> SSD:
     return copied
 
 
+def _levels(network: SSD, images: Tensor) -> list[Tensor]:
+    return network.levels(network.feature_extractor.maps(images))
+
+
 def plain_outputs(network: SSD, images: Tensor) -> tuple[Tensor, Tensor]:
     """Two convolutions a level."""
     offsets: list[Tensor] = []
     logits: list[Tensor] = []
-    for features, (loc, conf, shapes) in zip(network.feature_maps(images), network.heads()):
+    for features, (loc, conf, shapes) in zip(_levels(network, images), cycle(network.head.pairs())):
         for outputs, head in ((offsets, loc), (logits, conf)):
             outputs.append(head(features).unflatten(1, (-1, shapes)).permute(0, 3, 4, 2, 1).flatten(1, 3))
     return torch.cat(offsets, dim=1), torch.cat(logits, dim=1)
@@ -86,13 +92,13 @@ def eager_step(spec: ModelSpec, runtime: Runtime) -> Callable[[Batch], float]:
 class _Maps(nn.Module):
     def __init__(self, network: SSD) -> None:
         super().__init__()
-        self.out_channels = [loc.in_channels for loc, _, _ in network.heads()]
+        self.out_channels = [loc.in_channels for loc, _, _ in network.head.pairs()]
         del network.loc, network.conf
         self.network = network
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         # torchvision's transform undoes the layout; giving it back is the faster, so the fairer, choice.
-        maps = self.network.feature_maps(images.contiguous(memory_format=torch.channels_last))
+        maps = _levels(self.network, images.contiguous(memory_format=torch.channels_last))
         return {str(level): features for level, features in enumerate(maps)}
 
 
@@ -112,10 +118,10 @@ def torchvision_step(spec: ModelSpec, runtime: Runtime) -> Callable[[Batch], flo
     return _sgd_loop(model, loss_of, runtime)
 
 
-def detect_in_a_loop(offsets: Tensor, logits: Tensor, anchors: Tensor, spec: ModelSpec) -> list[Any]:
+def detect_in_a_loop(offsets: Tensor, logits: Tensor, head: Head, spec: ModelSpec) -> list[Any]:
     """Over images and classes, with torchvision's NMS. For each image: boxes, scores and labels."""
     results = []
-    for boxes, scores in zip(decode(offsets, anchors), logits.float().softmax(dim=2)):
+    for boxes, scores in zip(decode(offsets, head.anchors), logits.float().softmax(dim=2)):
         parts = [(boxes[:0], scores[:0, 0], torch.zeros(0, dtype=torch.long, device=boxes.device))]
         for label in range(1, scores.shape[1]):
             passing = (scores[:, label] > spec.score_threshold).nonzero().squeeze(1)

@@ -31,6 +31,7 @@ from ssd.engine.training.network_setup import new_network, spec_of
 from ssd.engine.training.step import Step
 from ssd.engine.training.step_setup import make_schedules, make_step
 from ssd.evaluation.coco import score
+from ssd.model.heads import Head
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect
@@ -160,17 +161,17 @@ def training(track: Track) -> dict[str, Any]:
     return result | ours.summary() | {"what": _describe(track)}
 
 
-def trained_like_outputs(track: Track, images: int, background: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Offsets, logits and anchors. Anchors on the data's boxes favour their class, amid noise under the background."""
+def trained_like_outputs(track: Track, images: int, background: float) -> tuple[Tensor, Tensor, Head]:
+    """Offsets, logits and a head. Anchors on the data's boxes favour their class, amid noise under the background."""
     catalog, device = track.catalog, track.runtime.device
     plan = next(evaluation_plans(catalog.with_images(np.arange(images) % len(catalog)), Sharing(images)))
-    anchors = SSD(track.spec).anchors.to(device)
-    targets = match(to_device(plan.boxes, device), to_device(plan.labels, device), anchors)
+    head = SSD(track.spec).to(device).head
+    targets = match(to_device(plan.boxes, device), to_device(plan.labels, device), head.anchors)
     torch.manual_seed(0)
     logits = 1.5 * torch.randn(*targets.labels.shape, len(catalog.classes) + 1, device=device)
     logits[..., 0] += background
     logits.scatter_add_(2, targets.labels[..., None], background * (targets.labels[..., None] > 0).float())
-    return targets.offsets + torch.randn_like(targets.offsets), logits, anchors
+    return targets.offsets + torch.randn_like(targets.offsets), logits, head
 
 
 def post_processing(track: Track, background: float) -> dict[str, Any]:

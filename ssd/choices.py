@@ -1,4 +1,4 @@
-"""The tables of label formats, losses and export formats. Each name is a flag's choice and a module's name.
+"""The tables of label formats, necks, heads, losses and exports. Each name is a flag's choice and a module's name.
 
 They stand apart from their modules so that --help can list them without importing torch.
 """
@@ -8,6 +8,8 @@ from typing import Literal
 # ssd/data/labels/formats/NAME.py defines FORMAT
 FormatName = Literal["coco", "voc", "yolo", "labelme", "cvat", "labelstudio", "createml", "kitti", "csv", "huggingface"]
 BoxFormat = Literal["auto", "xywh", "xyxy", "cxcywh"]  # what four numbers mean where a label format leaves it open
+NeckName = Literal["extras", "fpn", "pan"]  # ssd/model/necks/NAME.py defines NECK
+HeadName = Literal["multibox", "yolox"]  # ssd/model/heads/NAME.py defines HEAD
 LossName = Literal["multibox", "quality"]  # ssd/model/losses/NAME.py defines LOSS
 ExportName = Literal["onnx", "onnx-plain", "pt2", "nvidia"]  # ssd/engine/export/NAME.py, with _ for -, defines EXPORTER
 ExportPrecision = Literal["fp32", "fp16", "int8"]

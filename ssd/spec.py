@@ -1,13 +1,14 @@
 """What a model is, apart from its weights."""
 
 from dataclasses import dataclass
-from typing import Literal
+
+from ssd.choices import HeadName, NeckName
 
 NVIDIA_RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
+YOLOX_NAMES = ("yolox-nano", "yolox-tiny", "yolox-s", "yolox-m")
 NVIDIA_IMAGE_SIZE = 300
 IMAGE_SIDES = range(128, 1537)
 ImageSize = int | tuple[int, int]  # a square's side, or width and height
-NeckName = Literal["extras", "fpn"]
 AnchorShapes = tuple[tuple[tuple[float, float], ...], ...]  # by level: widths and heights, as fractions of the image
 
 # COCO's 80 categories, by id.
@@ -22,6 +23,11 @@ COCO_CLASSES = (
     "microwave", "oven", "toaster", "sink", "refrigerator", "book", "clock", "vase", "scissors", "teddy bear",
     "hair drier", "toothbrush",
 )  # fmt: skip
+
+
+def unnamed_classes(count: int) -> tuple[str, ...]:
+    """For a file that holds no names: COCO's if they are as many, and otherwise numbers."""
+    return COCO_CLASSES if count == len(COCO_CLASSES) else tuple(str(number) for number in range(1, count + 1))
 
 
 def sides_of(size: ImageSize) -> tuple[int, int]:
@@ -55,6 +61,7 @@ class ModelSpec:
     anchor_shapes: AnchorShapes | None = None  # fitted to the data; None stands for the neck's own
     tile: int | None = None  # images are seen as overlapping windows of this many source pixels
     trained_aspect: float | None = None  # the training images' width over height, if they were used whole
+    head: HeadName = "multibox"
 
     @property
     def size(self) -> tuple[int, int]:
@@ -68,6 +75,7 @@ class ModelSpec:
         return window_size(self.tile, shape) if self.tile else None
 
     def describe(self) -> str:
-        network = self.backbone if self.neck == "extras" else f"{self.backbone} + {self.neck}"
+        is_usual = self.neck == ("pan" if self.backbone in YOLOX_NAMES else "extras")
+        network = self.backbone if is_usual else f"{self.backbone} + {self.neck}"
         tiles = f" on tiles of {self.tile} px" if self.tile else ""
         return f"{network} at {size_text(self.image_size)} px{tiles} with {len(self.classes)} classes"

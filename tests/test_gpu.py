@@ -56,7 +56,7 @@ def test_pixels_matching_and_detections_are_the_cpus(job):
     assert (render(job, plan)[0].cpu() - on_cpu).abs().mean() < 0.005
     inputs = torch.from_numpy(plan.boxes), torch.from_numpy(plan.labels), anchors
     assert (match(*(part.cuda() for part in inputs)).labels.cpu() != match(*inputs).labels).sum() <= 4
-    outputs = torch.randn(4, 8732, 4).cuda(), torch.randn(4, 8732, 4).cuda(), anchors.cuda(), job.spec
+    outputs = torch.randn(4, 8732, 4).cuda(), torch.randn(4, 8732, 4).cuda(), SSD(job.spec).cuda().head, job.spec
     for image, (_, scores, _) in enumerate(detect_in_a_loop(*outputs)):
         torch.testing.assert_close(detect(*outputs).scores[image], scores)
 

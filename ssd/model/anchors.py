@@ -18,6 +18,7 @@ SHAPES_PER_CELL = tuple(2 + 2 * len(ratios) for ratios in RATIOS)
 PYRAMID_STRIDES = (8, 16, 32, 64, 128)
 PYRAMID_CELLS = 3
 PYRAMID_RATIOS = (1, 2, 1 / 2)
+YOLOX_CELLS = 4  # its one anchor is a square of this many cells
 
 FITTING_ROUNDS = 20
 PRIOR_SHARE = 0.005  # each default shape counts as this share of the boxes, so one without boxes stays where it is
@@ -40,8 +41,10 @@ def anchor_shapes(spec: ModelSpec) -> list[np.ndarray]:
     if spec.neck == "extras":
         unstretch = np.sqrt([height / width, width / height])  # so that a square anchor is square in pixels
         return [_nvidia_shapes(level) * unstretch for level in range(len(RATIOS))]
-    stretches = np.sqrt([(ratio, 1 / ratio) for ratio in PYRAMID_RATIOS])
-    return [PYRAMID_CELLS * stride * stretches / (width, height) for stride in PYRAMID_STRIDES]
+    cells, ratios = (YOLOX_CELLS, (1,)) if spec.head == "yolox" else (PYRAMID_CELLS, PYRAMID_RATIOS)
+    stretches = np.sqrt([(ratio, 1 / ratio) for ratio in ratios])
+    strides = PYRAMID_STRIDES[:3] if spec.neck == "pan" else PYRAMID_STRIDES
+    return [cells * stride * stretches / (width, height) for stride in strides]
 
 
 def shape_iou(boxes: np.ndarray, shapes: np.ndarray) -> np.ndarray:
@@ -64,21 +67,23 @@ def fit_shapes(spec: ModelSpec, boxes: np.ndarray) -> AnchorShapes:
     return tuple(tuple(map(tuple, level.round(5).tolist())) for level in np.split(shapes, ends))
 
 
-def make_anchors(spec: ModelSpec, map_sizes: Sequence[tuple[int, int]]) -> np.ndarray:
-    """(anchors, 4): centre x, centre y, width and height as fractions. `map_sizes` are the levels' columns and rows.
+def anchor_grid(size: tuple[int, int], step: tuple[float, float], shapes: np.ndarray) -> np.ndarray:
+    """One level's anchors: centre x, centre y, width and height as fractions. `size` is its columns and rows.
 
-    They are ordered by level, row, column and shape, which is how a channels-last head's output lies in
-    memory. NVIDIA orders the same anchors by level, shape, row and column.
+    They are ordered by row, column and shape, which is how a channels-last head's output lies in memory. NVIDIA orders
+    the same anchors by shape, row and column.
     """
-    is_nvidias = spec.image_size == NVIDIA_IMAGE_SIZE and [*map_sizes] == [(side, side) for side in NVIDIA_MAP_SIDES]
-    levels = []
-    for level, ((columns, rows), shapes) in enumerate(zip(map_sizes, anchor_shapes(spec), strict=True)):
-        step_x, step_y = 1 / columns, 1 / rows
-        if is_nvidias:
-            step_x = step_y = NVIDIA_STEPS[level] / NVIDIA_IMAGE_SIZE
-        anchors = np.empty((rows, columns, len(shapes), 4))
-        anchors[..., 0] = ((np.arange(columns) + 0.5) * step_x)[None, :, None]
-        anchors[..., 1] = ((np.arange(rows) + 0.5) * step_y)[:, None, None]
-        anchors[..., 2:] = shapes
-        levels.append(anchors.reshape(-1, 4))
-    return np.concatenate(levels).clip(0, 1).astype(np.float32)
+    columns, rows = size
+    anchors = np.empty((rows, columns, len(shapes), 4), np.float32)
+    anchors[..., 0] = ((np.arange(columns) + 0.5) * step[0])[None, :, None]
+    anchors[..., 1] = ((np.arange(rows) + 0.5) * step[1])[:, None, None]
+    anchors[..., 2:] = shapes
+    return anchors.reshape(-1, 4)
+
+
+def stretched_grid(spec: ModelSpec, map_sizes: Sequence[tuple[int, int]]) -> np.ndarray:
+    """All levels' anchors as SSD has them: each level's cells share the image evenly, and no anchor exceeds it."""
+    steps = [(1 / columns, 1 / rows) for columns, rows in map_sizes]
+    if spec.image_size == NVIDIA_IMAGE_SIZE and [*map_sizes] == [(side, side) for side in NVIDIA_MAP_SIDES]:
+        steps = [(step / NVIDIA_IMAGE_SIZE,) * 2 for step in NVIDIA_STEPS]
+    return np.concatenate(list(map(anchor_grid, map_sizes, steps, anchor_shapes(spec)))).clip(0, 1)

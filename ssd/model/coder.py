@@ -1,4 +1,4 @@
-"""Encoding boxes as offsets from anchors, and back. Anchors are (cx, cy, w, h), and boxes are (x1, y1, x2, y2)."""
+"""Box arithmetic: offsets from anchors, and overlaps. Anchors are (cx, cy, w, h), and boxes are (x1, y1, x2, y2)."""
 
 import torch
 from torch import Tensor
@@ -25,3 +25,17 @@ def decode(offsets: Tensor, anchors: Tensor) -> Tensor:
     centre = anchors[..., :2] + offsets[..., :2] * CENTRE_UNIT * anchors[..., 2:]
     size = anchors[..., 2:] * (offsets[..., 2:] * SIZE_UNIT).clamp(max=MAX_LOG_RATIO).exp()
     return corners(torch.cat([centre, size], dim=-1))
+
+
+def _area(low: Tensor, high: Tensor) -> Tensor:
+    width, height = (high - low).clamp(min=0).unbind(-1)
+    return width * height
+
+
+def iou_and_giou(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Boxes are corners, (..., 4). Unlike IoU, GIoU keeps falling towards -1 as two boxes move apart."""
+    (a_low, a_high), (b_low, b_high) = a.split(2, dim=-1), b.split(2, dim=-1)
+    shared = _area(torch.maximum(a_low, b_low), torch.minimum(a_high, b_high))
+    union = _area(a_low, a_high) + _area(b_low, b_high) - shared + 1e-12
+    hull = _area(torch.minimum(a_low, b_low), torch.maximum(a_high, b_high)) + 1e-12
+    return shared / union, shared / union - 1 + union / hull

@@ -5,6 +5,7 @@ import importlib
 from torch import Tensor
 
 from ssd.model.alignment import shortlist
+from ssd.model.heads import Head
 from ssd.model.losses.base import Loss, Losses, Matched
 from ssd.model.matching import match
 
@@ -22,13 +23,11 @@ class Criterion:
         """The part of matching that needs no predictions. Whatever the number of boxes, its shapes are the same."""
         return (match if self.matching == "iou" else shortlist)(boxes, labels, anchors)
 
-    def __call__(
-        self, offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor, pooled: bool = True
-    ) -> Tensor:
+    def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, head: Head, pooled: bool = True) -> Tensor:
         """The loss of each image."""
-        return self.loss(offsets, logits, matched, anchors, pooled).total
+        return self.loss(offsets, logits, matched, head, pooled).total
 
-    def batch_losses(self, offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor) -> Losses:
+    def batch_losses(self, offsets: Tensor, logits: Tensor, matched: Matched, head: Head) -> Losses:
         """What a training step minimises, with its box part."""
-        total, box = self.loss(offsets, logits, matched, anchors, pooled=True)
+        total, box = self.loss(offsets, logits, matched, head, pooled=True)
         return Losses(total.mean(), box.detach().mean())

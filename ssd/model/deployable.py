@@ -1,8 +1,6 @@
 """The detector as one graph for export: normalisation, network, decoding and NMS, on a batch of any size."""
 
-import copy
 from collections.abc import Callable
-from itertools import cycle
 
 import torch
 from torch import Tensor, nn
@@ -34,37 +32,6 @@ def suppress_in_torch(boxes: Tensor, scores: Tensor, iou: float, threshold: floa
     return while_loop(changed, sweep, (eligible.clone(), ~eligible))[0]
 
 
-class _Head(nn.Module):
-    """One of the network's heads, with its channels reordered so that its output is one row for each anchor."""
-
-    def __init__(self, head: nn.Conv2d, shapes: int) -> None:
-        super().__init__()
-        self.convolution, self.width = copy.deepcopy(head), head.out_channels // shapes
-        for parameter in self.convolution.parameters():
-            parameter.copy_(parameter.unflatten(0, (-1, shapes)).transpose(0, 1).flatten(0, 1).clone())
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.convolution(features).permute(0, 2, 3, 1).flatten(1).unflatten(1, (-1, self.width))
-
-
-class _Network(nn.Module):
-    """`SSD` joins each level's two heads while it runs. A quantiser needs their weights as constants, and offsets and
-    logits on scales of their own."""
-
-    def __init__(self, network: SSD) -> None:
-        super().__init__()
-        self.backbone, self.neck, heads = network.feature_extractor, network.neck, network.heads()
-        self.loc = nn.ModuleList(_Head(loc, shapes) for loc, _, shapes in heads[: len(network.loc)])
-        self.conf = nn.ModuleList(_Head(conf, shapes) for _, conf, shapes in heads[: len(network.conf)])
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        levels = self.neck(self.backbone.maps(images))
-        return tuple(
-            torch.cat([head(features) for head, features in zip(cycle(heads), levels)], dim=1)
-            for heads in (self.loc, self.conf)
-        )
-
-
 class Deployable(nn.Module):
     """Takes uint8 RGB images (batch, height, width, 3). Boxes are corners in those images' pixels.
 
@@ -83,9 +50,9 @@ class Deployable(nn.Module):
     def __init__(self, network: SSD, suppress: Suppression | None, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         folded = for_inference(network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        self.network, self.spec, self.suppress = _Network(folded).to(dtype), network.spec, suppress
-        self.dtype = dtype
-        self.register_buffer("anchors", folded.anchors)
+        folded.head.prepare_export()
+        self.register_buffer("anchors", folded.anchors.clone())
+        self.network, self.spec, self.suppress, self.dtype = folded.to(dtype), network.spec, suppress, dtype
         self.register_buffer("mean", torch.tensor(network.spec.mean) * 255)
         self.register_buffer("std", torch.tensor(network.spec.std) * 255)
         self.register_buffer("corner", torch.tensor(network.spec.size * 2, dtype=torch.float32))
@@ -97,7 +64,7 @@ class Deployable(nn.Module):
         spec = self.spec
         offsets, logits = (output.float() for output in self.network(self._normalised(images).to(self.dtype)))
         boxes = decode(offsets, self.anchors) * self.corner
-        scores = logits.softmax(dim=2)[..., 1:]
+        scores = self.network.head.scores(logits)
         if self.suppress is None:
             return boxes, scores
 

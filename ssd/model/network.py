@@ -1,72 +1,56 @@
-"""The SSD network: backbone, neck, heads and anchors.
+"""The detector: a backbone, a neck and a head.
 
-With a ResNet and the extra blocks, its parameters have the names, shapes and order of NVIDIA's.
+With a ResNet, the extra blocks and the multibox head, its parameters have the names, shapes and order of NVIDIA's.
 """
 
-import math
-from collections.abc import Callable
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
-from ssd.model.anchors import anchor_shapes, make_anchors
+from ssd.errors import UserError
+from ssd.model.anchors import anchor_shapes
 from ssd.model.backbones import make_backbone
-from ssd.model.backbones.base import Backbone, ParameterPlace
-from ssd.model.necks import ExtraBlocks, Neck, Pyramid
-from ssd.model.winograd import conv3x3
+from ssd.model.backbones.base import ParameterPlace
+from ssd.model.heads import Head, make_head
+from ssd.model.necks import make_neck
 from ssd.spec import ModelSpec
 
-BACKGROUND_PRIOR = 0.99
-
-HeadConvolution = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-def _by_shape(loc: Tensor, conf: Tensor, shapes: int, width: int) -> Tensor:
-    """Stack two heads' weights or biases so that each shape's `width` outputs lie side by side."""
-    rows = torch.cat([loc, conf]).unflatten(0, (-1, shapes))
-    padded = torch.cat([rows, rows.new_zeros(width - len(rows), *rows.shape[1:])])
-    return padded.transpose(0, 1).flatten(0, 1)
+# Pascal VOC's and Darknet's names for some of COCO's classes.
+_SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
 
 
-def _make_neck(spec: ModelSpec, backbone: Backbone) -> Neck:
-    sizes = backbone.map_sizes(spec.size)
-    if spec.neck == "fpn":
-        return Pyramid(backbone.channels, sizes)
-    return ExtraBlocks(backbone.channels[-1], sizes[-1], last_channels=128 if spec.backbone == "resnet18" else 256)
+def _plain_name(name: str) -> str:
+    name = re.sub(r"[\s_-]", "", name.casefold())
+    return _SYNONYMS.get(name, name)
+
+
+def may_fit(weights: Mapping[str, Tensor], spec: ModelSpec) -> bool:
+    """Whether a stored `spec` asks for no larger a head than its weights hold. Loading them checks the rest."""
+    counts, usual = ([len(level) for level in anchor_shapes(s)] for s in (spec, replace(spec, anchor_shapes=None)))
+    most_rows = max((len(tensor) for tensor in weights.values() if tensor.dim()), default=0)
+    return counts == usual and counts[0] * len(spec.classes) <= most_rows
 
 
 class SSD(nn.Module):
-    anchors: Tensor
+    head: Head
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.spec = spec
         self.labels = len(spec.classes) + 1
         self.feature_extractor = make_backbone(spec)
-        neck = _make_neck(spec, self.feature_extractor)
+        neck = make_neck(spec, self.feature_extractor)
         self._neck_attribute = neck.attribute
         self.add_module(neck.attribute, neck)
-        self._shapes_per_cell = [len(shapes) for shapes in anchor_shapes(spec)]
-        # The pyramid's levels share one pair of heads, so what is learnt at one scale serves all.
-        heads = list(zip(neck.channels, self._shapes_per_cell))[: 1 if spec.neck == "fpn" else None]
-        self.loc, self.conf = (
-            nn.ModuleList(nn.Conv2d(channels, shapes * outputs, 3, padding=1) for channels, shapes in heads)
-            for outputs in (4, self.labels)
-        )
+        make_head(spec, neck).attach_to(self)
         neck.initialise()
-        for parameter in (*self.loc.parameters(), *self.conf.parameters()):
-            if parameter.dim() > 1:
-                nn.init.xavier_uniform_(parameter)
-        self.register_buffer("anchors", torch.from_numpy(make_anchors(spec, neck.map_sizes)), persistent=False)
+        self.head.initialise()
 
     @property
-    def neck(self) -> Neck:
-        return getattr(self, self._neck_attribute)
-
-    def heads(self) -> list[tuple[nn.Conv2d, nn.Conv2d, int]]:
-        """Per level: the offsets' convolution, the classes' one, and the shapes per cell."""
-        repeats = len(self._shapes_per_cell) // len(self.loc)
-        return list(zip([*self.loc] * repeats, [*self.conf] * repeats, self._shapes_per_cell))  # type: ignore[arg-type]
+    def anchors(self) -> Tensor:
+        return self.head.anchors
 
     def blank_images(self, count: int) -> Tensor:
         width, height = self.spec.size
@@ -76,38 +60,39 @@ class SSD(nn.Module):
         return {f"feature_extractor.{name}": place for name, place in self.feature_extractor.places().items()}
 
     def head_weights(self) -> set[str]:
-        return {name for name, _ in self.named_parameters() if name.startswith(("loc.", "conf.")) and "weight" in name}
+        """The names of the weights that give the offsets and the classes' logits."""
+        weights = {layer.weight for layer in (*self.head.loc, *self.head.conf)}
+        return {name for name, parameter in self.named_parameters() if parameter in weights}
 
-    @torch.no_grad()
-    def start_as_background(self, std: float = 0.01) -> None:
-        """Small head weights and a background bias, so that the first steps don't wreck a pretrained backbone."""
-        odds = BACKGROUND_PRIOR / (1 - BACKGROUND_PRIOR) * len(self.spec.classes)
-        for loc, conf, shapes in self.heads():
-            assert loc.bias is not None and conf.bias is not None
-            for head, bias in ((loc, loc.bias), (conf, conf.bias)):
-                head.weight.normal_(std=std)
-                bias.zero_()
-            conf.bias[:shapes] = math.log(odds)
+    def levels(self, backbone_maps: list[Tensor]) -> list[Tensor]:
+        return getattr(self, self._neck_attribute)(backbone_maps)
 
-    def feature_maps(self, images: Tensor) -> list[Tensor]:
-        return self.neck(self.feature_extractor.maps(images))
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Offsets (batch, anchors, 4) and logits (batch, anchors, labels). The head says what the logits mean."""
+        return self.head(self.levels(self.feature_extractor.maps(images)))
 
-    def forward(self, images: Tensor, convolve: HeadConvolution = conv3x3) -> tuple[Tensor, Tensor]:
-        """Offsets (batch, anchors, 4) and logits (batch, anchors, labels), in the order of `anchors`."""
-        return self.predict(self.feature_extractor.maps(images), convolve)
+    def load_weights(self, weights: Mapping[str, Tensor], source: str) -> None:
+        try:
+            self.load_state_dict(dict(weights))
+        except RuntimeError as error:
+            cause = str(error).splitlines()[1].strip()[:200]
+            raise UserError(f"{source} does not fit {self.spec.describe()}: {cause} Give another one.") from error
 
-    def predict(self, backbone_features: list[Tensor], convolve: HeadConvolution = conv3x3) -> tuple[Tensor, Tensor]:
-        """The part of `forward` that follows the backbone.
+    def load_with_other_classes(
+        self, weights: Mapping[str, Tensor], classes: tuple[str, ...], source: str
+    ) -> list[str]:
+        """Load all but the head's rows of the classes that `classes` lacks. Returns the classes that kept their rows.
 
-        Each level runs its two heads as one convolution. Padding a shape's outputs to a multiple of 4 makes
-        its channels a multiple of 8, as tensor cores want, and leaves its output a view of one row per anchor.
+        A class with no exact namesake also takes one that is spelt otherwise, as "Traffic_Light" for "traffic light".
         """
-        width = math.ceil((4 + self.labels) / 4) * 4
-        rows = []
-        for features, (loc, conf, shapes) in zip(self.neck(backbone_features), self.heads()):
-            assert loc.bias is not None and conf.bias is not None
-            weight = _by_shape(loc.weight, conf.weight, shapes, width)
-            output = convolve(features, weight, _by_shape(loc.bias, conf.bias, shapes, width))
-            rows.append(output.permute(0, 2, 3, 1).flatten(1).unflatten(1, (-1, width)))
-        offsets, logits, _ = torch.cat(rows, dim=1).split([4, self.labels, width - 4 - self.labels], dim=2)
-        return offsets, logits
+        exact = {name: label for label, name in enumerate(classes, 1)}
+        alike = {_plain_name(name): label for name, label in exact.items()}
+        found = [exact.get(name) or alike.get(_plain_name(name)) for name in self.spec.classes]
+        kept = {label: stored for label, stored in enumerate(found, 1) if stored}
+        fitted, of_classes = dict(weights), set(self.head.conf.parameters())
+        for name, own in self.named_parameters():
+            if own in of_classes and name in weights and weights[name].shape[1:] == own.shape[1:]:
+                fitted[name] = own.detach().cpu().clone()
+                self.head.carry_classes(fitted[name], weights[name].float(), self.labels, len(classes) + 1, kept)
+        self.load_weights(fitted, source)
+        return [self.spec.classes[label - 1] for label in kept]

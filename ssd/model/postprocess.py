@@ -1,23 +1,24 @@
-"""From the network's outputs to detections: softmax, score threshold, top-k per class, NMS, top-k per image.
+"""From the network's outputs to detections: score threshold, top-k per class, NMS, top-k per image.
 
 In greedy NMS, only higher-scoring boxes decide whether a box survives. So NMS runs on each image's top candidates,
 and is repeated with more only if too few survive. The result is the same as that of NMS on all candidates.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import nms
+from torchvision.ops import batched_nms
 
 from ssd.model.coder import decode
+from ssd.model.heads import Head
 from ssd.spec import ModelSpec
 
 # Boxes per NMS call. NMS is quadratic, so small calls are faster on a CPU, while a GPU is faster with few calls.
 NMS_BOXES = {"cpu": 256, "gpu": 16384}
+FURTHEST_CORNER = 2**16  # no decoded box reaches this many image widths out
 # Limits of `detect_static`: candidates per image, and the longest chain of boxes in which each suppresses the next.
 STATIC_CANDIDATES = 1024
 STATIC_SWEEPS = 10
@@ -31,22 +32,15 @@ class Detections(NamedTuple):
     labels: Tensor
 
 
-def _best_scores(logits: Tensor, threshold: float) -> Tensor:
-    """Each anchor's best class score, or 0 if its logit is too far below the background's to reach the threshold."""
-    lead = logits[..., 1:].amax(dim=2).float() - logits[..., 0]
-    hopeful = (lead > math.log(max(threshold, 1e-30))).nonzero(as_tuple=True)
-    scores = logits[hopeful].softmax(dim=1, dtype=torch.float32)
-    return torch.zeros_like(lead).index_put_(hopeful, scores[:, 1:].amax(dim=1))
-
-
-def _candidates(offsets: Tensor, logits: Tensor, anchors: Tensor, best: Tensor, count: int) -> Detections:
+def _candidates(offsets: Tensor, logits: Tensor, head: Head, best: Tensor, count: int) -> Detections:
     """Each image's top `count` (anchor, class) pairs. Only its top `count` anchors need to be searched for them."""
     images = torch.arange(len(best), device=best.device).unsqueeze(1)
     chosen = best.topk(min(count, best.shape[1]), dim=1, sorted=False).indices
-    table = logits[images, chosen].softmax(dim=2, dtype=torch.float32)[..., 1:]
+    table = head.scores(logits[images, chosen])
     scores, places = table.flatten(1).topk(min(count, table[0].numel()), dim=1)
     chosen = chosen.gather(1, places // table.shape[2])
-    return Detections(decode(offsets[images, chosen], anchors[chosen]), scores, places % table.shape[2] + 1)
+    boxes = decode(offsets[images, chosen], head.anchors.to(chosen.device)[chosen])
+    return Detections(boxes, scores, places % table.shape[2] + 1)
 
 
 def _rank_in_class(labels: Tensor) -> Tensor:
@@ -66,16 +60,16 @@ def _eligible(candidates: Detections, spec: ModelSpec) -> Tensor:
 def _survivors(candidates: Detections, spec: ModelSpec) -> Tensor:
     boxes, scores, labels = candidates
     eligible = _eligible(candidates, spec)
-    # Shift each image's and class's boxes apart, so one NMS call handles them all. float64 keeps the precision.
-    region = torch.stack([torch.arange(len(labels), device=labels.device).unsqueeze(1).expand_as(labels), labels], 2)
-    apart = boxes.double() + (region * 2**16).repeat(1, 1, 2)
+    groups = labels * len(labels) + torch.arange(len(labels), device=labels.device).unsqueeze(1)  # by image and class
     keep = torch.zeros_like(eligible)
-    images_per_call = max(
-        NMS_BOXES["cpu" if boxes.is_cpu else "gpu"] // min(labels.shape[1], 8 * spec.max_detections), 1
-    )
-    for kept, box, score, mask in zip(*(part.split(images_per_call) for part in (keep, apart, scores, eligible))):
-        places = mask.flatten().nonzero().squeeze(1)
-        kept.view(-1)[places[nms(box.flatten(0, 1)[places], score.flatten()[places].double(), spec.nms_iou)]] = True
+    most_boxes = NMS_BOXES["cpu" if boxes.is_cpu else "gpu"]
+    images_per_call = max(most_boxes // min(labels.shape[1], 8 * spec.max_detections), 1)
+    for parts in zip(*(part.split(images_per_call) for part in (keep, eligible, boxes, scores, groups))):
+        kept, wanted, box, score, group = (part.flatten(0, 1) for part in parts)
+        places = wanted.nonzero().squeeze(1)
+        # batched_nms keeps the groups apart only if no coordinate is negative, and exactly only in float64.
+        positive = box[places].double() + FURTHEST_CORNER
+        kept[places[batched_nms(positive, score[places].double(), group[places], spec.nms_iou)]] = True
     return keep
 
 
@@ -108,11 +102,11 @@ def _suppressed(best: Tensor, top_candidates: Callable[[int], Detections], spec:
 
 
 @torch.no_grad()
-def detect(offsets: Tensor, logits: Tensor, anchors: Tensor, spec: ModelSpec) -> Detections:
+def detect(offsets: Tensor, logits: Tensor, head: Head, spec: ModelSpec) -> Detections:
     if not (logits.is_cpu or logits.is_cuda):  # NMS works in float64, which other devices, such as Apple's, lack
-        offsets, logits, anchors = offsets.cpu(), logits.cpu(), anchors.cpu()
-    best = _best_scores(logits, spec.score_threshold)
-    return _suppressed(best, lambda count: _candidates(offsets, logits, anchors, best, count), spec)
+        offsets, logits = offsets.cpu(), logits.cpu()
+    best = head.best_scores(logits, spec.score_threshold)
+    return _suppressed(best, lambda count: _candidates(offsets, logits, head, best, count), spec)
 
 
 def detect_decoded(boxes: Tensor, scores: Tensor, spec: ModelSpec) -> Detections:
@@ -136,15 +130,15 @@ def overlaps_later_boxes(boxes: Tensor, iou: float) -> Tensor:
 
 
 @torch.no_grad()
-def detect_static(offsets: Tensor, logits: Tensor, anchors: Tensor, spec: ModelSpec) -> tuple[Detections, Tensor]:
+def detect_static(offsets: Tensor, logits: Tensor, head: Head, spec: ModelSpec) -> tuple[Detections, Tensor]:
     """A version of `detect` for CUDA graphs, with static shapes and no copy to the host.
 
     Greedy NMS is the fixed point of "a box stays unless a better box that stays overlaps it". The second result
     says whether the fixed numbers of candidates and sweeps were enough; if not, call `detect`.
     """
-    best = logits.softmax(dim=2, dtype=torch.float32)[..., 1:].amax(dim=2).nan_to_num(0)
+    best = head.scores(logits).amax(dim=2).nan_to_num(0)
     count = min(3 * spec.max_detections, STATIC_CANDIDATES)
-    candidates = _candidates(offsets, logits, anchors, best, count)
+    candidates = _candidates(offsets, logits, head, best, count)
     same_class = candidates.labels.unsqueeze(2) == candidates.labels.unsqueeze(1)
     suppresses = overlaps_later_boxes(candidates.boxes, spec.nms_iou) & same_class
     before = keep = eligible = _eligible(candidates, spec)

@@ -30,7 +30,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     for split in {"train", "val"} - set(data.splits):
         log.warning(f"There is no {split} split, which training needs. Name one with --{split}-split, or add images.")
     folder = RunFolder(settings)
-    spec = ModelSpec(image_size=settings.image_size, neck=settings.neck, tile=settings.tile)
+    spec = ModelSpec(image_size=settings.image_size, neck=settings.neck, head=settings.head, tile=settings.tile)
     sizes = Sizes.of(catalog, spec)
     for problem in boxes_drawn_twice(data):
         data.problems.append(problem)

@@ -21,7 +21,7 @@ from ssd.settings.config_file import read_config
 from ssd.settings.recipes import DETR_WEIGHTS, RECIPES, default_weights
 from ssd.settings.schema import ModelSettings, Settings
 from ssd.settings.validation import flag_name, validate
-from ssd.spec import NVIDIA_RESNETS, ModelSpec, size_text
+from ssd.spec import NVIDIA_RESNETS, YOLOX_NAMES, ModelSpec, size_text
 
 # A resume restores a checkpoint's settings, except those that belong to one start on one machine, and those
 # (callbacks, URLs, output paths) by which a stranger's file could run code or write elsewhere.
@@ -79,6 +79,8 @@ def _with_implied_defaults(settings: Settings) -> Settings:
 def for_backbone(settings: Settings, backbone: str) -> Settings:
     """Also for the backbone that a repository of weights turns out to hold."""
     settings = settings.with_defaults(backbone=backbone)
+    if settings.backbone in YOLOX_NAMES:
+        return settings.with_defaults(neck="pan", head="yolox")
     return settings if settings.backbone in NVIDIA_RESNETS else settings.with_defaults(neck="fpn")
 
 
@@ -102,14 +104,14 @@ def for_resumed_run(settings: Settings, stored: Mapping[str, Any], spec: ModelSp
     restored = {name: value for name, value in stored.items() if name not in NOT_RESTORED}
     given = {name: value for name, value in settings.plain().items() if settings.chosen(name)}
     settings = _with_spec(resolve(restored | given), spec, SPEC_SETTINGS)
-    _refuse_other_network(settings, spec, source, ("backbone", "neck", "image_size", "tile"))
+    _refuse_other_network(settings, spec, source, ("backbone", "neck", "head", "image_size", "tile"))
     return settings
 
 
 def for_run_from_weights(settings: Settings, spec: ModelSpec, source: str) -> Settings:
     """--load-from takes the checkpoint's network, and none of its run's settings."""
-    settings = _with_spec(settings, spec, ("backbone", "neck", "image_size", "tile"))
-    _refuse_other_network(settings, spec, source, ("backbone", "neck"))
+    settings = _with_spec(settings, spec, ("backbone", "neck", "head", "image_size", "tile"))
+    _refuse_other_network(settings, spec, source, ("backbone", "neck", "head"))
     return _for_tiles(settings).with_defaults(backbone_weights=None)  # the recipe's weights are never loaded
 
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 from pydantic.fields import FieldInfo
 
-from ssd.choices import BoxFormat, ExportName, ExportPrecision, FormatName, LossName
+from ssd.choices import BoxFormat, ExportName, ExportPrecision, FormatName, HeadName, LossName, NeckName
 from ssd.files import parse_yaml
-from ssd.spec import IMAGE_SIDES, NVIDIA_IMAGE_SIZE, ImageSize, NeckName
+from ssd.spec import IMAGE_SIDES, NVIDIA_IMAGE_SIZE, ImageSize
 
 Mode = Literal[
     "training", "evaluation", "benchmark-training", "benchmark-inference", "check-data", "predict", "export",
@@ -170,8 +170,9 @@ class ModelSettings(Strict):
 
     backbone: str = flag("resnet50", "resnet18, 34, 50, 101 or 152, or any timm model that gives feature maps")
     neck: NeckName = flag(
-        "extras", "NVIDIA's extra blocks, or a feature pyramid; other backbones than those five get fpn"
+        "extras", "NVIDIA's extra blocks, a light feature pyramid, or YOLOX's; timm's backbones get fpn"
     )
+    head: HeadName = flag("multibox", "NVIDIA's head, or YOLOX's")
     image_size: Annotated[ImageSize, BeforeValidator(_image_size)] = flag(
         NVIDIA_IMAGE_SIZE, "the input's size in pixels: N for a square, or WxH"
     )

@@ -23,7 +23,7 @@ def _names(*groups: type[Strict]) -> set[str]:
 _EVERY_MODE = {"mode", "save"}
 _DEVICE = {"cuda", "amp", "precision", "allow_tf32", "data_layout", "local_rank"}
 _DETECTING = {"score_threshold", "nms_iou", "max_detections", "clip_boxes"}
-_NETWORK = {"backbone", "neck", "image_size"}
+_NETWORK = {"backbone", "neck", "head", "image_size"}
 _TRAINED_MODEL = {"checkpoint", "ema"} | _NETWORK | _DETECTING
 _RUNNING = _DEVICE | {"deterministic", "num_workers", "compile", "cuda_graph"}
 _WEIGHTS = {"backbone", "backbone_weights", "backbone_path", "torchvision_weights_version"}
@@ -47,7 +47,7 @@ USED_IN_MODE = {
     "benchmark-inference": _BENCHMARK | _TRAINED_MODEL | {"eval_batch_size"},
     "check-data": _names(DataSettings) | {
         "image_size", "neck", "write_labels", "flip", "flip_probability", "max_detections", "eval_max_detections",
-        "tile",
+        "head", "tile",
     },
     "predict": _TRAINED_MODEL | _RUNNING | _DRAWING | {"eval_batch_size", "write_labels", "tile"},
     "export": _TRAINED_MODEL | _SCORING_AN_EXPORT | _EXPORTING | {"tile"},

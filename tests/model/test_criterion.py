@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from torchvision.ops import box_iou, generalized_box_iou
 
 from ssd.model.alignment import align, shortlist
-from ssd.model.coder import corners, decode
+from ssd.model.coder import corners, decode, iou_and_giou
 from ssd.model.criterion import Criterion
 from ssd.model.losses.quality import class_weights
 from ssd.model.network import SSD
-from ssd.model.overlap import iou_and_giou
 from ssd.spec import ModelSpec
 
-ANCHORS = SSD(ModelSpec("resnet18", 128)).anchors
+HEAD = SSD(ModelSpec("resnet18", 128)).head
+ANCHORS = HEAD.anchors
 COMBINATIONS = [(matching, loss) for matching in ("iou", "task-aligned") for loss in ("multibox", "quality")]
 seeds = st.integers(0, 1000)
 
@@ -89,7 +89,7 @@ def test_the_quality_loss_is_its_formula(seed):
         + negatives.topk(3 * own.sum() + len(ANCHORS) // 32).values.sum()
         + 10 * (iou * (1 - giou)).sum()
     )
-    torch.testing.assert_close(criterion(offsets, logits, targets, ANCHORS)[0], total / iou.sum().clamp(min=1))
+    torch.testing.assert_close(criterion(offsets, logits, targets, HEAD)[0], total / iou.sum().clamp(min=1))
 
 
 @given(seeds)
@@ -101,13 +101,13 @@ def test_the_box_part_is_its_formula(seed):
         torch.nn.functional.smooth_l1_loss(a[m], b[m], reduction="sum")
         for a, b, m in zip(offsets, targets.offsets, own)
     ]
-    got = Criterion("iou", "multibox").batch_losses(offsets, logits, targets, ANCHORS).box
+    got = Criterion("iou", "multibox").batch_losses(offsets, logits, targets, HEAD).box
     torch.testing.assert_close(got, (torch.stack(distances) / count).mean())
 
     pairs = decode(offsets, ANCHORS)[own], decode(targets.offsets, ANCHORS)[own]
     iou, giou = box_iou(*pairs).diagonal(), generalized_box_iou(*pairs).diagonal()
     weights = class_weights(targets.labels, 4, 0.5)[own]
-    got = Criterion("iou", "quality", 0.5).batch_losses(offsets, logits, targets, ANCHORS).box
+    got = Criterion("iou", "quality", 0.5).batch_losses(offsets, logits, targets, HEAD).box
     torch.testing.assert_close(got, (10 * weights * iou * (1 - giou)).sum() / iou.sum().clamp(min=2))
 
 
@@ -121,7 +121,7 @@ def test_balancing_weighs_a_class_by_the_root_of_its_count_and_keeps_the_total()
 def test_an_image_without_boxes_is_pushed_towards_the_background(matching, loss):
     boxes, labels, offsets, logits = case(0)
     criterion = Criterion(matching, loss, 0.5, learn_background=True)
-    criterion(offsets, logits, criterion.match(0 * boxes, 0 * labels, ANCHORS), ANCHORS).mean().backward()
+    criterion(offsets, logits, criterion.match(0 * boxes, 0 * labels, ANCHORS), HEAD).mean().backward()
     assert not offsets.grad.any()
     assert (logits.grad[..., 0].sum(dim=1) < 0).all() and (logits.grad[..., 1:] >= 0).all()
 
@@ -132,7 +132,7 @@ def test_gradients_are_finite(matching, loss, seed):
     boxes, labels, offsets, logits = case(seed)
     criterion = Criterion(matching, loss, 0.5, learn_background=True)
     matched = criterion.match(boxes, labels, ANCHORS)
-    criterion(offsets * 10.0 ** (seed % 4), logits * 10.0 ** (seed % 3), matched, ANCHORS).mean().backward()
+    criterion(offsets * 10.0 ** (seed % 4), logits * 10.0 ** (seed % 3), matched, HEAD).mean().backward()
     gradients = torch.cat([offsets.grad, logits.grad], dim=2)
     assert gradients.isfinite().all()
 
@@ -142,6 +142,6 @@ def test_an_images_validation_loss_does_not_depend_on_its_batch(matching, loss):
     criterion = Criterion(matching, loss, 0.5)
 
     def losses(boxes, labels, offsets, logits):
-        return criterion(offsets, logits, criterion.match(boxes, labels, ANCHORS), ANCHORS, pooled=False)
+        return criterion(offsets, logits, criterion.match(boxes, labels, ANCHORS), HEAD, pooled=False)
 
     torch.testing.assert_close(losses(*case(3))[1:], losses(*(part[1:] for part in case(3))))

@@ -13,15 +13,16 @@ from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.model import matching
 from ssd.model.anchors import NVIDIA_MAP_SIDES, SHAPES_PER_CELL
 from ssd.model.coder import corners, decode, encode
+from ssd.model.criterion import Criterion
 from ssd.model.folding import for_inference
-from ssd.model.losses.multibox import multibox_loss
 from ssd.model.matching import Targets, match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect
-from ssd.model.transfer import nvidia_spec
+from ssd.model.published import from_other_layout
 from ssd.spec import ModelSpec
 
-ANCHORS = SSD(ModelSpec("resnet18", 300)).anchors
+HEAD = SSD(ModelSpec("resnet18", 300)).head
+ANCHORS = HEAD.anchors
 
 
 def nvidia_order():
@@ -53,7 +54,7 @@ def test_outputs_and_detections(shared, nvidia_checkpoint, backbone):
             offsets, logits = model(normalised(pixels, network.spec, torch.device("cpu")))
         np.testing.assert_allclose(offsets[0, places], recorded["offsets"], atol=1e-3)
         np.testing.assert_allclose(logits[0, places], recorded["logits"], atol=1e-3)
-        found = detect(offsets, logits, network.anchors, network.spec)
+        found = detect(offsets, logits, network.head, network.spec)
         np.testing.assert_allclose(found.scores[0], [item["score"] for item in expected], atol=1e-4)
         for item in expected:
             close = (found.boxes[0] * 300 - torch.tensor(item["xyxy"])).abs().amax(dim=1) < 0.05
@@ -78,7 +79,7 @@ def test_loss(shared):
     labels = torch.from_numpy(case["matched_labels"]).long()
     wanted = encode(corners(torch.from_numpy(case["matched_boxes"])), ANCHORS[nvidia_order()])
     targets = Targets(labels, torch.where(labels[..., None] > 0, wanted, 0))
-    np.testing.assert_allclose(multibox_loss(offsets, logits, targets).total, case["loss_per_image"], rtol=1e-4)
+    np.testing.assert_allclose(Criterion()(offsets, logits, targets, HEAD), case["loss_per_image"], rtol=1e-4)
 
 
 def random_boxes(seed, count):
@@ -121,7 +122,7 @@ def test_matching_a_padded_batch_is_matching_each_image_alone(seed):
 def test_an_image_without_boxes_has_a_gradient_only_as_background(learn_background):
     targets = match(torch.zeros(2, 1, 4), torch.zeros(2, 1, dtype=torch.long), ANCHORS)
     offsets, logits = (torch.randn(2, 8732, 4, requires_grad=True) for _ in range(2))
-    loss = multibox_loss(offsets, logits, targets, learn_background).total.mean()
+    loss = Criterion(learn_background=learn_background)(offsets, logits, targets, HEAD).mean()
     loss.backward()
     assert not offsets.grad.any()
     assert bool(loss > 0) == bool(logits.grad.any()) == learn_background
@@ -142,4 +143,4 @@ def test_every_backbone_runs_and_is_known_by_its_shapes(backbone):
     with torch.device("meta"):
         network = SSD(ModelSpec(backbone))
         assert network(torch.zeros(2, 3, 300, 300))[1].shape == (2, 8732, 81)
-    assert nvidia_spec(network.state_dict(), "") == ModelSpec(backbone)
+    assert from_other_layout(network.state_dict(), "")[0] == ModelSpec(backbone)

@@ -7,7 +7,8 @@ from ssd.model.network import SSD
 from ssd.model.postprocess import detect, detect_static
 from ssd.spec import ModelSpec
 
-ANCHORS = SSD(ModelSpec("resnet18", 128)).anchors
+HEAD = SSD(ModelSpec("resnet18", 128)).head
+ANCHORS = HEAD.anchors
 
 
 @given(
@@ -23,11 +24,11 @@ def test_detections_are_those_of_a_loop_over_images_and_classes(seed, classes, b
     offsets, logits = torch.randn(3, len(ANCHORS), 4), 1.5 * torch.randn(3, len(ANCHORS), classes + 1)
     logits[..., 0] += background
     spec = ModelSpec(classes=("x",) * classes, score_threshold=threshold, max_detections=most, nms_iou=iou)
-    found = detect(offsets, logits, ANCHORS, spec)
-    for image, expected in enumerate(detect_in_a_loop(offsets, logits, ANCHORS, spec)):
+    found = detect(offsets, logits, HEAD, spec)
+    for image, expected in enumerate(detect_in_a_loop(offsets, logits, HEAD, spec)):
         used = found.labels[image] > 0
         torch.testing.assert_close(tuple(part[image][used] for part in found), expected)
-    static, complete = detect_static(offsets, logits, ANCHORS, spec)
+    static, complete = detect_static(offsets, logits, HEAD, spec)
     assert complete or background < 7 or threshold == 0 or most < 200
     if complete:
         torch.testing.assert_close(static, found)
@@ -35,5 +36,5 @@ def test_detections_are_those_of_a_loop_over_images_and_classes(seed, classes, b
 
 def test_outputs_that_are_not_finite_give_no_detections():
     broken = torch.full((1, len(ANCHORS), 4), torch.nan)
-    assert not detect(broken, broken, ANCHORS, ModelSpec()).labels.any()
-    assert not detect(broken, torch.zeros_like(broken), ANCHORS, ModelSpec()).labels.any()
+    assert not detect(broken, broken, HEAD, ModelSpec()).labels.any()
+    assert not detect(broken, torch.zeros_like(broken), HEAD, ModelSpec()).labels.any()

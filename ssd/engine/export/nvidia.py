@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def _check(spec: ModelSpec) -> None:
-    fixed = ("neck", "anchor_shapes", "mean", "std")
+    fixed = ("neck", "head", "anchor_shapes", "mean", "std")
     if spec.backbone not in NVIDIA_RESNETS or any(getattr(spec, name) != getattr(ModelSpec(), name) for name in fixed):
         raise UserError(
             "NVIDIA's SSD300 has a ResNet, the extra blocks, its own anchors and ImageNet's normalisation, and "

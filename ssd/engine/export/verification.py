@@ -35,10 +35,10 @@ def _test_pictures(network: SSD) -> np.ndarray:
     pictures = np.stack([resized(paint(rng)[0], spec.size) for paint in (paint_shapes, paint_like_coco, paint_shapes)])
     for _ in range(20):
         image = normalised(torch.from_numpy(pictures[:1]), spec, _CPU).requires_grad_()
-        best = network(image)[1].log_softmax(dim=2)[0, :, 1:].amax(dim=1).topk(20).values
-        if best[-1].exp() > spec.score_threshold:
+        best = network.head.scores(network(image)[1][0]).amax(dim=1).topk(20).values
+        if best[-1] > spec.score_threshold:
             break
-        (gradient,) = torch.autograd.grad(best.sum(), image)
+        (gradient,) = torch.autograd.grad(best.clamp(min=1e-30).log().sum(), image)
         pictures[:1] = as_pictures(image.detach() + 0.05 * gradient.sign(), spec)
     return pictures
 
@@ -48,9 +48,9 @@ def _compare(network: SSD, outputs: Outputs, got: Parts, exporter: Exporter, opt
     if not all(np.isfinite(part).all() for part in got):
         return False, "its outputs are not finite"
     if not options.nms:
-        expected = [decode(offsets, network.anchors).numpy(), logits.softmax(dim=2)[..., 1:].numpy()]
+        expected = [decode(offsets, network.anchors).numpy(), network.head.scores(logits).numpy()]
         return compare_rounded_anchors(expected, got, slack) if slack else compare_anchors(expected, got, exporter)
-    found = detect(offsets, logits, network.anchors, spec)
+    found = detect(offsets, logits, network.head, spec)
     expected = [part.numpy()[:, : got[0].shape[1]] for part in (found.boxes, found.scores, found.labels - 1)]
     if slack:
         return compare_rounded_detections(expected, got, spec, slack)

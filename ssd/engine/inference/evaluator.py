@@ -104,8 +104,8 @@ class Evaluator:
             return [None] * len(plan)
         known, device = plan.labels <= len(model.spec.classes), self.runtime.device
         boxes, labels = to_device(plan.boxes * known[..., None], device), to_device(plan.labels * known, device)
-        anchors = model.network.anchors
-        losses = self.criterion(*outputs, self.criterion.match(boxes, labels, anchors), anchors, pooled=False)
+        head = model.network.head
+        losses = self.criterion(*outputs, self.criterion.match(boxes, labels, head.anchors), head, pooled=False)
         return torch.where(finite_images(outputs), losses, torch.nan).tolist()
 
     def _results(

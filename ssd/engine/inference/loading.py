@@ -40,8 +40,9 @@ def _completed(settings: Settings, file: Checkpoint | OnnxFile) -> Settings:
     settings = for_trained_model(settings, file.origin.settings, file.spec, file.origin.metrics)
     if settings.backbone != file.spec.backbone:
         raise UserError(f"{file.source} holds a {file.spec.backbone}, not a {settings.backbone}. Leave --backbone out.")
-    if settings.neck != file.spec.neck:
-        raise UserError(f"{file.source} has the neck {file.spec.neck}, not {settings.neck}. Leave --neck out.")
+    for part in ("neck", "head"):
+        if (given := getattr(settings, part)) != (stored := getattr(file.spec, part)):
+            raise UserError(f"{file.source} has the {part} {stored}, not {given}. Leave --{part} out.")
     return settings
 
 

@@ -100,10 +100,10 @@ class Inference:
             return self._run(images)
 
     def detections(self, outputs: Outputs) -> Detections:
-        return detect(*outputs, self.network.anchors, self.spec)
+        return detect(*outputs, self.network.head, self.spec)
 
     def static_detections(self, outputs: Outputs) -> tuple[Detections, Tensor]:
-        return detect_static(*outputs, self.network.anchors, self.spec)
+        return detect_static(*outputs, self.network.head, self.spec)
 
     def _capture(self, images: Tensor) -> None:
         expected = self.outputs(images)

@@ -37,7 +37,7 @@ class Sizes:
 def _enlargement(pixels: np.ndarray, spec: ModelSpec) -> float:
     """The factor by which the input must grow so that few boxes stay too small."""
     factors = FINEST_STRIDE / pixels.min(axis=1)
-    if spec.neck == "fpn":  # its anchors keep their size in pixels, whereas NVIDIA's grow with the input
+    if spec.neck != "extras":  # its anchors keep their size in pixels, whereas NVIDIA's grow with the input
         smallest_anchor = (anchor_shapes(spec)[0] * spec.size).prod(axis=1).min()
         factors = np.maximum(factors, np.sqrt(0.5 * smallest_anchor / pixels.prod(axis=1)))
     return float(np.quantile(factors, 1 - WORRYING_SHARE, method="higher"))

@@ -13,7 +13,6 @@ from ssd.engine.storage.migrations import FORMAT_VERSION
 from ssd.engine.storage.origin import Origin
 from ssd.errors import UserError
 from ssd.model.network import SSD
-from ssd.model.transfer import load_weights
 from ssd.optim.groups import tencent_trick
 from ssd.spec import ModelSpec
 
@@ -71,7 +70,7 @@ class Checkpoint:
 
     def network(self, use_ema: bool = True, **changes: Any) -> SSD:
         network = SSD(replace(self.spec, **changes))
-        load_weights(network, (use_ema and self.ema_weights) or self.weights, self.source)
+        network.load_weights((use_ema and self.ema_weights) or self.weights, self.source)
         return network.eval()
 
     def optimizer_moments(self) -> dict[str, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Reading a checkpoint safely: ours, NVIDIA's, or a bare state dict."""
+"""Reading a checkpoint safely: ours, NVIDIA's, YOLOX's, or a bare state dict."""
 
 import io
 import pickle
@@ -17,7 +17,8 @@ from ssd.engine.storage.migrations import FORMAT_VERSION, migrate_checkpoint
 from ssd.engine.storage.remote import fetch, is_url
 from ssd.errors import UserError, brief, without_secrets
 from ssd.files import is_onnx
-from ssd.model.transfer import fits_spec, nvidia_spec
+from ssd.model.network import may_fit
+from ssd.model.published import from_other_layout
 from ssd.settings.migrations import migrate
 from ssd.spec import IMAGE_SIDES, ModelSpec
 
@@ -88,11 +89,11 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
         if "spec" in content:
             spec = TypeAdapter(ModelSpec).validate_python(content["spec"])
         else:
-            spec = nvidia_spec(weights, source)
+            spec, weights = from_other_layout(weights, source)
         ranks = content.get("run", {}).get("world_size", 1) if version else 1
         settings = migrate(content.get("settings", {}), source, ranks) if version else {}
     except (ValueError, TypeError) as error:
         raise DamagedCheckpoint(f"{source} is damaged ({brief(error)}). Give another file.") from None
-    if not all(side in IMAGE_SIDES for side in spec.size) or not fits_spec(weights, spec):
+    if not all(side in IMAGE_SIDES for side in spec.size) or not may_fit(weights, spec):
         raise DamagedCheckpoint(f"{source} is damaged: its weights are not those of {spec.describe()}. Give another.")
     return Checkpoint(source, spec, weights, progress, settings, content)

@@ -11,7 +11,12 @@ def _name_the_neck(content: Content) -> Content:
     return content | {"spec": content.get("spec", {}) | {"neck": "extras", "anchor_shapes": None}}
 
 
-MIGRATIONS: list[Callable[[Content], Content]] = [_name_the_neck]  # from version 1 to 2, and so on
+def _name_the_head(content: Content) -> Content:
+    """Version 2 had only NVIDIA's head."""
+    return content | {"spec": content.get("spec", {}) | {"head": "multibox"}}
+
+
+MIGRATIONS: list[Callable[[Content], Content]] = [_name_the_neck, _name_the_head]  # from version 1 to 2, and so on
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

@@ -19,7 +19,6 @@ from ssd.model.backbones import BACKBONES
 from ssd.model.backbones.base import Backbone
 from ssd.model.backbones.pretrained import WeightsInfo, describe_weights, named_weights, torchvision_weights
 from ssd.model.network import SSD
-from ssd.model.transfer import load_weights, load_with_other_classes
 from ssd.settings.recipes import WeightsFacts
 from ssd.settings.resolution import SPEC_SETTINGS, for_backbone
 from ssd.settings.schema import ModelSettings, Settings
@@ -38,7 +37,7 @@ def new_network(settings: ModelSettings, spec: ModelSpec, seed: int | None) -> S
     torch.manual_seed(seed or 0)
     network = SSD(spec)
     if settings.head_init == "background":
-        network.start_as_background(settings.head_init_std)
+        network.head.start_as_background(settings.head_init_std)
     return network
 
 
@@ -91,11 +90,11 @@ def weights_facts(backbone: Backbone) -> WeightsFacts:
 
 def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettings) -> None:
     if start.resumed:
-        load_weights(network, start.resumed.weights, start.resumed.source)
+        network.load_weights(start.resumed.weights, start.resumed.source)
         log.info(f"Resuming {start.resumed.describe()}")
     elif initial := start.initial:
         trained = initial.ema_weights or initial.weights
-        kept = load_with_other_classes(network, trained, initial.spec.classes, initial.source)
+        kept = network.load_with_other_classes(trained, initial.spec.classes, initial.source)
         log.info(f"Starting from {initial.describe()}")
         log.info(
             f"{len(kept)} of {len(network.spec.classes)} classes keep their head rows: {', '.join(kept[:10]) or 'none'}"

@@ -12,16 +12,14 @@ from ssd.engine.runtime.runtime import Runtime
 from ssd.model.criterion import Criterion
 from ssd.model.losses.base import Losses, Matched
 from ssd.model.network import SSD
-from ssd.model.sparse_conv import sparse_conv
-from ssd.model.winograd import conv3x3
 
 
 class Objective(nn.Module):
-    """Unless it is `sparse`, no shape in `forward` depends on the data, and nothing is read back to the host."""
+    """No shape in `forward` depends on the data, and nothing is read back to the host."""
 
-    def __init__(self, network: SSD, runtime: Runtime, criterion: Criterion, sparse: bool = False) -> None:
+    def __init__(self, network: SSD, runtime: Runtime, criterion: Criterion) -> None:
         super().__init__()
-        self.network, self.runtime, self.criterion, self.sparse = network, runtime, criterion, sparse
+        self.network, self.runtime, self.criterion = network, runtime, criterion
         self._regions: tuple[Callable[..., list[Tensor]], Callable[..., Losses]] | None = None
 
     def compile_regions(self, backend: str = "inductor") -> None:
@@ -45,8 +43,8 @@ class Objective(nn.Module):
 
     def _loss(self, features: list[Tensor], matched: Matched) -> Losses:
         with self.runtime.autocast():
-            offsets, logits = self.network.predict(features, sparse_conv if self.sparse else conv3x3)
-        return self.criterion.batch_losses(offsets, logits, matched, self.network.anchors)
+            offsets, logits = self.network.head(self.network.levels(features))
+        return self.criterion.batch_losses(offsets, logits, matched, self.network.head)
 
     def match(self, plan: Plan) -> Matched:
         """The only part of a step whose work depends on the number of boxes. It is never captured or compiled."""

@@ -15,7 +15,6 @@ from ssd.engine.storage.remote import is_url
 from ssd.engine.storage.run_folder import BEST, LAST, METRICS, RunFolder, is_from_epoch_on
 from ssd.engine.training.state import TrainState
 from ssd.errors import UserError, without_secrets
-from ssd.model.transfer import load_weights
 from ssd.optim.optimizers import restore_state
 from ssd.settings.migrations import stored_form
 from ssd.settings.resolution import NOT_RESTORED, for_resumed_run, for_run_from_weights
@@ -218,4 +217,4 @@ def restore_train_state(state: TrainState, checkpoint: Checkpoint, optimizer: st
     if state.scales_loss and checkpoint.content.get("scaler"):
         state.scaler.load_state_dict(checkpoint.content["scaler"])
     if state.ema and checkpoint.ema_weights:
-        load_weights(state.ema.network, checkpoint.ema_weights, checkpoint.source)
+        state.ema.network.load_weights(checkpoint.ema_weights, checkpoint.source)

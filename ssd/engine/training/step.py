@@ -43,7 +43,6 @@ class Choice(NamedTuple):
 class Tuning:
     cuda_graph: Choice = field(default_factory=Choice)
     compile: Choice = field(default_factory=Choice)
-    sparse_heads: bool = False
     varying: Varying = field(default_factory=Varying)
 
 
@@ -83,7 +82,8 @@ class Step:
             return {}
         objective = self.runner.objective
         facts: dict[str, Any] = {"runner": self.runner.name, "runner_fallbacks": self.fallbacks}
-        return facts | {"compiled": objective.compiled, "sparse_heads": objective.sparse}
+        is_sparse = objective.network.head.sparse_backward and not objective.compiled
+        return facts | {"compiled": objective.compiled, "sparse_heads": is_sparse}
 
     def close(self) -> None:
         if self.runner:
@@ -149,7 +149,7 @@ class Step:
         state, tuning = self.state, self._tuning
         state.set_bn_momentum(values.bn_momentum)  # a compiled region is specialised on it
         compiled = self._checked_compilation(batches[0]) if tuning.compile.on else None
-        objective = compiled or Objective(state.network, state.runtime, self._criterion, tuning.sparse_heads)
+        objective = compiled or Objective(state.network, state.runtime, self._criterion)
         if tuning.cuda_graph.on:
             if runner := self._checked_graph(objective, batches, values):
                 return runner

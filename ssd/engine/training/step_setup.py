@@ -112,9 +112,10 @@ def make_step(
     compiling = _compile_choice(s, runtime, images_per_rank, deterministic)
     if s.sparse_heads and (graph.on or compiling.on):
         log.warning("--sparse-heads has no effect in a step that is compiled or runs as a CUDA graph.")
-    sparse = not graph.on and Choice.of(s.sparse_heads, automatic=not runtime.on_gpu).on
+    if not graph.on and Choice.of(s.sparse_heads, automatic=not runtime.on_gpu).on:
+        network.head.use_sparse_backward()
     varying = Varying(s.weight_decay_end is not None, s.bn_momentum_end is not None)
-    return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, sparse, varying))
+    return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, varying))
 
 
 def make_schedules(s: StepSettings, sharing: Sharing, images: int) -> Schedules:

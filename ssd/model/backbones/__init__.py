@@ -3,11 +3,13 @@
 from collections.abc import Callable
 
 from ssd.model.backbones.base import Backbone
+from ssd.model.backbones.darknet import SCALES, Darknet
 from ssd.model.backbones.resnet import NvidiaResNet
 from ssd.spec import NVIDIA_RESNETS, ModelSpec
 
 BACKBONES: dict[str, Callable[[ModelSpec], Backbone]] = {
     **dict.fromkeys(NVIDIA_RESNETS, NvidiaResNet),
+    **dict.fromkeys(SCALES, Darknet),
 }
 
 

@@ -20,11 +20,6 @@ _STAGES = {
     "layer2": ("layer2", 2),
     "layer3": ("layer3", 1),
 }
-# By the number of blocks in layer3, and whether they are bottlenecks.
-_BY_SHAPE = {
-    (2, False): "resnet18", (6, False): "resnet34", (6, True): "resnet50", (23, True): "resnet101",
-    (36, True): "resnet152",
-}  # fmt: skip
 
 
 class NvidiaResNet(Backbone):
@@ -83,10 +78,3 @@ class NvidiaResNet(Backbone):
                 f"{source} does not hold the weights of a plain {self.name}. Give the --backbone that they are for; "
                 "for a detector's checkpoint use --load-from."
             ) from error
-
-
-def recognise_resnet(detector_weights: Mapping[str, Tensor]) -> str | None:
-    """NVIDIA's checkpoints don't name their backbone, so it is told from their weights."""
-    layer3 = f"feature_extractor.feature_extractor.{PARTS.index('layer3')}."
-    blocks = sum(name.startswith(layer3) and name.endswith("conv1.weight") for name in detector_weights)
-    return _BY_SHAPE.get((blocks, f"{layer3}0.conv3.weight" in detector_weights))

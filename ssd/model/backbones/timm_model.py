@@ -14,8 +14,6 @@ from ssd.errors import UserError, brief, is_out_of_memory
 from ssd.model.backbones.base import Backbone
 from ssd.spec import NVIDIA_RESNETS, ModelSpec
 
-STRIDES = {"fpn": (8, 16, 32), "extras": (16,)}  # of the maps that each neck takes
-
 
 def require_known(name: str, flag: str = "--backbone") -> None:
     """This also keeps out timm's names for a hub or a folder, which a stranger's checkpoint must not make us open."""
@@ -53,17 +51,18 @@ class TimmBackbone(Backbone):
         with torch.device("meta"):
             stages = _create(spec).feature_info.info
         reductions = [stage["reduction"] for stage in stages]
+        wanted = (16,) if spec.neck == "extras" else (8, 16, 32)  # the strides of the maps that the neck takes
         self._stage_modules = [stage["module"] for stage in stages]
         self._is_plain_vit = len(set(reductions)) == 1
         self._input_size = spec.size[::-1]  # height and width, as timm takes them
         if self._is_plain_vit:
             patch, last = reductions[0], len(stages) - 1
             self._input_size = (round(spec.size[1] / patch) * patch, round(spec.size[0] / patch) * patch)
-            self.strides = list(STRIDES[spec.neck])
+            self.strides = list(wanted)
             indices = [last - len(stages) // 6 * steps for steps in reversed(range(len(self.strides)))]
         else:
             last_of_stride = {reduction: index for index, reduction in enumerate(reductions)}
-            self.strides = [stride for stride in STRIDES[spec.neck] if stride in last_of_stride] or reductions[-1:]
+            self.strides = [stride for stride in wanted if stride in last_of_stride] or reductions[-1:]
             indices = [last_of_stride[stride] for stride in self.strides]
         self.channels = [stages[index]["num_chs"] for index in indices]
         self._taken = [sorted(set(indices)).index(index) for index in indices]

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ssd.model.alignment import Shortlist, align
-from ssd.model.coder import decode
+from ssd.model.coder import decode, iou_and_giou
+from ssd.model.heads import Head
 from ssd.model.matching import Targets
-from ssd.model.overlap import iou_and_giou
 
 NEGATIVES_PER_POSITIVE = 3
 Matched = Targets | Shortlist  # what matching knows before the network has run
@@ -29,7 +29,7 @@ class Loss(ABC):
     learn_background: bool = False  # images without boxes have a loss too
 
     @abstractmethod
-    def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor, pooled: bool) -> Losses:
+    def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, head: Head, pooled: bool) -> Losses:
         """The losses of each image, (batch,). Unless `pooled`, none may depend on the batch's other images."""
 
 
@@ -43,15 +43,6 @@ class Assignment(NamedTuple):
     background: Tensor  # that of the background
 
 
-def log_probabilities(logits: Tensor, *labels: Tensor) -> tuple[Tensor, ...]:
-    """For each of the (batch, anchors) `labels`, every anchor's log probability of its label, in float32."""
-    chosen = torch.stack(labels, dim=2)
-    if torch.compiler.is_compiling():
-        # The compiler fuses the cast into the sum, so no float32 copy of all the logits is ever written.
-        return (logits.gather(2, chosen).float() - logits.float().logsumexp(dim=2, keepdim=True)).unbind(2)
-    return logits.log_softmax(dim=2, dtype=torch.float32).gather(2, chosen).unbind(2)
-
-
 def hardest_negatives(loss: Tensor, positive: Tensor, count: Tensor) -> Tensor:
     """Marks each image's `count` negatives with the highest loss."""
     hardest_first = loss.detach().masked_fill(positive, -1).argsort(dim=1, descending=True)
@@ -59,10 +50,11 @@ def hardest_negatives(loss: Tensor, positive: Tensor, count: Tensor) -> Tensor:
     return torch.zeros_like(positive).scatter(1, hardest_first, wanted)
 
 
-def assign(offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor) -> Assignment:
+def assign(offsets: Tensor, logits: Tensor, matched: Matched, head: Head) -> Assignment:
     """Finish the matching, now that the predictions are known."""
-    own, background = log_probabilities(logits, matched.labels, torch.zeros_like(matched.labels))
-    iou, giou = iou_and_giou(decode(offsets, anchors), decode(matched.offsets, anchors))
+    own_and_background = torch.stack([matched.labels, torch.zeros_like(matched.labels)], dim=2)
+    own, background = head.log_probabilities(logits, own_and_background).unbind(2)
+    iou, giou = iou_and_giou(decode(offsets, head.anchors), decode(matched.offsets, head.anchors))
     if isinstance(matched, Shortlist):
         targets, quality = align(matched, iou, own)
     else:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ssd.model.heads import Head
 from ssd.model.losses.base import NEGATIVES_PER_POSITIVE, Loss, Losses, Matched, assign, hardest_negatives
 
 # The quality loss also mines one anchor in this many, with or without boxes. The rest have next to no loss, and
@@ -37,8 +38,8 @@ def quality_loss(giou: Tensor, own: Tensor, background: Tensor, labels: Tensor, 
 
 
 class Quality(Loss):
-    def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, anchors: Tensor, pooled: bool) -> Losses:
-        targets, quality, giou, own, background = assign(offsets, logits, matched, anchors)
+    def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, head: Head, pooled: bool) -> Losses:
+        targets, quality, giou, own, background = assign(offsets, logits, matched, head)
         losses, total_quality = quality_loss(giou, own, background, targets.labels, quality), quality.sum(dim=1)
         if pooled:
             weights = class_weights(targets.labels, logits.shape[2], self.class_balance)

@@ -31,11 +31,11 @@ VERSION_1 = {
 }  # fmt: skip
 
 
-def test_version_2_adds_only_these_keys(trained):
+def test_later_versions_add_only_these_keys(trained):
     checkpoint = load(trained / "last.pt")
     assert checkpoint.keys() == {*VERSION_1, "skipped_steps", "trained_images"}
-    assert checkpoint["format_version"] == 2
-    assert checkpoint["spec"].keys() == {*VERSION_1["spec"], "neck", "anchor_shapes", "tile", "trained_aspect"}
+    assert checkpoint["format_version"] == 3
+    assert checkpoint["spec"].keys() == {*VERSION_1["spec"], "neck", "head", "anchor_shapes", "tile", "trained_aspect"}
     assert checkpoint["run"].keys() == {*VERSION_1["run"], "validation"}
     assert checkpoint["progress"].keys() == VERSION_1["progress"].keys()
 
@@ -49,7 +49,7 @@ def test_a_version_1_checkpoint_resumes(ssd):
     output = ssd("--checkpoint", "old.pt", "--data", "data", "--save", "run")
     assert "in epoch 1, at step 4, mAP 0.2500" in output
     assert [row["iteration"] for row in rows()] == [4]
-    added = {"neck": "extras", "anchor_shapes": None, "tile": None, "trained_aspect": None}
+    added = {"neck": "extras", "head": "multibox", "anchor_shapes": None, "tile": None, "trained_aspect": None}
     assert load()["spec"] == VERSION_1["spec"] | added
 
 

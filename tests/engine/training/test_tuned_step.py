@@ -20,10 +20,10 @@ from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.training.objective import Objective
 from ssd.model import winograd
 from ssd.model.criterion import Criterion
+from ssd.model.heads.multibox import sparse_conv
 from ssd.model.losses.base import log_probabilities
 from ssd.model.matching import match
 from ssd.model.network import SSD
-from ssd.model.sparse_conv import sparse_conv
 from ssd.model.winograd import conv3x3
 from ssd.spec import ModelSpec
 
@@ -80,7 +80,8 @@ def case(shapes):
     torch.manual_seed(0)
     # In float64, since in float32 rounding tips a few ReLUs that sit at zero, and that shows in the first layers.
     network = SSD(spec).eval().double()
-    network.anchors = network.anchors.float()
+    network.head.anchors = network.anchors.float()
+    network.head.use_sparse_backward()
     return network, render(Job(catalog, spec, CPU, 2, 0), plan)[0].double(), plan
 
 
@@ -95,7 +96,7 @@ def plain_loss_of(network, images, plan):
 
 def test_the_step_is_the_plain_one(case):
     network, images, plan = case
-    objective, other = Objective(network, Runtime(CPU), Criterion(), sparse=True), plain(network)
+    objective, other = Objective(network, Runtime(CPU), Criterion()), plain(network)
     tuned, eager = loss_of(objective, images, plan), plain_loss_of(other, images, plan)
     torch.testing.assert_close(tuned, eager)
     assert_same_gradients((tuned, network), (eager, other))
@@ -103,7 +104,7 @@ def test_the_step_is_the_plain_one(case):
 
 def test_the_step_is_the_plain_one_in_float32_with_winograd(case, with_winograd):
     network, images, plan = case
-    objective, other = Objective(network.float(), Runtime(CPU), Criterion(), sparse=True), plain(network)
+    objective, other = Objective(network.float(), Runtime(CPU), Criterion()), plain(network)
     tuned, eager = loss_of(objective, images.float(), plan), plain_loss_of(other, images.float(), plan)
     torch.testing.assert_close(tuned, eager)
     assert_same_gradients((tuned, network), (eager, other), tolerance=1e-2)

@@ -1,0 +1,129 @@
+"""YOLOX's backbone, CSPDarknet, and the layers that its neck and head are made of too."""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ssd.errors import UserError
+from ssd.model.backbones.base import Backbone
+from ssd.spec import ModelSpec
+
+NORM_EPS = 1e-3
+STAGE_DEPTHS = (1, 3, 3, 1)  # as multiples of `Scale.blocks`
+
+
+class Scale(NamedTuple):
+    stem_channels: int  # each stage doubles them
+    blocks: int = 1  # in the shallowest stages
+    separable: bool = False  # each 3 x 3 convolution is a depthwise and a pointwise one
+
+
+SCALES = {
+    "yolox-nano": Scale(16, separable=True),
+    "yolox-tiny": Scale(24),
+    "yolox-s": Scale(32),
+    "yolox-m": Scale(48, blocks=2),
+}
+
+
+def scale_of(spec: ModelSpec) -> Scale:
+    """On another backbone, YOLOX's neck and head are built as in YOLOX-S."""
+    return SCALES.get(spec.backbone, SCALES["yolox-s"])
+
+
+class ConvUnit(nn.Module):
+    """A convolution, BatchNorm and SiLU."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int = 1, stride: int = 1, groups: int = 1) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, (kernel - 1) // 2, groups=groups, bias=False)
+        self.bn = nn.BatchNorm2d(outputs, NORM_EPS)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.silu(self.bn(self.conv(features)))
+
+
+def spatial_unit(inputs: int, outputs: int, separable: bool, stride: int = 1) -> nn.Module:
+    if separable:
+        return nn.Sequential(ConvUnit(inputs, inputs, 3, stride, groups=inputs), ConvUnit(inputs, outputs))
+    return ConvUnit(inputs, outputs, 3, stride)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels: int, separable: bool, residual: bool) -> None:
+        super().__init__()
+        self.residual = residual
+        self.conv1, self.conv2 = ConvUnit(channels, channels), spatial_unit(channels, channels, separable)
+
+    def forward(self, features: Tensor) -> Tensor:
+        output = self.conv2(self.conv1(features))
+        return features + output if self.residual else output
+
+
+class CrossStage(nn.Module):
+    """Half of the channels pass through the blocks, and half go round them."""
+
+    def __init__(self, inputs: int, outputs: int, blocks: int, separable: bool, residual: bool) -> None:
+        super().__init__()
+        half = outputs // 2
+        self.conv1, self.conv2, self.conv3 = ConvUnit(inputs, half), ConvUnit(inputs, half), ConvUnit(2 * half, outputs)
+        self.blocks = nn.Sequential(*(Bottleneck(half, separable, residual) for _ in range(blocks)))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.conv3(torch.cat([self.blocks(self.conv1(features)), self.conv2(features)], dim=1))
+
+
+class PoolingPyramid(nn.Module):
+    """The maxima over 1, 5, 9 and 13 cells, side by side. Each is the maximum over 5 cells of the one before."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = ConvUnit(channels, channels // 2), ConvUnit(2 * channels, channels)
+
+    def forward(self, features: Tensor) -> Tensor:
+        pooled = [self.conv1(features)]
+        for _ in range(3):
+            pooled.append(F.max_pool2d(pooled[-1], 5, stride=1, padding=2))
+        return self.conv2(torch.cat(pooled, dim=1))
+
+
+class Darknet(Backbone):
+    """Its stem is one 6 x 6 convolution, which computes the same as YOLOX's slicing and 3 x 3 one without the copy."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.name, scale = spec.backbone, SCALES[spec.backbone]
+        widths = [scale.stem_channels * 2**stage for stage in range(len(STAGE_DEPTHS) + 1)]
+        self.stages = nn.ModuleList([ConvUnit(3, widths[0], 6, stride=2)])
+        for (inputs, outputs), depth in zip(pairwise(widths), STAGE_DEPTHS):
+            is_last = outputs == widths[-1]
+            shrink = spatial_unit(inputs, outputs, scale.separable, stride=2)
+            pooling = [PoolingPyramid(outputs)] if is_last else []
+            cross_stage = CrossStage(outputs, outputs, depth * scale.blocks, scale.separable, residual=not is_last)
+            self.stages.append(nn.Sequential(shrink, *pooling, cross_stage))
+        self.channels, self.strides = widths[-3:], [8, 16, 32]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = [images]
+        for stage in self.stages:
+            maps.append(stage(maps[-1]))
+        return maps[-3:]
+
+    def map_sizes(self, size: tuple[int, int]) -> list[tuple[int, int]]:
+        columns, rows = size[0] // 2, size[1] // 2  # the stem rounds down, and the other stages up
+        return [(math.ceil(2 * columns / stride), math.ceil(2 * rows / stride)) for stride in self.strides]
+
+    def freeze_unused(self, size: tuple[int, int]) -> None:
+        """It has no unused layer."""
+
+    def stage_of(self, parameter_name: str) -> tuple[str, int]:
+        stage = int(parameter_name.split(".")[1])
+        return f"stage{stage}", len(self.stages) - stage
+
+    def load_pretrained(self, weights: Mapping[str, Tensor], source: str) -> None:
+        raise UserError(f"{self.name} is pretrained only as a whole detector. Give {source} with --load-from.")

@@ -1,0 +1,71 @@
+"""The head: from the neck's levels to each anchor's box and scores. Nothing else knows what its logits mean."""
+
+import importlib
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from ssd.model.necks import Neck
+from ssd.spec import ModelSpec
+
+BACKGROUND_PRIOR = 0.99
+
+
+class Head(nn.Module, ABC):
+    """`forward` takes the levels, and returns offsets (batch, anchors, 4) and logits (batch, anchors, labels).
+
+    Label 0 is the background. The logits are those of a softmax, unless a head overrides the three methods that
+    read them.
+    """
+
+    anchors: Tensor  # (anchors, 4), as `anchor_grid` gives them
+    loc: nn.ModuleList  # the convolutions that give the offsets
+    conf: nn.ModuleList  # and those that give the classes' logits
+    sparse_backward = False
+
+    def __init__(self, anchors: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("anchors", anchors, persistent=False)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        """From (..., labels), each class's score in float32: (..., classes)."""
+        return logits.softmax(dim=-1, dtype=torch.float32)[..., 1:]
+
+    def best_scores(self, logits: Tensor, threshold: float) -> Tensor:
+        """Each anchor's highest score, (batch, anchors). It may be 0 where it can't reach the threshold."""
+        lead = logits[..., 1:].amax(dim=2).float() - logits[..., 0]
+        hopeful = (lead.exp() >= threshold).nonzero(as_tuple=True)
+        return torch.zeros_like(lead).index_put_(hopeful, self.scores(logits[hopeful]).amax(dim=1))
+
+    def log_probabilities(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """For `labels` (batch, anchors, n), the log probability that the anchor shows that label and no other."""
+        if torch.compiler.is_compiling():
+            # The compiler fuses the cast into the sum, so no float32 copy of all the logits is ever written.
+            return logits.gather(2, labels).float() - logits.float().logsumexp(dim=2, keepdim=True)
+        return logits.log_softmax(dim=2, dtype=torch.float32).gather(2, labels)
+
+    @abstractmethod
+    def start_as_background(self, std: float) -> None:
+        """Small weights and a background bias, so that the first steps don't wreck a pretrained backbone."""
+
+    def carry_classes(self, own: Tensor, stored: Tensor, labels: int, stored_labels: int, kept: dict[int, int]) -> None:
+        """Copy rows of a weight or bias of `conf` from a model with other classes. `kept` maps our labels to its."""
+        rows = {0: 0} | kept
+        own.unflatten(0, (labels, -1))[list(rows)] = stored.unflatten(0, (stored_labels, -1))[list(rows.values())]
+
+    def attach_to(self, network: nn.Module) -> None:
+        network.head = self
+
+    def initialise(self) -> None:
+        """Set the start values, where torch's won't do."""
+
+    def use_sparse_backward(self) -> None:
+        """Let the backward pass skip the cells without a gradient, if this head can. A CUDA graph can't hold that."""
+
+    def prepare_export(self) -> None:
+        """Make the weights constants of the forward pass, if they are not. It may leave the head unfit to train."""
+
+
+def make_head(spec: ModelSpec, neck: Neck) -> Head:
+    return importlib.import_module(f"ssd.model.heads.{spec.head}").HEAD(spec, neck)

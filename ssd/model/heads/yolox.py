@@ -1,0 +1,94 @@
+"""YOLOX's head, as an SSD with one anchor a cell. A class's score is sigmoid(objectness) x sigmoid(its logit)."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ssd.errors import UserError
+from ssd.model.anchors import PYRAMID_STRIDES, YOLOX_CELLS, anchor_grid, anchor_shapes
+from ssd.model.backbones.darknet import ConvUnit, scale_of, spatial_unit
+from ssd.model.coder import CENTRE_UNIT, SIZE_UNIT
+from ssd.model.heads import BACKGROUND_PRIOR, Head
+from ssd.model.necks import Neck
+from ssd.spec import ModelSpec
+
+
+def _by_anchor(layers: nn.ModuleList, levels: list[Tensor]) -> Tensor:
+    return torch.cat([layer(level).permute(0, 2, 3, 1).flatten(1, 2) for layer, level in zip(layers, levels)], dim=1)
+
+
+def _log_odds(objectness: Tensor, logits: Tensor) -> Tensor:
+    """log(s / (1 - s)) of a score s. With s = sigmoid(a) sigmoid(b), the odds against are e^-a + e^-b + e^-a-b."""
+    return -torch.logaddexp(-objectness, F.softplus(-objectness) - logits)
+
+
+class Decoupled(Head):
+    """Each level has a tower for the classes, and one for the box and the objectness, which is the first logit."""
+
+    scale: Tensor  # (anchors, 4): YOLOX's outputs, which count in cells, times this and plus `shift` are our offsets
+    shift: Tensor
+
+    def __init__(self, spec: ModelSpec, neck: Neck) -> None:
+        if spec.neck == "extras":
+            raise UserError("--head yolox needs levels at the strides 8, 16 and 32. Give --neck pan or fpn.")
+        steps = [(stride / spec.size[0], stride / spec.size[1]) for stride in PYRAMID_STRIDES]
+        grids = list(map(anchor_grid, neck.map_sizes, steps, anchor_shapes(spec)))
+        super().__init__(torch.from_numpy(np.concatenate(grids)))
+        cells = np.concatenate([grid[:, 2:] / step for grid, step in zip(grids, steps)])
+        scale = np.hstack([1 / (cells * CENTRE_UNIT), np.full_like(cells, 1 / SIZE_UNIT)])
+        shift = -scale * np.hstack([np.full_like(cells, 0.5), np.log(cells)])
+        self.register_buffer("scale", torch.from_numpy(scale).float(), persistent=False)
+        self.register_buffer("shift", torch.from_numpy(shift).float(), persistent=False)
+
+        self._classes, width, separable = len(spec.classes), neck.channels[0], scale_of(spec).separable
+        self.stems = nn.ModuleList(ConvUnit(channels, width) for channels in neck.channels)
+        self.box_towers, self.class_towers = (
+            nn.ModuleList(nn.Sequential(*(spatial_unit(width, width, separable) for _ in range(2))) for _ in grids)
+            for _ in range(2)
+        )
+        self.loc, self.objectness, self.conf = (
+            nn.ModuleList(nn.Conv2d(width, outputs, 1) for _ in grids) for outputs in (4, 1, self._classes)
+        )
+
+    def initialise(self) -> None:
+        self.start_as_background(0.01)
+
+    @torch.no_grad()
+    def start_as_background(self, std: float) -> None:
+        """Each box starts as about its anchor. The classes start alike, and leave it to a trained objectness."""
+        size = math.log(YOLOX_CELLS)
+        biases = [0.5, 0.5, size, size], math.log(1 / BACKGROUND_PRIOR - 1), -math.log(max(self._classes, 1))
+        for layers, bias in zip((self.loc, self.objectness, self.conf), biases):
+            for layer in layers:
+                layer.get_parameter("weight").normal_(std=std)
+                layer.get_parameter("bias").copy_(torch.tensor(bias))
+
+    def carry_classes(self, own: Tensor, stored: Tensor, labels: int, stored_labels: int, kept: dict[int, int]) -> None:
+        for label, stored_label in kept.items():
+            own[label - 1] = stored[stored_label - 1]
+
+    def forward(self, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
+        levels = [stem(level) for stem, level in zip(self.stems, levels)]
+        for_boxes = [tower(level) for tower, level in zip(self.box_towers, levels)]
+        for_classes = [tower(level) for tower, level in zip(self.class_towers, levels)]
+        logits = torch.cat([_by_anchor(self.objectness, for_boxes), _by_anchor(self.conf, for_classes)], dim=2)
+        return _by_anchor(self.loc, for_boxes) * self.scale + self.shift, logits
+
+    def scores(self, logits: Tensor) -> Tensor:
+        chances = logits.float().sigmoid()
+        return chances[..., :1] * chances[..., 1:]
+
+    def best_scores(self, logits: Tensor, threshold: float) -> Tensor:
+        return (logits[..., 0].float().sigmoid() * logits[..., 1:].amax(dim=2).float().sigmoid()).nan_to_num(0)
+
+    def log_probabilities(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """The classes are independent, so the cross-entropy of these is the sum of each class's binary one."""
+        odds = _log_odds(logits[..., :1].float(), logits[..., 1:].float())
+        background = -F.softplus(odds).sum(dim=2, keepdim=True)
+        return background + odds.gather(2, (labels - 1).clamp(min=0)) * (labels > 0)
+
+
+HEAD = Decoupled
