@@ -21,7 +21,6 @@ from ssd.engine.training.objective import Objective
 from ssd.model import winograd
 from ssd.model.criterion import Criterion
 from ssd.model.heads.multibox import sparse_conv
-from ssd.model.losses.base import log_probabilities
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.winograd import conv3x3
@@ -143,10 +142,11 @@ def test_the_compiled_loss_keeps_no_float32_copy_of_the_logits():
     def saved_types(function):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            (result,) = function(logits, labels)
+            result = function(logits, labels[..., None])[..., 0]
         torch.testing.assert_close(-result, F.cross_entropy(logits.float().transpose(1, 2), labels, reduction="none"))
         return {tensor.dtype for tensor in saved if tensor.shape == logits.shape}
 
+    log_probabilities = SSD(ModelSpec("resnet18", 128)).head.log_probabilities
     assert torch.float32 in saved_types(log_probabilities)
     assert saved_types(torch.compile(log_probabilities, backend="aot_eager_decomp_partition")) == {torch.bfloat16}
 
