@@ -1,6 +1,7 @@
 """What a model is, apart from its weights."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ssd.choices import HeadName, NeckName
 
@@ -9,6 +10,8 @@ YOLOX_NAMES = ("yolox-nano", "yolox-tiny", "yolox-s", "yolox-m")
 NVIDIA_IMAGE_SIZE = 300
 IMAGE_SIDES = range(128, 1537)
 ImageSize = int | tuple[int, int]  # a square's side, or width and height
+# The values of a 16-bit or float image that become 0 and 255. "full" is its number type's range, and None its own.
+PixelRange = tuple[float, float] | Literal["full"] | None
 AnchorShapes = tuple[tuple[tuple[float, float], ...], ...]  # by level: widths and heights, as fractions of the image
 
 # COCO's 80 categories, by id.
@@ -62,6 +65,7 @@ class ModelSpec:
     tile: int | None = None  # images are seen as overlapping windows of this many source pixels
     trained_aspect: float | None = None  # the training images' width over height, if they were used whole
     head: HeadName = "multibox"
+    pixel_range: PixelRange = None
 
     @property
     def size(self) -> tuple[int, int]:

@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ssd.boxes import Truth, to_xywh
+from ssd.data.media.images import read_upright
+from ssd.spec import PixelRange
 
 # Kinds of box. Evaluation ignores difficult and crowd boxes. Training leaves out only the crowds.
 PLAIN, DIFFICULT, CROWD = 0, 1, 2
@@ -43,6 +46,7 @@ class Catalog:
     kinds: np.ndarray
     areas: np.ndarray  # COCO's small, medium and large go by the mask's area, not the box's
     is_voc: bool = False  # so it is also scored as the Pascal VOC devkit does
+    pixel_range: PixelRange = None  # in which its deep images are seen
 
     def __len__(self) -> int:
         return len(self.files)
@@ -61,6 +65,9 @@ class Catalog:
 
     def path(self, image: int) -> str:
         return os.path.join(self.root, self.name(image))
+
+    def picture(self, image: int, least_scale: float = 1.0) -> Image.Image:
+        return read_upright(self.path(image), least_scale, self.pixel_range)
 
     def image_id(self, image: int) -> int | str:
         return json.loads(self.ids[image])

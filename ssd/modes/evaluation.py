@@ -9,6 +9,7 @@ from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.engine.datasets.catalogs import for_model, further_validation_sets, read_shared, reading_of
 from ssd.engine.datasets.loaders import agree_on_decoder
 from ssd.engine.datasets.own_data import reading_as_trained, warn_of_trained_images
+from ssd.engine.datasets.pixel_range import in_models_range
 from ssd.engine.datasets.tiling import with_cap_for_tiles
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.inference.loading import model_of, trained_file
@@ -47,6 +48,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     wanted = ("train", "val") if s.split == "train" else (s.split,)  # unread, a validation split would be made anew
     catalog = for_model(read_shared(reading, wanted, ranks).split(s.split), spec.classes, str(reading))
     sets = {"": catalog} | further_validation_sets(s, spec.classes, ranks)
+    sets = {name: in_models_range(scored, spec.pixel_range) for name, scored in sets.items()}
     for name, scored in sets.items():
         warn_of_trained_images(name or f"the {s.split} split", scored, origin)
     s = with_cap_for_tiles(s, sets.values())

@@ -45,7 +45,9 @@ def _record(results: Iterable[Result], detections: DetectionsFile, prelabels: Pr
         detections.add(frame, found)
         is_image = frame.number is None
         counts["" if is_image else frame.file] += 1
-        if prelabels and is_image:
+        if prelabels and frame.page == 0:
+            log.warning(f"{frame.file} is not pre-labelled: no label format can name its pages. Save each as an image.")
+        if prelabels and is_image and frame.page is None:
             prelabels.add(frame, found)
         frame.picture.close()  # so that two huge images are never in memory together
     return counts
@@ -95,7 +97,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         "videos": [{"file": file, "frames": n, "fault": inputs.videos[file].fault} for file, n in counts.items()],
         "seconds": seconds, "images_per_second": total / seconds,
     }  # fmt: skip
-    if prelabels and images:
+    if prelabels and prelabels.files:
         facts |= _write_prelabels(prelabels, s, folder)
     summary = folder.write_summary(facts | model.summary() | model.runtime.summary())
     if stop.here():

@@ -22,7 +22,6 @@ from ssd.data.labels.names import name_key
 from ssd.data.labels.problems import TOLERATED_SHARE, Problem
 from ssd.data.labels.repair import BoxTable, repair
 from ssd.data.labels.splits import hold_out
-from ssd.data.media.contrast import note_flat_images
 from ssd.data.media.images import Header, read_header
 from ssd.errors import UserError
 
@@ -137,6 +136,8 @@ def _report_doubts(labels: Labels, headers: list[Header]) -> None:
     twins = [" and ".join(names) for names in by_case.values() if len(names) > 1]
     labels.problems.add("noted", "class names that differ only in case, kept apart", twins)
     usable = [(e.match.path, e.splits, h) for e, h in zip(labels.entries, headers) if e.match and not e.fault]
+    stacks = [path for path, _, header in usable if header.pages > 1]
+    labels.problems.add("noted", "TIFFs with several pages, of which the labels are taken to mean the first", stacks)
     trained = {header.digest or path: path for path, splits, header in usable if "train" in splits}
     for split in ("val", "test"):
         pairs = [(path, trained.get(header.digest or path)) for path, splits, header in usable if split in splits]
@@ -222,7 +223,6 @@ def read_dataset(
     table = repair(labels, headers, table)
     _report_faults(labels, wanted)
     _report_doubts(labels, headers)
-    note_flat_images(labels, headers, root, thorough, workers)
 
     splits = {split: catalog for split in wanted if len(catalog := _catalog(labels, headers, table, root, split))}
     if not splits:

@@ -5,7 +5,7 @@ from PIL import Image
 
 from ssd.data.catalog import Catalog
 from ssd.data.loading.prefetch import ahead
-from ssd.data.media.images import ImageFault, read_upright
+from ssd.data.media.images import ImageFault
 
 
 def cached_sizes(
@@ -24,7 +24,7 @@ class ImageCache:
         self._starts = np.append(0, np.cumsum(3 * sizes.prod(axis=1)))
         self._pixels = np.empty(self._starts[-1], np.uint8)
         filled = ahead(
-            lambda image: self._fill(image, catalog.path(image)), range(len(catalog)),
+            lambda image: self._fill(catalog, image), range(len(catalog)),
             lambda image: int(catalog.sizes[image].prod()), workers,
         )  # fmt: skip
         self.held = np.array(list(filled))
@@ -32,9 +32,9 @@ class ImageCache:
     def _view(self, image: int) -> np.ndarray:
         return self._pixels[self._starts[image] : self._starts[image + 1]].reshape(*self._sizes[image][::-1], 3)
 
-    def _fill(self, image: int, path: str) -> bool:
+    def _fill(self, catalog: Catalog, image: int) -> bool:
         try:
-            picture = read_upright(path, (self._sizes[image] / self._full_sizes[image]).max())
+            picture = catalog.picture(image, (self._sizes[image] / self._full_sizes[image]).max())
         except ImageFault:
             return False
         self._view(image)[:] = np.asarray(picture.resize(self._sizes[image].tolist(), Image.Resampling.BILINEAR))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ssd.data.catalog import Catalog
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.plan import Plan
-from ssd.data.media.images import ImageFault, least_scale, read_upright, resized
+from ssd.data.media.images import ImageFault, least_scale, resized
 from ssd.spec import ModelSpec
 
 _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
@@ -41,7 +41,7 @@ def _window_pixels(job: Job, image: int, window: np.ndarray, size: tuple[int, in
         return resized(Image.fromarray(job.cache.window(image, window)), size)
     x, y, width, height = window.tolist()
     full_width, full_height = job.catalog.sizes[image].tolist()
-    picture = read_upright(job.catalog.path(image), least_scale((width, height), size))
+    picture = job.catalog.picture(image, least_scale((width, height), size))
     reduction = 2 ** max(round(math.log2(max(full_width, full_height) / max(picture.size))), 0)
     if picture.size != (math.ceil(full_width / reduction), math.ceil(full_height / reduction)):
         raise ImageFault("its size has changed since the run began")

@@ -12,7 +12,7 @@ from ssd.data.loading.loader import BadImages, Batch
 from ssd.data.loading.pixels import Job, normalised
 from ssd.data.loading.plan import NO_AUGMENTATION, make_plan
 from ssd.data.loading.prefetch import ahead
-from ssd.data.media.images import ImageFault, read_upright
+from ssd.data.media.images import ImageFault
 from ssd.data.tiles import Tiling, view_pixels
 
 
@@ -22,7 +22,7 @@ def _views(job: Job, tiling: Tiling, images: list[int]) -> Iterator[tuple[int, n
 
     def read(image: int) -> tuple[int, Image.Image]:
         try:
-            return image, read_upright(catalog.path(image))
+            return image, catalog.picture(image)
         except ImageFault as fault:
             bad.report(image, str(fault), "it is scored as blank")
             return image, Image.new("RGB", catalog.sizes[image].tolist())

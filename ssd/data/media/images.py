@@ -1,23 +1,35 @@
-"""Reading image files with Pillow: their headers, and their pixels as upright RGB."""
+"""From an image file to upright uint8 RGB, as a viewer shows it. Every part of the product reads images here."""
 
 import hashlib
+import importlib
 import io
 import math
 import os
 import warnings
-from typing import BinaryIO, NamedTuple
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageFile, UnidentifiedImageError
 
 from ssd.data.media import jpeg
+from ssd.data.media.depth import DeepImage, Extent, as_image
 from ssd.errors import brief
+from ssd.spec import PixelRange
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")  # what both loaders read
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".mpo")
-UNREADABLE_SUFFIXES = (".gif", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".ppm", ".pgm", ".dng", ".dcm", ".svg")
+if TYPE_CHECKING:
+    from ssd.data.media.tiff import Tiff
+
+SUFFIXES = (
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".mpo", ".avif", ".heic", ".heif",
+    ".hif",
+)  # fmt: skip
+UNREADABLE_SUFFIXES = (".gif", ".jp2", ".jxl", ".ppm", ".pgm", ".dng", ".dcm", ".svg")
 MAX_PIXELS = 250_000_000  # the largest phone cameras give 200 million
 TOLERATED_LOST_ROWS = 0.02  # the share of a JPEG's rows that may be missing from its end
+NEARLY_WHITE = 224
+FLATTENED = "flattened"  # a key of a picture's `info`: the range that it was read in has cost it its contrast
 
 # Raise Pillow's pixel limit to ours, which `_open` enforces.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
@@ -28,7 +40,12 @@ _TO_UPRIGHT = {
     2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE, 6: _T.ROTATE_270,
     7: _T.TRANSVERSE, 8: _T.ROTATE_90,
 }  # fmt: skip
-_DEEP_MODES = ("I", "I;16", "I;16L", "I;16B", "F")
+_DEEP_MODES = ("I", "I;16", "I;16L", "I;16B", "I;16N", "F")
+_DALIS_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP")
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
+Source = str | BinaryIO  # a path, or a file that can seek
 
 
 class ImageFault(Exception):
@@ -44,25 +61,70 @@ class Header(NamedTuple):
     digest: bytes = b""  # a hash of the file; set only by a thorough check
     fault: str = ""
     lacks_end: bool = False  # a JPEG without its last bytes
-    is_deep: bool = False  # it has more than 8 bits a channel
+    pages: int = 1
+
+
+class _Page(NamedTuple):
+    image: Image.Image | DeepImage
+    orientation: int
+    number: int | None = None  # None if the file has no others
+
+
+@contextmanager
+def _as_faults() -> Iterator[None]:
+    try:
+        yield
+    except (ImageFault, MemoryError):
+        raise
+    except Exception as error:  # the decoders raise many kinds of exception
+        raise ImageFault(error.strerror if isinstance(error, OSError) and error.strerror else brief(error)) from error
+
+
+def _library(name: str, needed_by: str, package: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        raise ImageFault(f'{needed_by} needs a library; install it with pip install "{package}"') from None
+
+
+def _start_of(file: BinaryIO) -> bytes:
+    file.seek(0)
+    return file.read(32)
 
 
 def _open(file: BinaryIO) -> ImageFile.ImageFile:
-    too_large = ImageFault(f"more than {MAX_PIXELS:,} pixels")
+    """Any image but a TIFF, with only its header read."""
+    start = _start_of(file)
+    file.seek(0)
     try:
-        image = Image.open(file, formats=FORMATS)
+        if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and b"avif" not in start:
+            image = _library("pillow_heif", "a HEIC image", "ssd-dali[heic]").HeifImageFile(file)
+        else:
+            image = Image.open(file, formats=("JPEG", "PNG", "WEBP", "BMP", "AVIF"))
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise ImageFault(_TOO_LARGE) from None
     except UnidentifiedImageError:
-        raise ImageFault("not a JPEG, PNG, WebP, BMP or TIFF image") from None
+        raise ImageFault("not a JPEG, PNG, WebP, BMP, TIFF, AVIF or HEIC image") from None
     if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise too_large
+        raise ImageFault(_TOO_LARGE)
     return image
 
 
+def _open_tiff(file: BinaryIO) -> "Tiff | None":
+    if not _start_of(file).startswith(_TIFF_STARTS):
+        return None
+    tiff = _library("ssd.data.media.tiff", "a TIFF image", "tifffile[codecs]").Tiff(file)
+    if any(tiff.values_in(page) > MAX_PIXELS for page in range(len(tiff.pages))):
+        raise ImageFault(_TOO_LARGE)
+    return tiff
+
+
+def _opened(source: Source) -> AbstractContextManager[BinaryIO]:
+    return open(source, "rb") if isinstance(source, str) else nullcontext(source)
+
+
 def _orientation(image: Image.Image) -> int:
-    """Read only the EXIF orientation, as DALI does; Pillow would also use XMP. Pillow rotates TIFFs by itself."""
+    """Read only the EXIF orientation, as DALI does; Pillow would also use XMP."""
     if "exif" not in image.info:
         return 1
     exif = Image.Exif()
@@ -106,55 +168,154 @@ def _checked(file: BinaryIO) -> BinaryIO:
     return io.BytesIO(mended)
 
 
-def _as_fault(error: Exception) -> ImageFault:
-    return ImageFault(error.strerror if isinstance(error, OSError) and error.strerror else brief(error))
+def _is_deep_colour_png(image: ImageFile.ImageFile) -> bool:
+    """Pillow would keep only its upper 8 bits. Only the decoder's arguments, which loading clears, tell of it."""
+    return image.format == "PNG" and image.mode not in _DEEP_MODES and any(";16" in str(t.args) for t in image.tile)
+
+
+def _loaded(image: Image.Image) -> _Page:
+    image.load()
+    deep = DeepImage(np.asarray(image)[..., None]) if image.mode in _DEEP_MODES else None
+    return _Page(deep or image, _orientation(image))
+
+
+def _pages(file: BinaryIO, least_scale: float = 1.0) -> Generator[_Page, None, None]:
+    if tiff := _open_tiff(file):
+        for number in range(len(tiff.pages)):
+            yield _Page(*tiff.read(number), number if len(tiff.pages) > 1 else None)
+        if tiff.lacks_pages:
+            raise ImageFault("the file is truncated")
+        return
+    image = _open(_checked(file))
+    if least_scale <= 0.5 and image.format in ("JPEG", "MPO"):
+        image.draft(None, (math.ceil(image.width * least_scale), math.ceil(image.height * least_scale)))
+    is_deep_colour = _is_deep_colour_png(image)
+    page = _loaded(image)  # a PNG's EXIF block may come after its pixels
+    if is_deep_colour:
+        file.seek(0)
+        values = _library("imagecodecs", "a 16-bit colour PNG", "imagecodecs").png_decode(file.read())
+        page = page._replace(image=as_image(values, has_alpha=values.shape[2] in (2, 4)))
+    yield page
+
+
+def _partial_alpha(image: Image.Image) -> Image.Image | None:
+    """The alpha channel, if it hides something. One that would hide everything was only left unfilled."""
+    if not image.has_transparency_data:
+        return None
+    alpha = (image if image.mode in ("RGBA", "LA") else image.convert("RGBA")).getchannel("A")
+    return None if alpha.getextrema() in ((255, 255), (0, 0)) else alpha
+
+
+def _on_a_ground(image: Image.Image, alpha: Image.Image) -> Image.Image:
+    """On white, as viewers show it. A white drawing would vanish there, and gets black."""
+    colours = image.convert("RGBA").convert("RGB")
+    darkest = ImageChops.darker(ImageChops.darker(*colours.split()[:2]), colours.getchannel("B"))
+    counts = darkest.histogram(mask=alpha)
+    ground = Image.new("RGB", image.size, "black" if sum(counts[NEARLY_WHITE:]) > 0.99 * sum(counts) else "white")
+    ground.paste(colours, mask=alpha)
+    return ground
+
+
+def _shown(page: _Page, pixel_range: PixelRange) -> Image.Image:
+    image, is_flattened = page.image, False
+    if isinstance(image, DeepImage):
+        extent = image.extent()
+        image, is_flattened = image.in_8_bits(*extent.limits(pixel_range)), extent.is_flat_in(pixel_range)
+    if alpha := _partial_alpha(image):
+        image = _on_a_ground(image, alpha)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    if (turn := _TO_UPRIGHT.get(page.orientation)) is not None:
+        image = image.transpose(turn)
+    if is_flattened:
+        image.info[FLATTENED] = True
+    return image
+
+
+def read_pages(source: Source, pixel_range: PixelRange = None) -> Generator[tuple[Image.Image, int | None], None, None]:
+    """Each picture of a file with its page number, which is None unless the file is a TIFF with several."""
+    with _as_faults(), _opened(source) as file:
+        for page in _pages(file):
+            yield _shown(page, pixel_range), page.number
+
+
+def read_upright(source: Source, least_scale: float = 1.0, pixel_range: PixelRange = None) -> Image.Image:
+    """A file's first picture. A JPEG may be decoded at a reduced scale, no smaller than `least_scale`, to save time."""
+    with _as_faults(), _opened(source) as file, closing(_pages(file, least_scale)) as pages:
+        return _shown(next(pages), pixel_range)
+
+
+def _pillow_may_misread(image: ImageFile.ImageFile) -> bool:
+    is_still_its_file = bool(image.tile and image.fp) and image.tell() == 0
+    return is_still_its_file and (image.format == "TIFF" or _is_deep_colour_png(image))
+
+
+def upright_rgb(image: Image.Image | np.ndarray, pixel_range: PixelRange = None) -> Image.Image:
+    """The same for an image in memory. An array is (height, width) or (height, width, 1 to 4 channels)."""
+    with _as_faults():
+        if isinstance(image, np.ndarray):
+            values = np.atleast_3d(image)
+            return _shown(_Page(as_image(values, has_alpha=values.shape[2] in (2, 4)), 1), pixel_range)
+        if isinstance(image, ImageFile.ImageFile) and _pillow_may_misread(image):
+            return read_upright(image.fp, pixel_range=pixel_range)  # type: ignore[arg-type]
+        return _shown(_loaded(image), pixel_range)
+
+
+def read_extent(path: str) -> Extent | None:
+    """Where a deep image's values lie. Other images have none, and most are not decoded to find that out."""
+    with _as_faults(), open(path, "rb") as file:
+        if not _start_of(file).startswith(_TIFF_STARTS):
+            header = _open(file)
+            if not (header.mode in _DEEP_MODES or _is_deep_colour_png(header)):
+                return None
+        image = next(_pages(file)).image
+        return image.extent() if isinstance(image, DeepImage) else None
+
+
+def pixel_count(path: str) -> int:
+    """From the header alone. It is 0 for a file that can't be read."""
+    try:
+        with _as_faults(), open(path, "rb") as file:
+            return tiff.values_in(0) if (tiff := _open_tiff(file)) else math.prod(_open(file).size)
+    except ImageFault:
+        return 0
+
+
+def _tiff_header(tiff: "Tiff", size: int) -> Header:
+    image, orientation = tiff.read(0)
+    width, height = image.values.shape[1::-1] if isinstance(image, DeepImage) else image.size
+    if orientation >= 5:
+        width, height = height, width
+    return Header(width, height, 1, size, not tiff.suits_dali(), pages=len(tiff.pages))
+
+
+def _header(file: BinaryIO, size: int, thorough: bool) -> Header:
+    image = _open(file)
+    (width, height), lacks_end = image.size, False
+    pillow_only = image.format not in _DALIS_FORMATS or image.mode in _DEEP_MODES or _is_deep_colour_png(image)
+    if thorough or not _looks_whole(image, file, size):
+        lacks_end = _checked(file) is not file
+        if not lacks_end:  # otherwise it has just been decoded
+            image.load()
+            width, height = image.size
+    pillow_only = pillow_only or lacks_end or _partial_alpha(image) is not None
+    if (orientation := _orientation(image)) >= 5:
+        width, height = height, width
+    return Header(width, height, orientation, size, pillow_only, lacks_end=lacks_end)
 
 
 def read_header(path: str, thorough: bool = False) -> Header:
     """With `thorough`, also decode the whole image and hash the file."""
     try:
-        with open(path, "rb") as file, _open(file) as image:
-            size, (width, height), digest = os.fstat(file.fileno()).st_size, image.size, b""
-            if thorough:
-                file.seek(0)
-                digest = hashlib.sha256(file.read()).digest()[:16]
-            # Pillow opens 16-bit colour as RGB. Only the decoder's arguments, which loading clears, tell of it.
-            is_deep = image.mode in _DEEP_MODES or any(";16" in str(tile.args) for tile in image.tile[:1])
-            lacks_end = False
-            if thorough or not _looks_whole(image, file, size):
-                lacks_end = _checked(file) is not file
-                if not lacks_end:  # otherwise it has just been decoded
-                    image.load()
-            orientation = _orientation(image)
-            if orientation >= 5:
-                width, height = height, width
-            unusual = image.mode in _DEEP_MODES or (image.format == "TIFF" and image.mode not in ("RGB", "L"))
-            return Header(
-                width, height, orientation, size, unusual or lacks_end, digest, lacks_end=lacks_end, is_deep=is_deep
-            )
-    except Exception as error:  # Pillow's decoders raise many kinds of exception
-        return Header(fault=str(_as_fault(error)))
-
-
-def upright_rgb(image: Image.Image) -> Image.Image:
-    image.load()
-    turn = _TO_UPRIGHT.get(_orientation(image))
-    if image.mode in _DEEP_MODES:  # convert() would clip these to white
-        full_scale = 1 if image.mode == "F" else 65535
-        image = Image.fromarray((np.asarray(image) * (255 / full_scale)).round().clip(0, 255).astype(np.uint8))
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    return image if turn is None else image.transpose(turn)
-
-
-def read_upright(path: str, least_scale: float = 1.0) -> Image.Image:
-    """A JPEG may be decoded at a reduced scale, no smaller than `least_scale`, which is much faster."""
-    try:
-        with open(path, "rb") as file, _open(_checked(file)) as image:
-            if least_scale <= 0.5:
-                image.draft(None, (math.ceil(image.width * least_scale), math.ceil(image.height * least_scale)))
-            return upright_rgb(image)
-    except Exception as error:
-        raise _as_fault(error) from error
+        with _as_faults(), open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            header = _tiff_header(tiff, size) if (tiff := _open_tiff(file)) else _header(file, size, thorough)
+            if not thorough:
+                return header
+            file.seek(0)
+            return header._replace(digest=hashlib.sha256(file.read()).digest()[:16])
+    except ImageFault as fault:
+        return Header(fault=str(fault))
 
 
 def least_scale(region: tuple[int, int], size: tuple[int, int]) -> float:

@@ -1,6 +1,8 @@
 """Reading and writing videos, through PyAV. It is an extra, so it is imported only when a video comes."""
 
+import heapq
 import importlib.util
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,20 +10,29 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from PIL import Image
 
 from ssd.data.media.images import MAX_PIXELS
 
 VIDEO_SUFFIXES = (
-    ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".flv",
+    ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".ts", ".wmv", ".flv",
 )  # fmt: skip
 # FFmpeg goes by a file's content, and would otherwise follow a playlist to other files and to URLs.
-_READING = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,mpegvideo,asf,flv", "protocol_whitelist": "file"}
+_CONTAINERS = (
+    "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf,dv,nut,rm,ivf,wtv,dhav,yuv4mpegpipe,gif,"
+    "mpegvideo,m4v,h263,h264,hevc,obu,mjpeg,mpjpeg,jpeg_pipe"
+)
+# With sortdts an AVI is read by its index, so that its frames keep their numbers after damage.
+_READING = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file", "fflags": "+sortdts"}
 _ENCODING = {"crf": "21", "preset": "veryfast", "bf": "0"}
 _TIME_BASE = Fraction(1, 90_000)
-_BT601 = 6  # FFmpeg's number for the matrix by which it turns RGB into YUV
-TOLERATED_MISSING_SECONDS = 0.5
+_UNSPECIFIED, _BT601 = 2, 6  # FFmpeg's numbers for the matrix between RGB and YUV
+_DAMAGED = "some of its frames are damaged or missing"
+TOLERATED_MISSING_SECONDS = 0.5  # where the container's length is only roughly that of its packets
+MOST_BYTES_BETWEEN_PACKETS = 128  # of Matroska's own headers
 SLOWEST_RATE = Fraction(1, 10)  # of a written video; it only says how long the last frame lasts
+LONGEST_H264_SIDE = 16_384
 
 
 class VideoFault(Exception):
@@ -34,11 +45,97 @@ class VideoFrame(NamedTuple):
     seconds: float  # since the first frame
 
 
-def _stated_seconds(container: Any, stream: Any) -> float:
-    """The length of the video track. The container's own may be that of a longer sound track."""
-    if stream.duration:
-        return float(stream.duration * stream.time_base)
-    return (container.duration or 0) / 1e6 if len(container.streams) == 1 else 0.0
+class _Timeline:
+    """Follows a container's packets, to number the frames as in the undamaged file and to notice a missing end."""
+
+    def __init__(self, container: Any, stream: Any, rate: float) -> None:
+        self._stream, self._rate, self._format = stream, rate, container.format.name.partition(",")[0]
+        self.is_damaged = False
+        self._waiting: list[float] = []  # a heap of the times of the packets whose frames have not come yet
+        self._lossy_until = -math.inf  # up to this time, a pause stands for lost packets and not for a slower rate
+        self._position, self._read_to, self._skipped_bytes = 0, math.inf, False
+        self._number, self._first_time, self._last_time = -1, math.inf, math.nan
+        self._reached = 0.0
+        # The container's own length is that of its longest track, and Matroska states no other.
+        self._any_track_counts = not stream.duration
+        self._start = float((stream.start_time or 0) * stream.time_base) if stream.duration else 0.0
+        self.stated_seconds = float(stream.duration * stream.time_base if stream.duration else 0)
+        self.stated_seconds = self.stated_seconds or (container.duration or 0) / 1e6
+        if self._format == "avi":  # FFmpeg shortens a cut AVI's duration, but leaves its count
+            self.stated_seconds = float(stream.frames * stream.time_base)
+
+    def _note_position(self, packet: Any) -> None:
+        """Matroska's reader skips damage without a word, which shows only in the bytes that no packet accounts for."""
+        if packet.pos != self._position:  # several packets of sound can share one position
+            self._skipped_bytes |= packet.pos > self._read_to + MOST_BYTES_BETWEEN_PACKETS
+            self._position = self._read_to = packet.pos
+        self._read_to += packet.size
+
+    def add(self, packet: Any) -> None:
+        if (ticks := packet.dts if packet.pts is None or self._format == "avi" else packet.pts) is None:
+            return
+        time, is_video = float(ticks * packet.time_base), packet.stream_index == self._stream.index
+        if is_video or self._any_track_counts:
+            lasts = float(packet.duration * packet.time_base) if packet.duration else is_video / self._rate
+            self._reached = max(self._reached, time + lasts - self._start)
+        if self._format == "matroska" and packet.pos is not None:
+            self._note_position(packet)
+        if is_video and not packet.is_discard:
+            heapq.heappush(self._waiting, time)
+            self.is_damaged |= packet.is_corrupt
+            if packet.is_corrupt:
+                self._lossy_until = math.inf  # it is the last packet before a loss of any length
+            elif self._skipped_bytes or self._lossy_until == math.inf:
+                self._lossy_until, self._skipped_bytes = time + 1, False
+
+    def _pass_packets(self, until: float) -> int:
+        """How many frames the undamaged file has had since the last call."""
+        passed = 0
+        while self._waiting and self._waiting[0] <= until:
+            time = heapq.heappop(self._waiting)
+            periods, self._last_time = (time - self._last_time) * self._rate, time
+            has_gap = periods > 1.5 and (time <= self._lossy_until or (self.is_damaged and self._format == "avi"))
+            self.is_damaged |= has_gap
+            passed += round(periods) if has_gap else not periods < 0.6  # a second field is no frame of its own
+            self._first_time = min(self._first_time, time) if self.is_damaged else self._first_time
+        return passed
+
+    def place(self, frame: Any) -> tuple[int, float | None] | None:
+        """A decoded frame's number, and its time if it has one. None for a frame that damage has made late."""
+        self.is_damaged |= frame.is_corrupt
+        # An AVI stores only the times at which its packets are decoded.
+        ticks = frame.dts if self._format == "avi" else frame.pts
+        if ticks is None:
+            self._number += 1
+            return self._number, None
+        time = float(ticks * self._stream.time_base)
+        passed = self._pass_packets(until=time)
+        if self.is_damaged and not passed:
+            return None
+        self._number += passed if self.is_damaged else 1
+        self._first_time = min(self._first_time, time)
+        return self._number, time - self._first_time
+
+    def fault(self) -> str:
+        """Once all packets have come."""
+        is_exact = self._format in ("mov", "matroska", "avi")
+        tolerance = max(1.5 / self._rate, 0.1) if is_exact else TOLERATED_MISSING_SECONDS
+        if 0 < self._reached < self.stated_seconds - tolerance:
+            return f"it is cut short, after {self._reached:.1f} of {self.stated_seconds:.1f} seconds"
+        return _DAMAGED if self.is_damaged else ""
+
+
+def _is_mirrored(frame: Any) -> bool:
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False
+    return bool(np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]) < 0)
+
+
+def _in_rgb(frame: Any) -> Image.Image:
+    """Where a file does not name its colour matrix, players take HD's for HD, and FFmpeg would take SD's."""
+    is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
+    is_untagged_hd = is_hd and frame.colorspace == _UNSPECIFIED and not frame.format.name.startswith("yuvj")
+    return frame.to_image(src_colorspace="ITU709" if is_untagged_hd else None)
 
 
 class Video:
@@ -48,11 +145,12 @@ class Video:
         if not importlib.util.find_spec("av"):
             raise VideoFault('reading a video needs PyAV; install it with pip install "ssd-dali[video]"')
         self.path, self.fault = path, ""  # the fault is known once the frames have been read
+        self._mirrored: dict[int, bool] = {}  # by rotation, since a frame whose side data was read is freed late
         with self._open() as (container, stream):
             self.rate = Fraction(stream.average_rate or stream.guessed_rate or 25)
             self.pixel_aspect = self._stored_aspect = Fraction(stream.sample_aspect_ratio or 1)
-            self.seconds = _stated_seconds(container, stream)
-            self.stated_frames = stream.frames or round(self.seconds * self.rate)
+            seconds = _Timeline(container, stream, float(self.rate)).stated_seconds
+            self.stated_frames = stream.frames or round(seconds * self.rate)
             if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
                 raise VideoFault(f"its frames have more than {MAX_PIXELS:,} pixels")
 
@@ -68,44 +166,50 @@ class Video:
             ) from error
         with container:
             stream = container.streams.best("video")
-            if stream is None or stream.codec_context is None:
+            if stream is None or stream.codec_context is None or stream.disposition & stream.disposition.attached_pic:
                 raise VideoFault("it has no video track that can be decoded")
             yield container, stream
 
-    def _decoded(self, container: Any, stream: Any) -> Iterator[Any]:
+    def _decoded(self, container: Any, stream: Any, timeline: _Timeline) -> Iterator[Any]:
         """A damaged packet costs only its own frames."""
         import av
 
         try:
-            for packet in container.demux(stream):
+            for packet in container.demux():
+                timeline.add(packet)
                 try:
-                    yield from packet.decode()
+                    yield from packet.decode() if packet.stream is stream else ()
                 except av.FFmpegError:
-                    self.fault = "some of its frames are damaged or missing"
+                    timeline.is_damaged = True
         except av.FFmpegError as error:
             self.fault = f"it breaks off ({error.strerror})"
 
     def frames(self, stride: int = 1) -> Iterator[VideoFrame]:
         """Every `stride`th frame. Times are the file's own, so they hold at a variable frame rate too."""
-        first_time, seconds, lasts = None, -1 / float(self.rate), 0.0
+        period = 1 / float(self.rate)
+        seconds = -period
         with self._open() as (container, stream):
-            for number, frame in enumerate(self._decoded(container, stream)):
-                first_time = frame.time if first_time is None else first_time
-                stated = None if frame.time is None else frame.time - first_time
-                seconds = stated if stated is not None and stated > seconds else seconds + 1 / float(self.rate)
-                lasts = float(frame.duration * stream.time_base) if frame.duration else 1 / float(self.rate)
+            timeline = _Timeline(container, stream, float(self.rate))
+            for frame in self._decoded(container, stream, timeline):
+                if not (place := timeline.place(frame)):
+                    continue
+                number, stated = place
+                seconds = stated if stated is not None and stated > seconds else seconds + period
                 if number % stride == 0:
                     yield VideoFrame(self._upright(frame), number, seconds)
         if seconds < 0:
             self.fault = ""
             raise VideoFault("none of its frames can be decoded")
-        if seconds + lasts < self.seconds - TOLERATED_MISSING_SECONDS:
-            self.fault = f"it is cut short, after {seconds + lasts:.1f} of {self.seconds:.1f} seconds"
+        self.fault = self.fault or timeline.fault()
 
     def _upright(self, frame: Any) -> Image.Image:
-        """A phone stores its frames as the sensor saw them, and notes the angle by which players turn them."""
+        """A phone stores its frames as the sensor saw them, and notes how players are to mirror and turn them."""
         self.pixel_aspect = 1 / self._stored_aspect if frame.rotation % 180 == 90 else self._stored_aspect
-        picture = frame.to_image()
+        if frame.rotation not in self._mirrored:
+            self._mirrored[frame.rotation] = _is_mirrored(frame)
+        picture = _in_rgb(frame)
+        if self._mirrored[frame.rotation]:  # FFmpeg's angle is what remains after this flip
+            picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
 
 
@@ -118,7 +222,9 @@ class VideoWriter:
         rate = max(rate, SLOWEST_RATE)
         self._container = av.open(f"file:{path}", "w", format="mp4", options={"movflags": "+faststart"})
         self._stream = stream = self._container.add_stream("libx264", rate.limit_denominator(1001), _ENCODING)
-        stream.width, stream.height = self._size = (size[0] + size[0] % 2, size[1] + size[1] % 2)  # as 4:2:0 needs
+        scale = min(Fraction(LONGEST_H264_SIDE, max(size)), 1)
+        self.is_reduced = scale < 1
+        stream.width, stream.height = self._size = [2 * math.ceil(side * scale / 2) for side in size]  # even, for 4:2:0
         stream.pix_fmt, stream.time_base = "yuv420p", _TIME_BASE
         codec = stream.codec_context
         codec.time_base, codec.colorspace, codec.sample_aspect_ratio = _TIME_BASE, _BT601, pixel_aspect

@@ -13,6 +13,7 @@ from ssd.data.catalog import CROWD, Catalog
 from ssd.data.labels.merging import Shaping, shaped
 from ssd.data.labels.provenance import MODEL_LABELLED, is_model_labelled
 from ssd.data.labels.reading import DataSet, Source, read_dataset
+from ssd.engine.datasets.pixel_range import with_pixel_range
 from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.ranks import Ranks
 from ssd.errors import UserError
@@ -45,7 +46,7 @@ class Reading(NamedTuple):
 
     def read(self, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
         sets = [read_dataset(source, wanted, thorough, usable_cores(), track) for source in self._sources_for(wanted)]
-        return shaped(sets, self.shaping)
+        return with_pixel_range(shaped(sets, self.shaping), thorough)
 
     def __str__(self) -> str:
         return " + ".join(source.path for source in self.sources)

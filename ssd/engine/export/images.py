@@ -57,7 +57,7 @@ def calibration_pictures(catalog: Catalog, spec: ModelSpec) -> np.ndarray:
     pictures = []
     for image, views in groupby(chosen, lambda view: int(tiling.sources[view])):
         try:
-            with read_upright(catalog.path(image)) as picture:
+            with read_upright(catalog.path(image), pixel_range=spec.pixel_range) as picture:
                 pictures += [view_pixels(picture, windows[view], spec.size) for view in views]
         except ImageFault as fault:
             log.warning(f"{catalog.path(image)} can't be read ({fault}), so it is left out of the calibration.")

@@ -21,7 +21,7 @@ from ssd.engine.storage.onnx_file import read_onnx
 from ssd.errors import UserError, suggesting_keywords
 from ssd.files import is_onnx
 from ssd.settings.validation import validate
-from ssd.spec import ImageSize
+from ssd.spec import ImageSize, PixelRange
 
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -38,15 +38,15 @@ def named(found: Found, classes: Sequence[str]) -> list[Detection]:
     return [Detection(classes[label - 1], score, tuple(box)) for label, score, box in rows]
 
 
-def _picture(image: ImageLike) -> Image.Image:
+def _picture(image: ImageLike, pixel_range: PixelRange) -> Image.Image:
     if isinstance(image, np.ndarray):
-        if image.dtype != np.uint8 or not image.size or image.ndim < 2 or image.shape[2:] not in ((), (3,), (4,)):
-            raise UserError(f"An array must be uint8 RGB of shape (height, width, 3), not {image.dtype} {image.shape}.")
-        image = Image.fromarray(image)
-    if isinstance(image, Image.Image):
-        return upright_rgb(image)
+        is_picture = image.ndim == 2 or (image.ndim == 3 and image.shape[2] <= 4)
+        if not (is_picture and image.size and image.dtype.kind in "uif"):
+            raise UserError(f"An array must be RGB of shape (height, width, 3), not {image.dtype} {image.shape}.")
     try:
-        return read_upright(os.fspath(image))
+        if isinstance(image, np.ndarray | Image.Image):
+            return upright_rgb(image, pixel_range)
+        return read_upright(os.fspath(image), pixel_range=pixel_range)
     except ImageFault as fault:
         raise UserError(f"{image} can't be read: {fault}. Check the path and the file.") from fault
 
@@ -68,7 +68,7 @@ class Detector:
         """One image's detections, best first; or a list of those."""
         if not isinstance(images, list | tuple):
             return self([images])[0]
-        frames = (Frame.of(_picture(image), self._model.spec) for image in images)
+        frames = (Frame.of(_picture(image, self._model.spec.pixel_range), self._model.spec) for image in images)
         return [named(found, self.classes) for _, found in find_objects(self._model, frames, self._batch_size)]
 
 

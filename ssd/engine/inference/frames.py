@@ -27,6 +27,7 @@ class Frame:
     file: str = ""
     number: int | None = None  # in its video, from 0
     seconds: float | None = None
+    page: int | None = None  # in a TIFF with several
 
     @classmethod
     def of(
@@ -36,8 +37,9 @@ class Frame:
         file: str = "",
         number: int | None = None,
         seconds: float | None = None,
+        page: int | None = None,
     ) -> "Frame":
-        return cls(picture, resized(picture, spec.size), file, number, seconds)
+        return cls(picture, resized(picture, spec.size), file, number, seconds, page)
 
     @property
     def pixels(self) -> int:

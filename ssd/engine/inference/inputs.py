@@ -4,53 +4,60 @@ import glob
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-
-from PIL import Image
+from typing import Literal
 
 from ssd.data.labels.index import FolderIndex
+from ssd.data.labels.problems import Problem
 from ssd.data.loading.prefetch import ahead
-from ssd.data.media.images import FORMATS, SUFFIXES, UNREADABLE_SUFFIXES, ImageFault, read_upright
+from ssd.data.media.depth import describe_range
+from ssd.data.media.images import FLATTENED, SUFFIXES, UNREADABLE_SUFFIXES, ImageFault, pixel_count, read_pages
 from ssd.data.media.video import VIDEO_SUFFIXES, Video, VideoFault
 from ssd.engine.inference.frames import Frame
 from ssd.errors import UserError
 from ssd.spec import ModelSpec
 
 log = logging.getLogger(__name__)
+_TEXT_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".md", ".html")  # labels and notes
 
 
-def _find_files(where: str) -> list[str]:
+def _files_at(where: str) -> list[str]:
     if os.path.isdir(where):
         index = FolderIndex(Path(where))
         index.scan(Path(where))
-        videos = sorted(name for suffix in VIDEO_SUFFIXES for name in index.files[suffix])
-        return [os.path.join(where, name) for name in index.images + videos]
-    if os.path.isfile(where):
-        return [where]
-    matches = sorted(glob.glob(where, recursive=True))
-    return [path for path in matches if path.lower().endswith(SUFFIXES + UNREADABLE_SUFFIXES + VIDEO_SUFFIXES)]
+        return [os.path.join(where, name) for name in sorted(chain(index.images, *index.files.values()))]
+    return [where] if os.path.isfile(where) else sorted(filter(os.path.isfile, glob.glob(where, recursive=True)))
 
 
-def _is_video(path: str) -> bool:
-    return path.lower().endswith(VIDEO_SUFFIXES)
-
-
-def _pixel_count(path: str) -> int:
-    try:
-        with Image.open(path, formats=FORMATS) as image:
-            return image.width * image.height
-    except Exception:  # reading it will say what is wrong
-        return 0
+def _kind_of(path: str) -> Literal["image", "video", "text", "other"]:
+    """By its name, or where that says nothing, by its content."""
+    name = path.lower()
+    if name.endswith(SUFFIXES + VIDEO_SUFFIXES):
+        return "image" if name.endswith(SUFFIXES) else "video"
+    if name.endswith(_TEXT_SUFFIXES):
+        return "text"
+    if pixel_count(path) and not name.endswith((*UNREADABLE_SUFFIXES, ".mjpg", ".mjpeg")):
+        return "image"
+    with suppress(VideoFault):
+        Video(path)
+        return "video"
+    return "image" if name.endswith(UNREADABLE_SUFFIXES) else "other"  # reading it will say what is wrong
 
 
 class Inputs:
     def __init__(self, where: str, frame_stride: int, is_own_output: Callable[[Path], bool]) -> None:
         where = os.path.expanduser(where)
-        paths = _find_files(where)
-        if drawn := {path for path in paths if is_own_output(Path(path))}:
+        paths = _files_at(where)
+        if drawn := {path for path in paths if _kind_of(path) != "text" and is_own_output(Path(path))}:
             log.info(f"{len(drawn):,} pictures that an earlier prediction drew are not taken as input.")
             paths = [path for path in paths if path not in drawn]
+        kinds = {path: _kind_of(path) for path in paths}
+        if others := [path for path, kind in kinds.items() if kind == "other"]:
+            log.warning(Problem("left out", "files that are neither images nor videos that can be read", others))
+        paths = [path for path, kind in kinds.items() if kind in ("image", "video")]
         if not paths:
             raise UserError(
                 f"--input {where} has no images or videos. Name a file, a folder, or a quoted pattern like 'a/*.jpg'."
@@ -59,15 +66,16 @@ class Inputs:
         self.root = os.path.abspath(where) if os.path.isdir(where) else self.common_folder
         self.frame_stride = frame_stride
         self.unreadable: list[str] = []
-        self.images = [path for path in paths if not _is_video(path)]
+        self._flattened: list[str] = []
+        self.images = [path for path in paths if kinds[path] == "image"]
         self.videos: dict[str, Video] = {}
-        for path in filter(_is_video, paths):
+        for path in (path for path in paths if kinds[path] == "video"):
             try:
                 self.videos[path] = Video(path)
             except VideoFault as fault:
                 self._pass_over(path, fault)
 
-    def _pass_over(self, path: str, fault: Exception) -> None:
+    def _pass_over(self, path: str, fault: Exception | str) -> None:
         log.warning(f"{path} is passed over: {fault}.")
         self.unreadable.append(path)
 
@@ -77,17 +85,27 @@ class Inputs:
         )
 
     def _image_frames(self, spec: ModelSpec, workers: int) -> Iterator[Frame]:
-        def read(path: str) -> tuple[str, Frame | ImageFault]:
+        def pages_of(path: str) -> Iterator[Frame | ImageFault]:
             try:
-                return path, Frame.of(read_upright(path), spec, path)
+                for picture, page in read_pages(path, spec.pixel_range):
+                    yield Frame.of(picture, spec, path, page=page)
             except ImageFault as fault:
-                return path, fault
+                yield fault
 
-        for path, frame in ahead(read, self.images, _pixel_count, workers):
-            if isinstance(frame, Frame):
-                yield frame
-            else:
-                self._pass_over(path, frame)
+        def begin(path: str) -> tuple[str, Iterable[Frame | ImageFault]]:
+            first = next(pages := pages_of(path))
+            return path, chain([first], pages) if isinstance(first, Frame) and first.page is not None else [first]
+
+        for path, pages in ahead(begin, self.images, pixel_count, workers):
+            for count, frame in enumerate(pages):
+                if isinstance(frame, Frame):
+                    self._flattened += [path] if FLATTENED in frame.picture.info else []
+                    yield frame
+                else:
+                    self._pass_over(path, f"from page {count} on, {frame}" if count else frame)
+        if self._flattened:
+            what = f"deep images that show little contrast in the model's range ({describe_range(spec.pixel_range)})"
+            log.warning(Problem("noted", what, self._flattened))
 
     def _video_frames(self, video: Video, spec: ModelSpec) -> Iterator[Frame]:
         try:

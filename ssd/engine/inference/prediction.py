@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from ssd.boxes import Found
 from ssd.data.loading.prefetch import ahead
-from ssd.data.media.video import VideoWriter
+from ssd.data.media.video import LONGEST_H264_SIDE, VideoWriter
 from ssd.engine.inference.detector import named
 from ssd.engine.inference.frames import Frame
 from ssd.engine.inference.inputs import Inputs
@@ -46,6 +46,8 @@ class DetectionsFile:
         source: dict[str, object] = {"file": frame.file}
         if frame.seconds is not None:
             source |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
+        if frame.page is not None:
+            source["page"] = frame.page
         rows = [
             source | {"class": item.class_name, "score": item.score, "bbox": [round(value, 3) for value in item.bbox]}
             for item in named(found, self._classes)
@@ -63,8 +65,11 @@ class Pictures:
         self.path = folder.empty_subfolder("pictures")
         self._taken: set[str] = set()
 
-    def _target(self, file: str, suffixes: tuple[str, ...]) -> Path:
+    def _target(self, file: str, suffixes: tuple[str, ...], page: int | None = None) -> Path:
         name = os.path.relpath(file, self._inputs.common_folder)
+        if page is not None:
+            folder, base = os.path.split(name)
+            name = os.path.join(folder, f"{os.fsdecode(os.fsencode(base)[: MAX_NAME_BYTES - 20])}.page-{page}")
         while not name.lower().endswith(suffixes) or name.casefold() in self._taken:
             if len(os.fsencode(os.path.basename(name) + suffixes[0])) > MAX_NAME_BYTES:
                 name = f"{name[:-20]}~{len(self._taken)}"
@@ -95,6 +100,8 @@ class Pictures:
             self._folder.replacing(self._target(file, (".mp4",))) as scratch,
             closing(VideoWriter(scratch, *shape)) as writer,
         ):
+            if writer.is_reduced:
+                log.warning(f"{file} is drawn smaller: H.264 allows {LONGEST_H264_SIDE:,} pixels a side.")
             for frame, found in map(self._draw, chain([first], results)):
                 writer.add(frame.picture, frame.seconds or 0)
                 yield frame, found
@@ -105,5 +112,5 @@ class Pictures:
             if video:
                 yield from self._save_video(video, run)
             else:
-                tasks = ((result, self._target(result[0].file, (".jpg", ".jpeg"))) for result in run)
+                tasks = ((result, self._target(result[0].file, (".jpg", ".jpeg"), result[0].page)) for result in run)
                 yield from ahead(self._save_image, tasks, lambda task: task[0][0].pixels, workers)

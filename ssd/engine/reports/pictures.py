@@ -8,7 +8,7 @@ from PIL import Image
 
 from ssd.boxes import sides
 from ssd.data.catalog import Catalog
-from ssd.data.media.images import ImageFault, read_upright
+from ssd.data.media.images import ImageFault
 from ssd.pages.drawing import Mark
 from ssd.pages.page import PICTURE_SIDE, Picture
 
@@ -20,7 +20,7 @@ CLOSE_UP_SIDE = 320
 
 def _pixels(catalog: Catalog, image: int, least_scale: float) -> Image.Image:
     try:
-        return read_upright(catalog.path(image), least_scale)
+        return catalog.picture(image, least_scale)
     except ImageFault:
         return Image.new("RGB", (1, 1))
 

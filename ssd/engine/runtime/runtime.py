@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
@@ -50,6 +50,7 @@ class Runtime:
         """A loader's job, without colour changes, whose batches the network can take without another copy."""
         dtype = torch.float16 if self.on_gpu and self.precision == "fp16" else torch.float32
         channels_last = self.layout == torch.channels_last
+        catalog = replace(catalog, pixel_range=spec.pixel_range)
         return Job(catalog, spec, self.device, batch_size, self.workers, False, None, dtype, channels_last)
 
     def synchronize(self) -> None:

@@ -11,12 +11,12 @@ def _name_the_neck(content: Content) -> Content:
     return content | {"spec": content.get("spec", {}) | {"neck": "extras", "anchor_shapes": None}}
 
 
-def _name_the_head(content: Content) -> Content:
-    """Version 2 had only NVIDIA's head."""
-    return content | {"spec": content.get("spec", {}) | {"head": "multibox"}}
+def _from_version_2(content: Content) -> Content:
+    """It had only NVIDIA's head, and saw every deep image in the full range of its number type."""
+    return content | {"spec": content.get("spec", {}) | {"head": "multibox", "pixel_range": "full"}}
 
 
-MIGRATIONS: list[Callable[[Content], Content]] = [_name_the_neck, _name_the_head]  # from version 1 to 2, and so on
+MIGRATIONS: list[Callable[[Content], Content]] = [_name_the_neck, _from_version_2]  # from version 1 to 2, and so on
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

@@ -77,7 +77,7 @@ def _described(model: Any, source: str, content: bytes) -> OnnxFile:
 
     ours = {field.name for field in fields(ModelSpec)} | {"nms", "precision", "training", "F1", "F1_threshold"}
     metadata = {entry.key: json.loads(entry.value) for entry in model.metadata_props if entry.key in ours}
-    spec = TypeAdapter(ModelSpec).validate_python(metadata)
+    spec = TypeAdapter(ModelSpec).validate_python({"pixel_range": "full"} | metadata)  # as before there was that key
     precision: ExportPrecision = TypeAdapter(ExportPrecision).validate_python(metadata.get("precision", "fp32"))
     if not (all(side in IMAGE_SIDES for side in spec.size) and spec.classes and spec.max_detections > 0):
         raise ValueError("its metadata describes no possible model")

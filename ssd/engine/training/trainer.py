@@ -122,6 +122,7 @@ class Trainer:
         spec = replace(spec, classes=self.catalog.classes)
         if not self.start.resumed:
             spec = replace(spec, trained_aspect=None if s.tile else round(data_facts(self.catalog).aspect, 3))
+            spec = replace(spec, pixel_range=self.catalog.pixel_range)
         if s.fit_anchors and not self.start.resumed:
             spec = replace(spec, anchor_shapes=None)
             shapes = self.ranks.from_first(lambda: fitted_anchors(spec, self.catalog, augmentation_of(s, spec)))

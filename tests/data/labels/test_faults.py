@@ -231,25 +231,6 @@ def test_upside_down_photos_are_named_where_the_others_prove_nothing(orientation
     assert got == items and "may lack their EXIF rotation, taken as upright (1), noted: p01" in problems
 
 
-@pytest.mark.parametrize(
-    ("low", "high", "kind", "is_flat"),
-    [
-        (7400, 7510, "u2", True),
-        (0, 4095, "u2", True),
-        (20, 37, "f4", True),
-        (0, 60000, "u2", False),
-        (0, 1, "f4", False),
-    ],
-)
-def test_deep_images_that_turn_flat_are_named(low, high, kind, is_flat):
-    items = yolo()
-    pixels = np.linspace(low, high, 60 * 90).reshape(60, 90).astype(kind)
-    pixels[0, 0] = 65535  # a hot pixel
-    Image.fromarray(pixels).save("data/images/train/p00.jpg", "TIFF")
-    got, problems = read()
-    assert got == items and ("grey levels" in problems and "p00.jpg" in problems) == is_flat
-
-
 SAVED_AS = {
     "lone carriage returns": lambda text: text.replace("\n", "\r"),
     "the same in utf-16": lambda text: text.replace("\n", "\r").encode("utf-16"),

@@ -86,7 +86,7 @@ def test_prediction_evaluation_and_the_api_agree(ssd, trained, shapes):
     detector = package.load_detector(checkpoint, device="cpu", batch_size=2)
     for found in [detector(path), *detector([str(path), Image.open(path), np.array(Image.open(path))])]:
         np.testing.assert_allclose(table(map(vars, found)), predicted, atol=1e-2)
-    with pytest.raises(package.UserError, match="uint8"):
+    with pytest.raises(package.UserError, match="height, width, 3"):
         detector(np.zeros((3, 8, 8)))
 
 

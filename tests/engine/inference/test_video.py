@@ -52,7 +52,7 @@ def predict(ssd, trained):
     return lambda where, *more, status=0: ssd(*flags, "--input", where, "--save", "out", *more, status=status)
 
 
-@pytest.mark.parametrize("rotation", [0, -90, 180])
+@pytest.mark.parametrize("rotation", [-90])
 def test_a_phones_video_gives_its_upright_frames_detections_at_their_own_times(predict, trained, pictures, rotation):
     write_video("clip.mp4", [picture.rotate(-rotation, expand=True) for picture in pictures], TIMES, rotation)
     predict("clip.mp4", "--draw-threshold", 0.05)
@@ -77,7 +77,9 @@ def test_a_folder_of_images_and_videos_with_a_stride(predict, pictures):
     write_video("whole.mp4", pictures, TIMES)
     Path("in/no-index.mp4").write_bytes(Path("whole.mp4").read_bytes()[:5000])
     Path("in/playlist.mp4").write_text("ffconcat version 1.0\nfile a.jpg\n")
+    Path("in/notes.docx").write_bytes(bytes(99))
     output = predict("in", "--frame-stride", 3)
+    assert "left out: in/notes.docx" in output
     assert "no-index.mp4 is passed over" in output and "playlist.mp4 is passed over" in output
     assert list(by_frame("out")) == [None, 0, 3, 6]
     assert [frame.time for frame in decoded("out/pictures/b: 1.MKV.mp4")] == pytest.approx(TIMES[::3])

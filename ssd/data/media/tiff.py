@@ -1,0 +1,120 @@
+"""TIFF files, through tifffile. Pillow garbles or refuses many that microscopes and mapping programs write."""
+
+import logging
+import os
+from typing import Any, BinaryIO
+
+import numpy as np
+import tifffile
+from PIL import Image
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, SAMPLEFORMAT
+
+from ssd.data.media.depth import DeepImage, as_image
+
+_GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
+_BANDS = dict.fromkeys([*_GREY, PHOTOMETRIC.PALETTE], 1) | {PHOTOMETRIC.SEPARATED: 4}  # other colour models have 3
+_ALPHAS = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
+_JPEGS = (COMPRESSION.OJPEG, COMPRESSION.JPEG)
+_COMMON_COMPRESSIONS = (
+    COMPRESSION.NONE, COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.LZW, *_JPEGS,
+    COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS,
+)  # fmt: skip
+
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its remarks name no file; faults are raised
+
+
+def _is_plain(page: Any) -> bool:
+    """Up to 8 bits, and only the colour model's own bands, side by side. Pillow reads these, in half the memory."""
+    return (
+        page.bitspersample in (1, 2, 4, 8)
+        and page.sampleformat == SAMPLEFORMAT.UINT
+        and page.samplesperpixel == _BANDS.get(page.photometric, 3)
+        and (page.samplesperpixel == 1 or page.planarconfig == PLANARCONFIG.CONTIG)
+        and page.compression in _COMMON_COMPRESSIONS
+        and page.imagedepth == 1
+    )
+
+
+def _bands(page: Any) -> tuple[int, int | None]:
+    """How many of the first bands make the colour, and which band is the alpha channel."""
+    count, extras = page.samplesperpixel, page.extrasamples
+    alpha = next((count - len(extras) + at for at, extra in enumerate(extras) if extra in _ALPHAS), None)
+    if page.photometric == PHOTOMETRIC.RGB and count == 4 and not extras:
+        alpha = 3
+    colours = _BANDS.get(page.photometric, 3)
+    if page.photometric in _GREY:  # mapping programs call everything grey that has more than 8 bits
+        colours = count - (alpha == count - 1)
+        if colours not in (1, 3):
+            raise ValueError(f"its {count} bands can't be taken for grey or RGB, so save the one or three that matter")
+        return colours, colours if colours < count else None
+    is_rgb_once_decoded = page.photometric == PHOTOMETRIC.YCBCR and page.compression in _JPEGS
+    if not (page.photometric in (*_BANDS, PHOTOMETRIC.RGB) or is_rgb_once_decoded):
+        model = getattr(page.photometric, "name", page.photometric)
+        raise ValueError(f"its bands are {model} and can't be taken for grey or RGB, so save it as RGB")
+    return colours, alpha
+
+
+def _decoded(page: Any) -> Image.Image | DeepImage:
+    colours, alpha = _bands(page)
+    if page.imagedepth > 1 or page.dtype is None or page.dtype.kind not in "buif":
+        raise ValueError("it holds a volume or numbers that make no picture")
+    planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, height, width, bands of a plane)
+    values = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
+    if values.shape[2] > colours + (alpha is not None):
+        values = values[..., [*range(colours), *([] if alpha is None else [alpha])]]
+    white = 1 if values.dtype.kind == "f" else 2**page.bitspersample - 1
+
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        palette = (page.colormap.T >> 8 if page.colormap.max() > 255 else page.colormap.T).astype(np.uint8)
+        opacity = (values[..., 1:] * (255 / white)).astype(np.uint8)
+        return as_image(np.dstack([palette[values[..., 0].astype(int)], opacity]), alpha is not None)
+    if page.bitspersample < 8:
+        values, white = values.astype(np.uint8) * np.uint8(255 // white), 255
+    if page.photometric == PHOTOMETRIC.MINISWHITE:
+        values[..., :colours] = (-1 if values.dtype.kind == "i" else white) - values[..., :colours]
+    if page.photometric == PHOTOMETRIC.SEPARATED:
+        rgb = (white - values[..., :3]) * (1 - values[..., 3:4] / np.float32(white))
+        values = np.dstack([rgb.astype(values.dtype), values[..., 4:]])
+    if alpha is not None and EXTRASAMPLE.ASSOCALPHA in page.extrasamples:  # the colours are multiplied by it
+        opacity = np.maximum(values[..., -1:] / np.float32(white), 1e-6)
+        values[..., :-1] = np.minimum(values[..., :-1] / opacity, white)
+    return as_image(values, alpha is not None, page.nodata if "GDAL_NODATA" in page.tags else None)
+
+
+class Tiff:
+    """A file's pages, without its thumbnails, overviews and masks. A fault raises any kind of exception."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._in_pillow = file, None
+        self._size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        tiff = tifffile.TiffFile(file, name="", is_lsm=False, is_scanimage=False)  # those would get special pages
+        pages: list[Any] = list(tiff.pages)
+        if not pages:
+            raise ValueError("the file is truncated")
+        self.pages = [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
+        self._starts_plainly = _is_plain(pages[0])
+        file.seek(tiff.pages.next_page_offset)
+        self.lacks_pages = any(file.read(tiff.tiff.offsetsize))  # the last page that was found points to another
+
+    def values_in(self, number: int) -> int:
+        """Its pixels. Bands beyond four count too, since they are all decoded."""
+        page = self.pages[number]
+        return page.imagewidth * page.imagelength * max(page.samplesperpixel, 4) // 4
+
+    def suits_dali(self) -> bool:
+        page = self.pages[0]
+        is_usual = page.bitspersample == 8 and page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK)
+        return is_usual and _is_plain(page) and page.index == 0
+
+    def read(self, number: int) -> tuple[Image.Image | DeepImage, int]:
+        """A page, and the EXIF orientation that is still to be applied to it."""
+        page = self.pages[number]
+        if any(start + length > self._size for start, length in zip(page.dataoffsets, page.databytecounts)):
+            raise ValueError("the file is truncated")
+        if not (self._starts_plainly and _is_plain(page)):
+            return _decoded(page), page.tags.valueof("Orientation", 1)
+        image = self._in_pillow = self._in_pillow or Image.open(self._file, formats=["TIFF"])
+        image.seek(page.index)
+        image.load()  # which also turns it
+        return image.copy() if len(self.pages) > 1 else image, 1
