@@ -26,16 +26,14 @@ def is_onnx(location: str) -> bool:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` once it is whole and on the disk."""
-    name = os.fsencode(path.name)
-    is_long = len(name) > MAX_NAME_BYTES - len("..partial")
-    scratch = path.with_name(f".{hashlib.sha256(name).hexdigest() if is_long else path.name}.partial")
+def scratch_for(path: Path, writer: str = "ssd") -> Iterator[Path]:
+    """A hidden name beside `path`, whose file goes when the block ends. A later try gets the same name."""
+    scratch = path.with_name(f".{writer}-{path.name}.partial")
+    if len(os.fsencode(scratch.name)) > MAX_NAME_BYTES:
+        scratch = path.with_name(f".{writer}-{hashlib.sha256(os.fsencode(path.name)).hexdigest()}.partial")
     try:
+        scratch.unlink(missing_ok=True)
         yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
     except OSError as error:
         if error.errno and error.filename in (None, str(scratch)):
             error.filename = str(path)  # a failed write names no file, and the scratch file means nothing to users
@@ -44,13 +42,25 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def is_scratch(path: Path, writer: str) -> bool:
+    return path.name.startswith(f".{writer}-") and path.name.endswith(".partial")
+
+
+def flush_to_disk(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
 def as_bytes(content: str | bytes | memoryview) -> bytes | memoryview:
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
 def write_whole(path: Path, content: str | bytes | memoryview) -> None:
-    with replacing(path) as scratch:
+    """Readers see the old content or the new, also after a kill or a power cut."""
+    with scratch_for(path) as scratch:
         scratch.write_bytes(as_bytes(content))
+        flush_to_disk(scratch)
+        scratch.replace(path)
 
 
 def finite(value: Any) -> Any:

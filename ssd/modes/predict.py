@@ -82,14 +82,14 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     if s.draw:
         pictures = Pictures(inputs, folder, classes, s.draw_threshold)
         results = pictures.drawing(results, workers)
-    with stop.listening(), folder.growing(path := folder.file("detections.json")) as file:
-        detections = DetectionsFile(file, classes)
+    with stop.listening():
+        detections = DetectionsFile(folder, classes)
         counts = _record(track(results, inputs.expected_frames(), "Predicting"), detections, prelabels)
 
     seconds, total, images = time.perf_counter() - began, counts.total(), counts.pop("", 0)
     amounts = {"images": images, "video frames": total - images}
     sources = " and ".join(f"{amount:,} {kind}" for kind, amount in amounts.items() if amount)
-    log.info(f"{detections.rows:,} detections in {sources}: {path}")
+    log.info(f"{detections.rows:,} detections in {sources}: {detections.path}")
     if s.draw:
         log.info(f"Those that score {s.draw_threshold:.3g} or more (--draw-threshold) are drawn in {pictures.path}")
     facts = {

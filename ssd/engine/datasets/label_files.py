@@ -33,7 +33,8 @@ def write_labels(
 ) -> Path:
     """`model_note` marks the labels as a model's. Returns their folder."""
     refuse_shared_stems((inner_name(part, image) for part in splits.values() for image in range(len(part))), format)
-    labels = folder.empty_subfolder("labels", is_one_result=True)
+    in_use = (part.path(image) for part in splits.values() for image in range(len(part)))
+    labels = folder.empty_subfolder("labels", in_use)
     if model_note:  # first, so that an interrupted set has it too
         folder.write(labels / MODEL_LABELLED, f"{model_note}\nDelete this file once the labels are corrected.\n")
     images = os.path.commonpath([catalog.root for catalog in splits.values()])

@@ -15,6 +15,9 @@ from ssd.model.network import SSD
 def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     model = Deployable(network, suppress_in_torch if options.nms else None).eval()
     program = torch.export.export(model, example_batch(network.spec), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it has the exporting machine's paths
     buffer = io.BytesIO()  # torch's writer aborts the process if the disk is full
     torch.export.save(program, buffer, extra_files={"metadata.json": json.dumps(metadata(network.spec, options))})
     path.write_bytes(buffer.getbuffer())

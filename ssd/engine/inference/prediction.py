@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain, groupby
 from pathlib import Path
-from typing import BinaryIO
 
 from ssd.boxes import Found
 from ssd.data.loading.prefetch import ahead
@@ -32,15 +31,9 @@ def found_marks(found: Found, classes: tuple[str, ...], threshold: float) -> lis
 class DetectionsFile:
     """A JSON list that is complete again after each frame, so that it can be read however the run ends."""
 
-    def __init__(self, file: BinaryIO, classes: tuple[str, ...]) -> None:
-        self._file, self._classes, self.rows = file, classes, 0
-        self._append("[")
-
-    def _append(self, text: str) -> None:
-        ending = b"\n]\n"
-        self._file.write(text.encode() + ending)
-        self._file.seek(-len(ending), os.SEEK_CUR)
-        self._file.flush()
+    def __init__(self, folder: RunFolder, classes: tuple[str, ...]) -> None:
+        self.path, self._classes, self.rows = folder.file("detections.json"), classes, 0
+        self._file = folder.growing(self.path, start="[", ending="\n]\n")
 
     def add(self, frame: Frame, found: Found) -> None:
         source: dict[str, object] = {"file": frame.file}
@@ -53,7 +46,7 @@ class DetectionsFile:
             for item in named(found, self._classes)
         ]
         if rows:
-            self._append(("," if self.rows else "") + "\n" + json.dumps(rows, allow_nan=False)[1:-1])
+            self._file.append(("," if self.rows else "") + "\n" + json.dumps(rows, allow_nan=False)[1:-1])
             self.rows += len(rows)
 
 

@@ -5,6 +5,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,12 @@ def read_location(location: str, flag: str) -> bytes:
     return fetch(location, flag) if is_url(location) else path.read_bytes()
 
 
+def _is_exported_program(data: bytes) -> bool:
+    with suppress(Exception):  # a damaged file can fail in any way, and is reported as that later
+        return any(name.endswith("/archive_format") for name in zipfile.ZipFile(io.BytesIO(data)).namelist())
+    return False
+
+
 def load_file(location: str, flag: str) -> dict[str, Any]:
     """Only tensors and plain values are unpickled."""
     name, data = without_secrets(location), read_location(location, flag)
@@ -45,6 +52,11 @@ def load_file(location: str, flag: str) -> dict[str, Any]:
         raise UserError(
             f"{flag} {name} is an ONNX export, which serves only --mode evaluation, predict and benchmark-inference. "
             "Give the checkpoint that it was made from, such as best.pt."
+        )
+    if _is_exported_program(data):
+        raise DamagedCheckpoint(
+            f"{flag} {name} is a pt2 export, which is made for torch.export.load in your own program. Give the "
+            "checkpoint that it was made from, such as best.pt."
         )
     try:
         content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

@@ -1,7 +1,6 @@
 """Writing checkpoints in a thread, while the device trains on."""
 
 import logging
-import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -54,9 +53,9 @@ class CheckpointWriter:
         self._after_save()
 
     def _remove_surplus(self, keep: int, epochs_done: int) -> None:
-        for name in surplus_epochs(os.listdir(self.folder.path), keep, epochs_done):
-            if self.folder.ledger.owns(self.folder.path / name):
-                (self.folder.path / name).unlink()
+        names = [path.name for path in self.folder.checkpoints() if self.folder.ledger.knows(path)]
+        for name in surplus_epochs(names, keep, epochs_done):
+            self.folder.remove(self.folder.path / name)
 
     def wait(self) -> None:
         save, self._save = self._save, None

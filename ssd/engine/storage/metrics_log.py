@@ -6,9 +6,10 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from ssd.engine.storage.ledger import digest_of
 from ssd.engine.storage.run_folder import METRICS, RunFolder
 from ssd.errors import UserError
-from ssd.files import json_line, write_whole
+from ssd.files import flush_to_disk, json_line
 
 log = logging.getLogger(__name__)
 Row = dict[str, Any]
@@ -25,7 +26,7 @@ def _parse(line: bytes) -> Row | None:
     with suppress(ValueError):
         row = json.loads(line)
         if isinstance(row, dict) and isinstance(row.get("epoch"), int) and isinstance(row.get("iteration", 0), int):
-            return row
+            return row if "mAP" in row or row.keys() >= {"iteration", "loss", "lr"} else None
     return None
 
 
@@ -34,22 +35,23 @@ class MetricsLog:
 
     def __init__(self, folder: RunFolder, epoch: int, iteration: int) -> None:
         self._folder, self._path, self._is_behind = folder, folder.path / METRICS, False
-        # What follows the last line break is half a row that a kill left, unless it does not start like one.
-        *lines, rest = (self._path.read_bytes() if self._path.exists() else b"").split(b"\n")
-        parsed = [_parse(line) for line in lines]
-        if None in parsed or rest[:1] not in (b"", b"{"):
-            folder.set_aside([self._path], "This log has lines that no run wrote.", copy=True)
+        content = self._path.read_bytes() if self._path.exists() else b""
+        parsed = map(_parse, content.splitlines())
         self.rows: list[Row] = [
             row
             for row in parsed
             if row and (row["iteration"] < iteration if "iteration" in row else row["epoch"] < epoch)
         ]
+        if folder.ledger.knows(self._path) and self._text().encode() == content:
+            with folder.ledger.changing(self._path, digest_of(content)):
+                pass  # it loses no line, so no copy of it need be kept
         self._rewrite()
 
+    def _text(self) -> str:
+        return "".join(map(json_line, self.rows))
+
     def _rewrite(self) -> None:
-        self._folder.restore_if_removed()
-        write_whole(self._path, "".join(map(json_line, self.rows)))
-        self._folder.ledger.record(self._path, self._path)
+        self._file = self._folder.growing(self._path, self._text())
 
     def add(self, row: Row) -> None:
         self.rows.append(row)
@@ -57,11 +59,10 @@ class MetricsLog:
 
     def _write(self, row: Row) -> None:
         try:
-            if self._is_behind or not self._path.exists():
+            if self._is_behind or not self._folder.ledger.owns(self._path):
                 self._rewrite()
             else:
-                with self._path.open("a") as file:
-                    file.write(json_line(row))
+                self._file.append(json_line(row))
             self._is_behind = False
         except OSError as error:
             if not self._is_behind:
@@ -73,5 +74,5 @@ class MetricsLog:
         if self._is_behind or (self.rows and not self._path.exists()):
             self._is_behind = True
             self._write({})
-        with suppress(OSError), self._path.open("a") as file:
-            os.fsync(file.fileno())
+        with suppress(OSError):
+            flush_to_disk(self._path)

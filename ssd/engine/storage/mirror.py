@@ -1,42 +1,35 @@
 """--sync-to: a copy of the run's folder that follows it in the background."""
 
 import logging
-import tempfile
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from ssd.engine.storage.remote import filesystem, unreachable
+from ssd.engine.storage.ledger import stamp_of
+from ssd.engine.storage.remote import LEDGER, RemoteFolder, unreachable
 from ssd.engine.storage.run_folder import (
     BEST,
     CHECKPOINT_NAME,
     LAST,
     METRICS,
     RECORDS,
-    REPLACED,
     TRACKER_IDS,
     RunFolder,
     is_from_epoch_on,
-    is_written_config,
-    replaced_folder_name,
     surplus_epochs,
 )
-from ssd.errors import UserError, brief, without_secrets
-from ssd.files import write_whole
+from ssd.errors import UserError, brief
+from ssd.files import scratch_for
 
 log = logging.getLogger(__name__)
 PERIOD = 30.0
 RETRY_AFTER = 3.0
 FINAL_TRIES = 3
 _NEEDED_TO_RESUME = (METRICS, BEST, LAST)
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    stat = path.stat()
-    return stat.st_mtime_ns, stat.st_size
 
 
 class RunPosition(NamedTuple):
@@ -53,32 +46,23 @@ class Mirror:
     """Nothing is sent until it is known that the place holds no other run, and none that has got further."""
 
     def __init__(self, folder: RunFolder, url: str) -> None:
-        self._run_folder = folder
-        self.folder, self.url = folder.path, without_secrets(url)
-        self._storage, root = filesystem(url, "--sync-to")
-        self._root = root.rstrip("/")
-        self._copied: dict[str, tuple[int, int]] = {}
+        self._folder, self._copy = folder, RemoteFolder(url)
+        self.url = self._copy.url
+        if self._copy.local_path and self._copy.local_path.resolve() == folder.path.resolve():
+            raise UserError(f"--sync-to {self.url} is the run's own folder. Name another place.")
+        self._copied: dict[str, object] = {}  # the stamp that each file had when it was last dealt with
         self._keep_last: int | None = None
         self._check_destination: Callable[[], None] | None = None  # raises until sending is safe
         self._wake, self._idle = threading.Event(), threading.Event()
         self._finishing, self._fault = False, ""
         self._is_compared = False  # the copy is known not to be ahead of this machine's run
 
-    def _sizes(self) -> dict[str, int]:
-        try:
-            listing = self._storage.ls(self._root, detail=True)
-        except FileNotFoundError:
-            return {}
-        return {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing if entry["type"] == "file"}
-
     def _refuse_a_run(self) -> None:
-        names = self._sizes()
+        names = self._copy.sizes()
         if any(map(CHECKPOINT_NAME.fullmatch, names)):
             raise UserError(f"--sync-to {self.url} already holds a run. Add --resume to continue it, or name another.")
-        # A run that died before its first checkpoint leaves these too, but always with a config.yaml of its own.
         taken = [name for name in (*RECORDS, METRICS) if name in names]
-        configs = [self._storage.cat_file(f"{self._root}/{name}") for name in names if name.endswith("config.yaml")]
-        if taken and not any(map(is_written_config, configs)):
+        if taken and LEDGER not in names:  # a run that died before its first checkpoint leaves these, too
             raise UserError(f"--sync-to {self.url} holds a {taken[0]} that no run wrote. Name another place.")
 
     def start_new(self) -> None:
@@ -93,38 +77,42 @@ class Mirror:
     def _download_newest(
         self, target: Path, read_position: ReadPosition, local: RunPosition | None
     ) -> RunPosition | None:
-        names = [name for name in self._sizes() if CHECKPOINT_NAME.fullmatch(name)]
+        names = [name for name in self._copy.sizes() if CHECKPOINT_NAME.fullmatch(name)]
         for name in sorted(names, key=lambda name: (name == LAST, len(name), name), reverse=True):
-            self._storage.get_file(f"{self._root}/{name}", str(target))
+            self._copy.download(name, target)
             if not (remote := read_position(target)):
                 log.warning(f"{self.url}/{name} is damaged.")
             elif local and local.run != remote.run:
-                raise UserError(f"--sync-to {self.url} holds another run than {self.folder}. Name another of the two.")
+                raise UserError(
+                    f"--sync-to {self.url} holds another run than {self._folder.path}. Name another of the two."
+                )
             else:
                 return remote
         if names and not local:
             raise UserError(f"No checkpoint in {self.url} can be read. Name another place to start anew.")
         return None
 
+    def _scratch(self) -> AbstractContextManager[Path]:
+        return scratch_for(self._folder.path / "download", self._folder.mode)
+
     def fetch(self, read_position: ReadPosition, local: RunPosition | None) -> bool:
         """Bring the copy here if it has got further than the `local` run, and say whether it had."""
+        here = self._folder.path
         try:
-            with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
-                remote = self._download_newest(Path(scratch, LAST), read_position, local)
-                sizes, self._is_compared = self._sizes(), True
+            with self._scratch() as newest:
+                remote = self._download_newest(newest, read_position, local)
+                sizes, self._is_compared = self._copy.sizes(), True
                 if not remote or (local and remote.progress <= local.progress):
-                    for path in self.folder.glob("epoch_*.pt"):  # gigabytes, which need not be sent again
+                    for path in here.glob("epoch_*.pt"):  # gigabytes, which need not be sent again
                         if sizes.get(path.name) == path.stat().st_size:
-                            self._copied[path.name] = _stamp(path)
+                            self._copied[path.name] = stamp_of(path)
                     return False
                 log.info(f"Fetching the run from {self.url}")
-                if METRICS in sizes:
-                    write_whole(self.folder / METRICS, self._storage.cat_file(f"{self._root}/{METRICS}"))
-                for name in sorted(sizes.keys() & {BEST, TRACKER_IDS}):
-                    with self._run_folder.replacing(self.folder / name) as target:
-                        self._storage.get_file(f"{self._root}/{name}", str(target))
-                with self._run_folder.replacing(self.folder / LAST) as target:
-                    Path(scratch, LAST).replace(target)
+                for name in sorted(sizes.keys() & {METRICS, BEST, TRACKER_IDS}):
+                    with self._folder.replacing(here / name) as target:
+                        self._copy.download(name, target)
+                with self._folder.replacing(here / LAST) as target:
+                    newest.replace(target)
                 return True
         except UserError:
             raise
@@ -140,66 +128,61 @@ class Mirror:
         if self._fault:  # the copy is unreachable, and is compared before anything is sent
             return
         try:
-            names = self._sizes()
-            with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
-                remote = None if self._is_compared else self._download_newest(Path(scratch, LAST), read_position, start)
+            names = self._copy.sizes()
+            with self._scratch() as scratch:
+                remote = None if self._is_compared else self._download_newest(scratch, read_position, start)
             kept = [name for name in names if name in _NEEDED_TO_RESUME or is_from_epoch_on(name, start.progress[0])]
             if not remote or remote.progress <= start.progress:
                 kept = [BEST] if BEST in names and not keeps_best else []
-            subfolder = f"{self._root}/{replaced_folder_name()}"
-            for name in kept:
-                self._storage.makedirs(subfolder, exist_ok=True)
-                self._storage.mv(f"{self._root}/{name}", f"{subfolder}/{name}")
+            if kept:
+                self._copy.set_aside(kept)
         except UserError:
             raise
         except Exception as error:  # each back end has its own kinds
             raise unreachable(self.url, "--sync-to", error) from None
-        if kept:
-            log.warning(f"In {self.url}, {', '.join(kept)} can now be found in {subfolder.rpartition('/')[2]}.")
 
     def _hold_back(self, read_position: ReadPosition, local: RunPosition) -> None:
         """The copy could not be compared at the start, and may be ahead of this machine's run."""
 
         @cache
         def remote() -> RunPosition | None:
-            with tempfile.TemporaryDirectory(dir=self.folder, prefix=".") as scratch:
-                return self._download_newest(Path(scratch, LAST), read_position, local)
+            with self._scratch() as scratch:
+                return self._download_newest(scratch, read_position, local)
 
         def refuse_while_behind() -> None:
             there = remote()
-            if there and (read_position(self.folder / LAST) or local).progress < there.progress:
+            if there and (read_position(self._folder.path / LAST) or local).progress < there.progress:
                 raise UserError("the copy is ahead of this machine's run, and is left as it is")
 
         self._check_destination = refuse_while_behind
-
-    def _send(self, name: str, content: bytes) -> None:
-        if "file" in self._storage.protocol:  # a store replaces an object whole by itself; a disk does not
-            (target := Path(self._root, name)).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(target, content)
-        else:
-            self._storage.pipe_file(f"{self._root}/{name}", content)
 
     def _copy_changes(self) -> None:
         if self._check_destination:
             self._check_destination()
             self._check_destination = None
+        here, ledger = self._folder.path, self._folder.ledger
+        side_files = {path for pattern in self._folder.side_files for path in here.glob(pattern)}
+
+        def read(name: str) -> bytes | None:
+            return (here / name).read_bytes() if here / name in side_files else ledger.read_own(here / name)
+
         while True:  # looked at anew after each bulky file, so that a new last.pt never waits behind a backlog
-            paths = [path for path in self.folder.rglob("[!.]*") if path.is_file()]
-            paths = [path for path in paths if not path.parent.name.startswith(REPLACED)]
-            stamps = {path.relative_to(self.folder).as_posix(): _stamp(path) for path in paths}
+            paths = filter(ledger.is_plain_file, side_files.union(ledger.paths()))
+            stamps = {path.relative_to(here).as_posix(): stamp_of(path) for path in paths}
             changed = [name for name in stamps if stamps[name] != self._copied.get(name)]
             backlog = sorted(name for name in changed if name.startswith("epoch_"))
             urgent = [name for name in _NEEDED_TO_RESUME if name in changed]
             # last.pt is read first and sent after the log, so that the log there always reaches that checkpoint.
-            last = (self.folder / LAST).read_bytes() if LAST in changed else b""
+            last = read(LAST) if LAST in changed else None
             for name in [*urgent, *sorted(set(changed) - {*urgent, *backlog}), *backlog[:1]]:
-                self._send(name, last if name == LAST else (self.folder / name).read_bytes())
+                if (content := last if name == LAST else read(name)) is not None:
+                    self._copy.send(name, content)
                 self._copied[name] = stamps[name]
             if len(backlog) <= 1:
                 break
         if self._keep_last is not None:
-            for name in surplus_epochs(self._sizes(), self._keep_last):
-                self._storage.rm_file(f"{self._root}/{name}")
+            for name in surplus_epochs(self._copy.sizes().keys() & self._copy.recorded.keys(), self._keep_last):
+                self._copy.remove(name)
 
     def _note(self, error: Exception) -> None:
         if not self._fault:
@@ -241,5 +224,5 @@ class Mirror:
         if self._fault or not done:
             raise UserError(
                 f"The final copy to {self.url} failed: {self._fault or 'time ran out'}. The run is whole in "
-                f"{self.folder}; the same command with --resume copies it."
+                f"{self._folder.path}; the same command with --resume copies it."
             )

@@ -1,5 +1,6 @@
 """The folder that a mode writes into."""
 
+import glob
 import itertools
 import logging
 import math
@@ -12,14 +13,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import yaml
 
-from ssd.engine.storage.ledger import Ledger, digest_of
+from ssd.engine.storage.ledger import GrowingFile, Ledger, digest_of
 from ssd.engine.storage.lock import FolderLock
 from ssd.errors import UserError
-from ssd.files import MAX_YAML_BYTES, as_bytes, finite, json_line, read_bytes, replacing
+from ssd.files import MAX_YAML_BYTES, as_bytes, finite, flush_to_disk, is_scratch, json_line, read_bytes, scratch_for
 from ssd.settings.migrations import stored_form, written_by_a_run
 from ssd.settings.schema import Settings
 
@@ -29,21 +30,21 @@ CHECKPOINT_NAME = re.compile(r"(last|best|epoch_\d+)\.pt")
 METRICS = "metrics.jsonl"
 TRACKER_IDS = "trackers.json"
 RECORDS = ("config.yaml", "summary.json", "report.html")  # every mode has its own
-REPLACED = "replaced-"  # the start of the subfolders that keep what a run would have replaced
-_RESULTS = {
-    "evaluation": ("detections.json",), "predict": ("detections.json",),
-    "check-data": ("*.coco.json", "problems.json"), "export": ("model.onnx", "model.pt2", "model.nvidia.pt"),
-}  # fmt: skip
+TENSORBOARD, TENSORBOARD_SUFFIX = "tensorboard", ".ssd"  # the folder, and the mark of our event files in it
 
 
 def replaced_folder_name() -> str:
-    return REPLACED + time.strftime("%Y%m%d-%H%M%S")
+    """For a subfolder that keeps what a run would have replaced."""
+    return time.strftime("replaced-%Y%m%d-%H%M%S")
 
 
-def _holds_no_file(folder: Path) -> bool:
-    if not os.path.lexists(folder):
-        return True
-    return folder.is_dir() and not folder.is_symlink() and all(path.is_dir() for path in folder.rglob("*"))
+def _files_under(path: Path) -> Iterator[Path]:
+    """All but folders. A link counts as a file, and is not followed."""
+    if path.is_dir() and not path.is_symlink():
+        for entry in path.iterdir():
+            yield from _files_under(entry)
+    elif os.path.lexists(path):
+        yield path
 
 
 def surplus_epochs(names: Iterable[str], keep: int, done: float = math.inf) -> list[str]:
@@ -64,10 +65,10 @@ def _refuse_inside_data(path: Path, data: str) -> None:
         raise UserError(f"--save {path} lies inside the data set, where nothing is written. Name a folder outside it.")
 
 
-def is_written_config(content: bytes) -> bool:
-    """Whether this is a config.yaml exactly as a run writes it. It serves where there is no ledger to ask."""
-    with suppress(yaml.YAMLError, RecursionError):
-        values = yaml.safe_load(content[:MAX_YAML_BYTES])
+def _is_written_config(path: Path) -> bool:
+    """Whether this is a config.yaml exactly as a run writes it."""
+    with suppress(UserError, yaml.YAMLError, RecursionError):
+        values = yaml.safe_load(content := read_bytes(path, MAX_YAML_BYTES))
         return isinstance(values, dict) and written_by_a_run(values) and _config_text(values).encode() == content
     return False
 
@@ -114,27 +115,26 @@ class RunFolder:
         self._beside_training = self.mode != "training" and bool(trains_here)
         if self._beside_training:
             log.info(f"{self.path} holds a training run, so this one's records are named {self.mode}.*")
-        if not self.ledger.path.exists():
-            self._adopt_unrecorded_files()
+        self._remove_leftovers(self.path.iterdir())
+        # Patterns of what libraries write for the run. The ledger can't follow that, but --sync-to copies it.
+        self.side_files = [f"{TENSORBOARD}/*{TENSORBOARD_SUFFIX}"]
+        dllog = Path(settings.json_summary).expanduser().resolve() if settings.json_summary else None
+        if dllog and self.path.resolve() in dllog.parents:
+            self.side_files.append(glob.escape(str(dllog.relative_to(self.path.resolve()))))
+        # A run that came without its ledger goes on under the usual names, once the files there are set aside.
+        self.unrecorded: list[Path] = []
+        lacks_ledger = self.mode == "training" and trains_here and not self.ledger.path.exists()
+        if lacks_ledger and _is_written_config(self.path / "config.yaml"):
+            self._chosen = {name: self.path / name for name in RECORDS}
+            self.unrecorded = list(filter(os.path.lexists, self._chosen.values()))
         for name in RECORDS[:2]:  # so that a change of name is announced before the work starts
             self.file(name)
 
-    def _adopt_unrecorded_files(self) -> None:
-        """The first release kept no ledger, and a remote copy has none. There, this mode's files are known by name."""
-        prefix = f"{self.mode}." if self._beside_training else ""
-        config = self.path / f"{prefix}config.yaml"
-        has_config = config.is_file() and is_written_config(read_bytes(config))
-        is_this_modes = has_config and yaml.safe_load(config.read_bytes()).get("mode") == self.mode
-        paths = [config] if is_this_modes else []
-        if self.mode == "training" and self.checkpoints():
-            paths += self.checkpoints()
-        elif not is_this_modes:
-            return
-        paths += [self.path / (prefix + name) for name in (*RECORDS[1:], METRICS)]
-        paths += [path for pattern in _RESULTS.get(self.mode, ()) for path in self.path.glob(pattern)]
+    def _remove_leftovers(self, paths: Iterable[Path]) -> None:
+        """The scratch files of a killed run. No live one has any, since this one holds the lock."""
         for path in paths:
-            if path.is_file():
-                self.ledger.remember(path.name, digest_of(path))
+            if is_scratch(path, self.mode):
+                path.unlink()
 
     def checkpoints(self) -> list[Path]:
         return [path for path in self.path.iterdir() if CHECKPOINT_NAME.fullmatch(path.name)]
@@ -159,21 +159,41 @@ class RunFolder:
 
     def file(self, name: str) -> Path:
         """The path for an output. If a file that is not ours has that name, the mode's name goes in front."""
-        return self._choose(name, self._is_free)
+        return self._choose(name, lambda path: self._is_free(path) and path.resolve() not in self._inputs)
 
-    def empty_subfolder(self, name: str, is_one_result: bool = False) -> Path:
-        """The same for a folder of outputs. What an earlier run of this mode left in it is removed.
+    def empty_subfolder(self, name: str, in_use: Iterable[str] = ()) -> Path:
+        """The same for a folder of outputs, which is one result: an earlier run's goes whole or stays whole.
 
-        With `is_one_result`, an earlier folder stays whole if the user has changed any of it, or if this run reads it.
+        It stays if any file in it was changed, added, linked or removed, or is an input or among those `in_use`.
         """
-        for folder in self.path.glob(f"*{name}"):
-            files = [path for path in folder.rglob("*") if not path.is_dir()]
-            owned = list(filter(self.ledger.owns, files))
-            is_read = any(path.is_relative_to(folder.resolve()) for path in self._inputs)
-            if not (is_one_result and (is_read or owned != files)):
-                for path in owned:
-                    path.unlink()
-        return self._choose(name, _holds_no_file)
+        needed = {*self._inputs, *(Path(os.path.realpath(path)).parent for path in in_use)}
+        for folder in self.path.iterdir():
+            if not re.fullmatch(rf"({self.mode}(-\d+)?\.)?{name}", folder.name):
+                continue
+            self._remove_leftovers(list(_files_under(folder)))
+            files = set(_files_under(folder)).union(self._recorded_in(folder))
+            real = Path(os.path.realpath(folder))
+            if all(map(self.ledger.is_untouched, files)) and not any(path.is_relative_to(real) for path in needed):
+                self._remove_all(folder)
+        chosen = self._choose(name, lambda path: not any(_files_under(path)))
+        self._remove_all(chosen)  # the user may have taken every file away, and the ledger must not miss them
+        return chosen
+
+    def _recorded_in(self, folder: Path) -> list[Path]:
+        return [path for path in self.ledger.paths() if folder in path.parents]
+
+    def _remove_all(self, folder: Path) -> None:
+        for path in self._recorded_in(folder):
+            self.remove(path)
+            with suppress(OSError):  # at the first folder that is not empty
+                for parent in itertools.takewhile(folder.__ne__, path.parents):
+                    parent.rmdir()
+
+    def remove(self, path: Path) -> None:
+        """Only a file that is as this mode wrote it."""
+        if self._is_free(path):
+            with self.ledger.changing(path, None):
+                path.unlink(missing_ok=True)
 
     def owns(self, path: Path) -> bool:
         """Whether a file, by whichever path it is reached, is an unchanged output of this mode in this folder."""
@@ -187,7 +207,13 @@ class RunFolder:
             kept = kept.with_name(f"{kept.name}+")
         kept.mkdir(exist_ok=True)
         for path in paths:
-            (shutil.copy2 if copy else os.replace)(path, kept / path.name)
+            if copy:
+                shutil.copy2(path, kept / path.name)
+            elif path.is_symlink():  # a relative one would lead nowhere from the subfolder
+                (kept / path.name).symlink_to(os.path.realpath(path))
+                path.unlink()
+            else:
+                path.replace(kept / path.name)
         log.warning(f"{why} {', '.join(path.name for path in paths)} can now be found in {kept}.")
 
     def restore_if_removed(self) -> None:
@@ -205,26 +231,19 @@ class RunFolder:
         """Yield a scratch path that then takes the place of `path`. What was put there meanwhile is set aside."""
         self.restore_if_removed()
         path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
+        with scratch_for(path, self.mode) as scratch:
             yield scratch
-            if not self._is_free(path) and not path.is_dir():
-                self.set_aside([path], "A file that is not as a run wrote it was in the way.")
-            self.ledger.record(path, scratch)
-        self.ledger.confirm(path)
+            flush_to_disk(scratch)
+            digest = digest_of(scratch)
+            if not self._is_free(path) and (path.is_symlink() or not path.is_dir()):
+                self.set_aside([path], "A file that the run has no record of, or that was changed, was in the way.")
+            with self.ledger.changing(path, digest):
+                scratch.replace(path)
 
-    @contextmanager
-    def growing(self, path: Path) -> Iterator[BinaryIO]:
-        """For a file that is written in place, so that what it holds outlasts an interruption."""
-        self.write(path, "")
-        try:
-            with path.open("r+b") as file:
-                yield file
-        except OSError as error:
-            error.filename = error.filename or str(path)
-            raise
-        finally:
-            with suppress(OSError):  # without an entry, the next run only leaves the file alone
-                self.ledger.record(path, path)
+    def growing(self, path: Path, start: str = "", ending: str = "") -> GrowingFile:
+        """Begin a file to which text is then added, before its `ending`."""
+        self.write(path, start + ending)
+        return GrowingFile(self.ledger, path, start.encode(), ending.encode())
 
     def write(self, path: Path, content: str | bytes | memoryview) -> Path:
         with self.replacing(path) as scratch:

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import nn
 
+from ssd.engine.storage.run_folder import TENSORBOARD, TENSORBOARD_SUFFIX
 from ssd.errors import UserError, brief
 
 log = logging.getLogger(__name__)
@@ -83,7 +84,9 @@ class TensorBoard(ScalarLog):
             self._writer.add_scalar(name, value, event.iteration)
 
     def on_run_start(self, event: Event) -> None:
-        self._writer = self._open(str(event.folder / "tensorboard"), purge_step=event.iteration or None)
+        self._writer = self._open(
+            str(event.folder / TENSORBOARD), purge_step=event.iteration or None, filename_suffix=TENSORBOARD_SUFFIX
+        )
 
     def on_run_end(self, event: Event) -> None:
         self._writer.close()

@@ -114,6 +114,8 @@ def keep_what_would_be_replaced(
     """Call it when nothing can refuse the run any more."""
     if mirror and start.resumed:
         mirror.keep_later_files(_read_position, _position_of(start.resumed), keeps_best=progress.best_value is not None)
+    if folder.unrecorded:
+        folder.set_aside(folder.unrecorded, "The folder has no record of the files that its run wrote.")
     if start.later_files:
         if (folder.path / METRICS).exists():
             folder.set_aside([folder.path / METRICS], "The run goes back in time. The whole of", copy=True)
@@ -123,6 +125,11 @@ def keep_what_would_be_replaced(
         folder.set_aside([folder.path / BEST], "New scores can't be compared with the earlier best.")
     elif start.best_file and progress.best_value is not None:
         folder.write(folder.path / BEST, start.best_file.read_bytes())
+    if mirror and start.resumed:  # the copy needs these to resume, also if they came without a ledger
+        for path in (folder.path / BEST, folder.path / LAST):
+            position = None if folder.ledger.knows(path) else _read_position(path)
+            if position and position.run == _position_of(start.resumed).run:
+                folder.side_files.append(path.name)
 
 
 def comparable_progress(resumed: Checkpoint, settings: Settings, validation: str) -> Progress:

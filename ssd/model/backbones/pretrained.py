@@ -28,6 +28,30 @@ def _is_repository(name: str) -> bool:
     return "/" in name or Path(name).expanduser().is_dir()
 
 
+def _refusal_by_hub(error: BaseException | None) -> str | None:
+    """The cause and remedy if the hub did answer. Clients wrap its error, so the chain is followed."""
+    from huggingface_hub import errors
+
+    refusals = {
+        errors.GatedRepoError: "the repository is gated. Ask for access on its page, and log in with `hf auth login`.",
+        errors.RepositoryNotFoundError: "there is no such repository, or it is private. Check the name's spelling, "
+        "and for a private one log in with `hf auth login`.",
+        errors.DisabledRepoError: "the repository has been disabled. Name another.",
+        errors.HFValidationError: "it is neither a folder nor a repository's name such as facebook/dinov2-small. "
+        "Check it. A file of weights is given with --backbone-path.",
+    }
+    while error:
+        if found := [text for kind, text in refusals.items() if isinstance(error, kind)]:
+            return found[0]
+        response = error.response if isinstance(error, errors.HfHubHTTPError) else None
+        if response is not None and response.status_code == 404:
+            return f"the repository has no {str(response.url).partition('?')[0].rpartition('/')[2]}. Name another."
+        if response is not None and response.status_code in (401, 403):
+            return "the hub refuses access. Check the name's spelling, and your token with `hf auth whoami`."
+        error = error.__cause__
+    return None
+
+
 @contextmanager
 def _downloading(name: str) -> Iterator[None]:
     try:
@@ -40,7 +64,8 @@ def _downloading(name: str) -> Iterator[None]:
                 f"--backbone-weights {name} can't be read: {brief(error)}. The folder needs the config.json, "
                 "preprocessor_config.json and model.safetensors of a Hugging Face repository."
             ) from error
-        raise UserError(f"The weights {name} can't be downloaded: {brief(error)}. {_OFFLINE_REMEDY}") from error
+        cause = _refusal_by_hub(error) or f"{brief(error)}. {_OFFLINE_REMEDY}"
+        raise UserError(f"The weights {name} can't be downloaded: {cause}") from error
 
 
 def describe_weights(name: str, flag: str = "--backbone-weights") -> WeightsInfo:

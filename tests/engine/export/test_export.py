@@ -66,6 +66,9 @@ def test_onnx_without_nms(exported, shapes):
 
 def test_pt2_runs_with_torch_alone(ssd, trained, shapes):
     ssd("--mode", "export", "--export-format", "pt2", "--checkpoint", trained / "best.pt", "--save", "out")
+    for installation in (ROOT, Path(torch.__file__).parents[1]):
+        assert bytes(installation) not in Path("out/model.pt2").read_bytes()
+    assert "is a pt2 export" in ssd("--mode", "evaluation", "--checkpoint", "out/model.pt2", status=2)
     torch.save(torch.from_numpy(squares(shapes)), "in.pt")
     program = (
         "import sys, torch; sys.modules['ssd'] = sys.modules['torchvision'] = None; extra = {'metadata.json': ''}\n"

@@ -1,6 +1,7 @@
 """--sync-to and URLs, against moto's S3 server on the loopback interface, with dummy credentials."""
 
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -15,6 +16,8 @@ from moto.server import ThreadedMotoServer
 
 from ssd.engine.storage import mirror
 from ssd.engine.storage.remote import filesystem
+from ssd.engine.storage.run_folder import RunFolder
+from ssd.settings.resolution import resolve
 
 SECRET = "dummy-secret-for-tests"
 FLAGS = ["--epochs", 2, "--deterministic", "--keep-last", 1]
@@ -43,7 +46,9 @@ class Storage:
 
     def files(self):
         keys = [item["Key"] for item in self.client.list_objects_v2(Bucket=self.bucket).get("Contents", [])]
-        return {key[4:]: self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read() for key in keys}
+        return {
+            key[4:]: self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read() for key in keys if key[4] != "."
+        }
 
 
 @pytest.fixture
@@ -147,6 +152,34 @@ def test_a_place_that_holds_someone_elses_files_is_refused(train, storage, more)
     storage.client.put_object(Bucket=storage.bucket, Key="run/config.yaml", Body=b"mine: 1")
     assert "no run wrote" in train("--sync-to", storage.url, *more, status=2)
     assert storage.files() == {"config.yaml": b"mine: 1"}
+
+
+def test_only_the_runs_own_files_are_sent_pruned_or_replaced(storage):
+    folder = RunFolder(resolve({"save": "run", "json_summary": "run/log.json"}))
+    own = ["log.json", "tensorboard/events.1.ssd"]
+    for name in [*own, ".git/config", "notes.txt", "epoch_7.pt", "tensorboard/events.2", "../outside/events.3.ssd"]:
+        Path("run", name).parent.mkdir(exist_ok=True)
+        Path("run", name).write_text(name)
+    Path("run/tensorboard/link.ssd").symlink_to(Path("outside/events.3.ssd").resolve())
+
+    def save_and_copy(*names):
+        for name in names:
+            folder.write(folder.path / name, f"{name} of {names}")
+        Path("run/report.html").write_text("edited")
+        copy = mirror.Mirror(folder, storage.url)
+        copy.follow(keep_last=1)
+        copy.finish()
+
+    save_and_copy("epoch_1.pt", "summary.json", "last.pt", "report.html")
+    assert storage.files().keys() == {*own, "epoch_1.pt", "summary.json", "last.pt"}
+    for name in ("epoch_0.pt", "epoch_1.pt", "epoch_9.pt", "summary.json"):
+        storage.client.put_object(Bucket=storage.bucket, Key=f"run/{name}", Body=b"mine")
+    folder.remove(folder.path / "epoch_1.pt")
+    save_and_copy("epoch_2.pt", "epoch_3.pt", "summary.json", "last.pt")
+    there = {re.sub("-.*/", "/", name): content for name, content in storage.files().items()}
+    mine = {name for name in there if there[name] == b"mine"}
+    assert mine == {"epoch_0.pt", "epoch_1.pt", "epoch_9.pt", "replaced/summary.json"}
+    assert there.keys() - mine == {*own, "epoch_3.pt", "summary.json", "last.pt"}
 
 
 def test_oss_gets_its_credentials_from_the_environment(monkeypatch):

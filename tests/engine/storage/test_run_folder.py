@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import itertools
+import json
 import os
 import shutil
 from pathlib import Path
@@ -9,9 +11,100 @@ from pathlib import Path
 import pytest
 from helpers import LIGHT, TINY, Process, callback_file, load, read_json, rows, signal_at
 
+from ssd.engine.storage.ledger import Ledger
+from ssd.engine.storage.lock import holding_locks
+from ssd.engine.storage.metrics_log import MetricsLog
+from ssd.engine.storage.run_folder import RunFolder
+from ssd.settings.resolution import resolve
+
 
 def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+def write_results(save, batch, in_use=()):
+    """What a mode does with its folder: a set of labels, a growing list, a log and a summary."""
+    with holding_locks():
+        folder = RunFolder(resolve({"mode": "predict", "save": str(save)}))
+        labels = folder.empty_subfolder("labels", in_use)
+        for name in (f"{batch}.txt", f"deep/er/{batch}.txt"):
+            folder.write(labels / name, batch)
+        detections = folder.growing(folder.file("detections.json"), start="[0", ending="]")
+        for number in (1, 2):
+            detections.append(f",{number}")
+        MetricsLog(folder, 0, 0).add({"epoch": 0, "mAP": 0.5})
+        folder.write_summary({})
+    return labels
+
+
+def move_and_link(path):
+    Path(path).symlink_to(Path(path).rename("elsewhere").resolve())
+
+
+EDITS = {
+    "changed": lambda: Path("out/labels/a.txt").write_text("corrected"),
+    "added": lambda: Path("out/labels/deep/.notes").write_text("mine"),
+    "removed": lambda: Path("out/labels/a.txt").unlink(),
+    "removed folder": lambda: shutil.rmtree("out/labels/deep"),
+    "linked": lambda: move_and_link("out/labels"),
+    "linked inside": lambda: move_and_link("out/labels/deep/er"),
+    "linked file": lambda: move_and_link("out/labels/a.txt"),
+    "read": lambda: os.symlink("out/labels/deep/er/a.txt", "input"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_folder_of_results_stays_whole_after_any_edit(edit):
+    write_results("out", "a")
+    EDITS[edit]()
+    before = {
+        path: content for path, content in files(".").items() if path.suffix == ".txt" or path.name == "elsewhere"
+    }
+    for batch in "bc":
+        assert write_results("out", batch, in_use=["input"]).name == "predict.labels"
+    assert before and before.items() <= files(".").items()
+    assert {path.name for path in files("out/predict.labels")} == {"c.txt"}
+
+
+def test_a_folder_that_was_taken_away_frees_its_name_for_good():
+    write_results("out", "a").rename("reviewed")
+    assert [write_results("out", batch).name for batch in "bc"] == ["labels", "labels"]
+    assert len(files("reviewed")) == len(files("out/labels")) == 2
+
+
+def test_after_a_kill_at_any_moment_the_next_run_knows_every_file(monkeypatch, caplog):
+    """A copy of the folder, taken before and after each change to it, is what a kill would leave."""
+    write_results("out", "a")
+    moments = itertools.count()
+
+    def with_copies(change):
+        def copying(*arguments, **options):
+            shutil.copytree("out", f"killed-{next(moments)}")
+            change(*arguments, **options)
+            shutil.copytree("out", f"killed-{next(moments)}")
+
+        return copying
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Ledger, "_note", with_copies(Ledger._note))
+        patch.setattr(Path, "replace", with_copies(Path.replace))
+        write_results("out", "b")
+    write_results("clean", "c")
+    assert next(moments) > 40
+    for killed in Path().glob("killed-*"):
+        write_results(killed, "c")
+        names = [sorted(path.relative_to(folder) for path in folder.rglob("*")) for folder in (killed, Path("clean"))]
+        assert names[0] == names[1] and read_json(killed / "detections.json") == [0, 1, 2]
+    assert not caplog.records
+
+
+def test_a_growing_file_that_someone_changes_is_left_alone():
+    folder = RunFolder(resolve({"save": "out"}))
+    growing = folder.growing(folder.file("list"))
+    Path("out/list").write_text("mine")
+    with pytest.raises(OSError, match="changed or removed"):
+        growing.append("more")
+    assert Path("out/list").read_text() == "mine"
 
 
 @pytest.fixture
@@ -96,13 +189,17 @@ def test_going_back_keeps_what_it_would_replace(train):
     assert Path("run/best.pt").read_bytes() == before[Path("run/epoch_0.pt")]
 
 
-def test_a_folder_without_a_ledger_resumes_under_its_own_names(train):
-    train(*LIGHT)
-    for path in Path("run").glob(".*"):
-        path.unlink()
-    names = set(files("run"))
-    train(*LIGHT, "--resume", "--epochs", 2)
-    assert set(files("run")) == names | {Path("run/epoch_1.pt")}
+@pytest.mark.parametrize("copied", [["last.pt"], ["last.pt", "config.yaml"]])
+def test_a_run_that_was_copied_without_its_ledger_resumes_and_destroys_nothing(ssd, trained, copied):
+    Path("run").mkdir()
+    for name in copied:
+        shutil.copy(trained / name, "run")
+    for name in ("summary.json", "report.html", "metrics.jsonl", "best.pt"):
+        Path("run", name).write_text(json.dumps({"epoch": 0, "loss": 1, "mine": name}) + "\n")
+    before = files("run")
+    ssd("--resume", "--save", "run", "--no-cuda", "--epochs", 11, "--keep-last", 0)
+    assert set(before.values()) <= set(files("run").values()) and not rows(having="mine")
+    assert read_json("run/summary.json" if "config.yaml" in copied else "run/training.summary.json")["finished"]
 
 
 def test_a_second_run_is_refused_until_the_first_dies_but_evaluation_is_not(ssd, train, shapes):

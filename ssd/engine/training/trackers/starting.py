@@ -45,6 +45,8 @@ def start_trackers(settings: Settings, folder: RunFolder, is_resumed: bool) -> l
                     other.finish("failed")
                 raise UserError(f"{failure} {tracker.remedy}.") from error
             log.warning(f"{failure} The run goes on without it.")
+    if "wandb" in ids:  # an offline run has no other record
+        folder.side_files.append(f"wandb/*-{ids['wandb']}/**/*")
     if ids != stored:
         folder.write_json(TRACKER_IDS, ids)
     return started
