@@ -31,29 +31,53 @@ def _run_mode(mode: str, config: Config, settings: dict[str, Any]) -> dict[str, 
     return run(read_values)
 
 
-def train(config: str | os.PathLike[str] | None = None, **settings: Any) -> dict[str, Any]:
-    """Train as the command line does. A setting is a flag's name with underscores, and beats the `config` file.
+def train(config: Config = None, **settings: Any) -> dict[str, Any]:
+    """Train a model, as the command line does.
 
-    Returns what summary.json holds; its "folder" is the run's. A mistake raises UserError.
+    Args:
+        config: A YAML file of settings.
+        **settings: Any flag, by its long name with underscores. They beat the file.
+
+    Returns:
+        What summary.json holds, such as "mAP" and the run's "folder". A mistake raises `ssd.UserError`.
+
+    Example:
+        >>> ssd.train(data="bees.zip", epochs=30, save="runs/bees")["mAP"]
     """
     return _run_mode("training", config, settings)
 
 
 def evaluate(config: Config = None, **settings: Any) -> dict[str, Any]:
-    """Score `checkpoint` on `data`, as --mode evaluation does."""
+    """Score `checkpoint` on a `split` of `data`, by default its own. Arguments and result are as in `train`.
+
+    Example:
+        >>> ssd.evaluate(checkpoint="runs/bees/best.pt", data="bees.zip", split="test")["class_AP"]
+    """
     return _run_mode("evaluation", config, settings)
 
 
 def predict(config: Config = None, **settings: Any) -> dict[str, Any]:
-    """Run `checkpoint` on the images and videos of `input`. The detections are written to the summary's "folder"."""
+    """Run `checkpoint` on the images and videos of `input`. Arguments and result are as in `train`.
+
+    Example:
+        >>> ssd.predict(checkpoint="runs/bees/best.pt", input="photos")["folder"]  # detections.json is there
+    """
     return _run_mode("predict", config, settings)
 
 
 def export(config: Config = None, **settings: Any) -> dict[str, Any]:
-    """Export `checkpoint`. The summary's "model" is the file."""
+    """Write `checkpoint` in `export_format`, by default ONNX. Arguments and result are as in `train`.
+
+    Example:
+        >>> ssd.export(checkpoint="runs/bees/best.pt", export_precision="int8")["model"]  # the file's path
+    """
     return _run_mode("export", config, settings)
 
 
 def check_data(config: Config = None, **settings: Any) -> dict[str, Any]:
-    """Check and describe `data`, as --mode check-data does."""
+    """Describe `data`, and list its problems. Arguments and result are as in `train`.
+
+    Example:
+        >>> ssd.check_data(data="bees.zip")["classes"]
+    """
     return _run_mode("check-data", config, settings)

@@ -12,7 +12,7 @@ from ssd import __version__
 from ssd.errors import UserError, without_secrets
 from ssd.settings.resolution import given_values
 from ssd.settings.schema import TOPICS, aliases_of
-from ssd.settings.validation import flag_name
+from ssd.settings.validation import choices_of, flag_name
 
 DEFAULT_EMA = 0.999
 COMMON_SETTINGS = (
@@ -52,12 +52,11 @@ class _Parser(argparse.ArgumentParser):
 
 def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     """Values stay text here: the settings give them their types, as they do for a config file."""
-    origin = typing.get_origin(field.annotation)
     if field.annotation in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction}
-    if origin is typing.Literal:
-        return {"choices": typing.get_args(field.annotation)}
-    if origin in (list, dict):
+    if choices := choices_of(name):
+        return {"choices": choices}
+    if typing.get_origin(field.annotation) in (list, dict):
         return {"nargs": "*", "action": "extend", "metavar": "X"}
     if name == "data":
         return {"nargs": "+", "metavar": "PATH"}

@@ -50,6 +50,14 @@ def test_imports_point_down():
             assert used <= allowed[layer_of(module)], module
 
 
+def test_only_the_settings_package_changes_settings_or_knows_a_recipe_by_name():
+    for path in (ROOT / "ssd").rglob("*.py"):
+        assert not re.search(r"\.recipe (==|!=|in \()", path.read_text()), path
+        assert path.parent.name == "settings" or not re.search(r"\.(with_defaults|model_copy)\(", path.read_text()), (
+            path
+        )
+
+
 def test_no_imports_form_a_cycle():
     graph = imports("ssd")
     del graph["ssd"]  # it names the public interface, and imports it only when that is used

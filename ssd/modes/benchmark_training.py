@@ -16,6 +16,7 @@ from ssd.engine.datasets.loaders import augmentation_of, training_job
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.training.network_setup import new_network, spec_of
 from ssd.engine.training.step_setup import make_schedules, make_step
+from ssd.settings.resolution import resolve
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     benchmark = Benchmark(settings, ranks, training=True)
     passes = (settings.benchmark_warmup + 2 * settings.benchmark_iterations) * settings.accumulate
     benchmark.prepare(new_network(settings, spec_of(settings, benchmark.catalog.classes), settings.seed), passes)
-    best, summary = benchmark.sweep(lambda size: _measure(benchmark, settings.model_copy(update={"batch_size": size})))
+    best, summary = benchmark.sweep(lambda size: _measure(benchmark, resolve(settings.given() | {"batch_size": size})))
     advice = ""
     if best.facts["limited_by"] == "loader":
         advice = " More --num-workers, --cache-images or a faster disk may help."

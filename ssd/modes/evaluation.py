@@ -6,11 +6,10 @@ from typing import Any
 
 from ssd.console import show_scores
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
-from ssd.engine.datasets.catalogs import for_model, further_validation_sets, read_shared, reading_of
+from ssd.engine.datasets.catalogs import for_model, further_validation_sets, most_boxes, read_shared, reading_of
 from ssd.engine.datasets.loaders import agree_on_decoder
 from ssd.engine.datasets.own_data import reading_as_trained, warn_of_trained_images
 from ssd.engine.datasets.pixel_range import in_models_range
-from ssd.engine.datasets.tiling import with_cap_for_tiles
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.inference.loading import model_of, trained_file
 from ssd.engine.inference.predictor import Inference
@@ -25,6 +24,7 @@ from ssd.engine.training.step_setup import criterion_of
 from ssd.errors import NON_FINITE_OUTPUTS, UserError
 from ssd.pages.page import render_page
 from ssd.settings.migrations import stored_form
+from ssd.settings.resolution import for_scored_images, on_data
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     spec, runtime, origin = model.spec, model.runtime, file.origin
     if not s.data and (trained_on := origin.settings.get("data")):
         log.info("Without --data, the model is scored on the data set that it was trained with.")
-        s = s.with_defaults(data=trained_on)
+        s = on_data(s, trained_on)
     if not s.data and spec.classes != DEMO_CLASSES:
         raise UserError("--mode evaluation needs the labelled data. Name its folder with --data.")
     with ranks.together():
@@ -51,7 +51,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     sets = {name: in_models_range(scored, spec.pixel_range) for name, scored in sets.items()}
     for name, scored in sets.items():
         warn_of_trained_images(name or f"the {s.split} split", scored, origin)
-    s = with_cap_for_tiles(s, sets.values())
+    s = for_scored_images(s, most_boxes(sets.values()))
     decoding = agree_on_decoder(s.loader, runtime, ranks)
     with ranks.together():
         if isinstance(model, Inference):

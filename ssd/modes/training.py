@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from ssd.data.synthetic import demo_set
-from ssd.engine.datasets.catalogs import read_shared, reading_of
 from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import start_runtime
 from ssd.engine.runtime.signals import StopRequest
 from ssd.engine.storage.mirror import Mirror
 from ssd.engine.storage.run_folder import RunFolder
-from ssd.engine.training.resume import find_starting_point, settings_for
+from ssd.engine.training.resume import find_starting_point
+from ssd.engine.training.run_plan import plan_run
 from ssd.engine.training.trainer import Trainer
 from ssd.errors import UserError
 from ssd.settings.schema import Settings
@@ -23,11 +21,6 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         folder = RunFolder(settings) if ranks.is_first else None
         mirror = Mirror(folder, settings.sync_to) if folder and settings.sync_to else None
     start = ranks.from_first(lambda: find_starting_point(settings, folder, mirror))  # type: ignore[arg-type]
-    with ranks.together():
-        settings = settings_for(start, settings)
-        paths = settings.data_paths or [str(demo_set())]
-    runtime = start_runtime(settings, ranks, settings.deterministic)
-    data = read_shared(reading_of(settings, paths), ("train", "val"), ranks)
-    trainer = Trainer(settings, start, data, runtime, ranks)
+    trainer = Trainer(plan_run(settings, start, ranks), ranks)
     with stop.listening():
         return trainer.run(folder, mirror, stop)

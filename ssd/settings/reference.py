@@ -1,13 +1,12 @@
 """The reference page of the settings. To renew it: `python -m ssd.settings.reference > docs/settings.md`."""
 
-import typing
 from typing import Any
 
 from pydantic.fields import FieldInfo
 
 from ssd.settings.recipes import RECIPES
 from ssd.settings.schema import TOPICS, aliases_of
-from ssd.settings.validation import flag_name
+from ssd.settings.validation import choices_of, flag_name
 
 _INTRODUCTION = """\
 # Settings
@@ -35,9 +34,9 @@ def _row(name: str, field: FieldInfo) -> str:
     meaning = f"{field.description}."
     if not meaning.startswith(("torch", "auto", "resnet")):
         meaning = meaning[0].upper() + meaning[1:]
-    if typing.get_origin(field.annotation) is typing.Literal:
-        meaning += f" One of {', '.join(map(_code, typing.get_args(field.annotation)))}."
-    in_recipes = [f"{recipe}: {_code(values[name])}" for recipe, values in RECIPES.items() if name in values]
+    if choices := choices_of(name):
+        meaning += f" One of {', '.join(map(_code, choices))}."
+    in_recipes = [f"{key}: {_code(r.defaults[name])}" for key, r in RECIPES.items() if name in r.defaults]
     return f"| {flags} | {meaning} | {_code(field.default)} | {', '.join(in_recipes)} |"
 
 

@@ -7,28 +7,33 @@
 5. the flags, or a Python call's keywords.
 
 Last, the recipe fills in what depends on the data and on the first weights, where none of 3 to 5 gave a value.
-`resolve` applies 1, 2, 4 and 5, and the `for_...` functions add a checkpoint once it is read. The last step is
-`defaults_for_data` and `defaults_for_weights` in recipes.py.
+`resolve` applies 1, 2, 4 and 5. The engine finds the other facts, and hands them to the `for_...` functions here and
+in the recipe. Nothing outside this package changes a setting.
 """
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
 from ssd.errors import UserError
+from ssd.files import is_onnx
 from ssd.settings.config_file import read_config
-from ssd.settings.recipes import DETR_WEIGHTS, RECIPES, default_weights
+from ssd.settings.recipes import RECIPES
 from ssd.settings.schema import ModelSettings, Settings
 from ssd.settings.validation import flag_name, validate
 from ssd.spec import NVIDIA_RESNETS, YOLOX_NAMES, ModelSpec, size_text
 
+log = logging.getLogger(__name__)
+COUNTED_DETECTIONS_PER_BOX = 5
 # A resume restores a checkpoint's settings, except those that belong to one start on one machine, and those
 # (callbacks, URLs, output paths) by which a stranger's file could run code or write elsewhere.
 NOT_RESTORED = frozenset({
     "mode", "save", "resume", "checkpoint", "load_from", "sync_to", "json_summary", "callbacks", "cuda",
     "local_rank", "num_workers", "mlflow", "wandb",
 })  # fmt: skip
+_NETWORK = ("backbone", "neck", "head")
 SPEC_SETTINGS = tuple(field.name for field in fields(ModelSpec) if field.name in ModelSettings.model_fields)
 # With these, evaluation holds out the same images as training did, and scores them in the same way.
 RESTORED_FOR_SCORING = (
@@ -43,37 +48,31 @@ def given_values(config: str | os.PathLike[str] | None, flags: Mapping[str, Any]
 
 
 def resolve(given: Mapping[str, Any]) -> Settings:
-    settings = validate(given)
-    is_demo = settings.mode == "training" and settings.data is None
-    settings = settings.with_defaults(recipe="demo" if is_demo else "reference")
-    settings = settings.with_defaults(**RECIPES[settings.recipe])
-    return _with_implied_defaults(settings)
+    s = validate(given)
+    s = s.with_defaults(recipe="demo" if s.mode == "training" and s.data is None else "reference")
+    if s.recipe not in RECIPES:
+        raise UserError(f"--recipe can't be {s.recipe!r}. Choose from {', '.join(RECIPES)}.")
+    s = _with_weights(s.with_defaults(**RECIPES[s.recipe].defaults))
+    if s.tile and s.mode == "training":  # without the cache, each window would decode its large image anew
+        s = s.with_defaults(cache_images=True)
+    if s.chosen("eval_interval"):
+        s = s.with_defaults(evaluation=[])
+    if s.chosen("evaluation"):
+        s = s.with_defaults(eval_interval=0)
+    return for_backbone(s, s.backbone)
 
 
-def _for_tiles(settings: Settings) -> Settings:
-    """Without the cache, each training window would decode its large image anew."""
-    return settings.with_defaults(cache_images=True) if settings.tile and settings.mode == "training" else settings
-
-
-def _with_implied_defaults(settings: Settings) -> Settings:
-    """The defaults that follow from another setting."""
-    if settings.backbone_weights or settings.backbone_path:
-        settings = settings.with_defaults(pretrained=True)
-    named = (settings.backbone_weights or "").removeprefix("timm/")
-    if named and "/" not in named:  # a repository names its backbone only once it is read
-        settings = settings.with_defaults(backbone=named.partition(".")[0])
-    if not (settings.backbone_weights or settings.backbone_path):
-        settings = settings.with_defaults(backbone_weights=default_weights(settings))
-    from_detr = settings.backbone_weights == DETR_WEIGHTS and settings.pretrained and not settings.load_from
-    if from_detr and settings.recipe == "accurate":  # as DETR itself was trained; it also saves a fifth of the time
-        settings = settings.with_defaults(freeze_stages=2)
-    settings = for_backbone(settings, settings.backbone)
-    settings = _for_tiles(settings)
-    if settings.chosen("eval_interval"):
-        settings = settings.with_defaults(evaluation=[])
-    if settings.chosen("evaluation"):
-        settings = settings.with_defaults(eval_interval=0)
-    return settings
+def _with_weights(s: Settings) -> Settings:
+    """The backbone and its pretrained weights imply each other."""
+    if s.backbone_weights or s.backbone_path:
+        named = (s.backbone_weights or "").removeprefix("timm/")
+        if named and "/" not in named:  # a repository names its backbone only once it is read
+            s = s.with_defaults(backbone=named.partition(".")[0])
+        return s.with_defaults(pretrained=True)
+    if s.load_from or (s.chosen("torchvision_weights_version") and s.backbone in NVIDIA_RESNETS):
+        return s
+    is_timms = s.backbone not in NVIDIA_RESNETS  # whose name stands for its default weights too
+    return s.with_defaults(backbone_weights=s.backbone if is_timms else RECIPES[s.recipe].resnet_weights(s.backbone))
 
 
 def for_backbone(settings: Settings, backbone: str) -> Settings:
@@ -84,8 +83,8 @@ def for_backbone(settings: Settings, backbone: str) -> Settings:
     return settings if settings.backbone in NVIDIA_RESNETS else settings.with_defaults(neck="fpn")
 
 
-def _with_spec(settings: Settings, spec: ModelSpec, names: tuple[str, ...]) -> Settings:
-    return settings.with_defaults(**{name: getattr(spec, name) for name in names})
+def _values_of(spec: ModelSpec, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(spec, name) for name in names}
 
 
 def _refuse_other_network(settings: Settings, spec: ModelSpec, source: str, names: tuple[str, ...]) -> None:
@@ -102,26 +101,51 @@ def _refuse_other_network(settings: Settings, spec: ModelSpec, source: str, name
 def for_resumed_run(settings: Settings, stored: Mapping[str, Any], spec: ModelSpec, source: str) -> Settings:
     """A run continues with its own settings, except those that the user gives anew."""
     restored = {name: value for name, value in stored.items() if name not in NOT_RESTORED}
-    given = {name: value for name, value in settings.plain().items() if settings.chosen(name)}
-    settings = _with_spec(resolve(restored | given), spec, SPEC_SETTINGS)
-    _refuse_other_network(settings, spec, source, ("backbone", "neck", "head", "image_size", "tile"))
+    settings = resolve(_values_of(spec, SPEC_SETTINGS) | restored | settings.given())
+    _refuse_other_network(settings, spec, source, (*_NETWORK, "image_size", "tile"))
     return settings
 
 
 def for_run_from_weights(settings: Settings, spec: ModelSpec, source: str) -> Settings:
     """--load-from takes the checkpoint's network, and none of its run's settings."""
-    settings = _with_spec(settings, spec, ("backbone", "neck", "head", "image_size", "tile"))
-    _refuse_other_network(settings, spec, source, ("backbone", "neck", "head"))
-    return _for_tiles(settings).with_defaults(backbone_weights=None)  # the recipe's weights are never loaded
+    settings = resolve(_values_of(spec, (*_NETWORK, "image_size", "tile")) | settings.given())
+    _refuse_other_network(settings, spec, source, _NETWORK)
+    return settings
+
+
+def with_seed(settings: Settings, drawn: int) -> Settings:
+    return settings if settings.seed is not None else settings.model_copy(update={"seed": drawn})
+
+
+def for_scored_images(settings: Settings, most_boxes: int) -> Settings:
+    """COCO's metric counts 100 detections an image and class, and a tiled image can hold more objects than that."""
+    cap = COUNTED_DETECTIONS_PER_BOX * most_boxes
+    if not settings.tile or settings.chosen("eval_max_detections") or cap <= settings.eval_max_detections:
+        return settings
+    log.info(
+        f"For these large images, the metric counts {cap:,} detections an image and class (--eval-max-detections)."
+    )
+    return settings.with_defaults(eval_max_detections=cap)
 
 
 def for_trained_model(
     settings: Settings, stored: Mapping[str, Any], spec: ModelSpec, metrics: Mapping[str, float]
 ) -> Settings:
     """For the modes that use a checkpoint's model and train nothing."""
-    settings = _with_spec(settings, spec, SPEC_SETTINGS)
-    settings = settings.with_defaults(**{name: stored[name] for name in RESTORED_FOR_SCORING if name in stored})
+    settings = with_stored(settings.with_defaults(**_values_of(spec, SPEC_SETTINGS)), stored, RESTORED_FOR_SCORING)
     # Good thresholds differ by loss and by data: a fixed one would hide most of some models' right boxes.
     if metrics.get("F1"):
         settings = settings.with_defaults(draw_threshold=metrics["F1_threshold"])
-    return settings
+    if is_onnx(settings.checkpoint or ""):
+        return settings.model_copy(update={"cuda": False})
+    return with_stored(settings, stored, ["ema"])
+
+
+def with_stored(settings: Settings, stored: Mapping[str, Any], names: Iterable[str]) -> Settings:
+    """Take these settings from the model's run, unless the user chose them."""
+    return settings.with_defaults(**{name: stored[name] for name in names if name in stored})
+
+
+def on_data(settings: Settings, data: str | list[str] | None) -> Settings:
+    """For a trained model that was given no --data, and takes its own."""
+    return settings.model_copy(update={"data": data})

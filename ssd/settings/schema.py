@@ -119,9 +119,7 @@ class RunSettings(Strict):
     """Run"""
 
     mode: Mode = flag("training", "what to do")
-    recipe: Literal["reference", "finetune", "accurate", "demo"] = flag(
-        "reference", "a set of defaults; on your own data, use accurate"
-    )
+    recipe: str = flag("reference", "a set of defaults; on your own data, use accurate")
     save: str | None = flag(None, "the run's folder; by default a new one under runs/")
     seed: Count | None = flag(None, "the random seed; without it, one is drawn and printed", "-s", lt=2**63)
     deterministic: bool = flag(False, "give identical weights for the same seed, data and machine")

@@ -3,16 +3,23 @@
 import difflib
 import reprlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
 from ssd.errors import UserError, without_secrets
+from ssd.settings.recipes import RECIPES
 from ssd.settings.schema import Settings
 
 
 def flag_name(key: str) -> str:
     return "--" + key.replace("_", "-")
+
+
+def choices_of(name: str) -> tuple[str, ...]:
+    """The values that a setting can have, if they are a few words."""
+    kind = Settings.model_fields[name].annotation
+    return tuple(RECIPES) if name == "recipe" else get_args(kind) if get_origin(kind) is Literal else ()
 
 
 def validate(values: Mapping[str, Any], source: str = "") -> Settings:

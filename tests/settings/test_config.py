@@ -13,7 +13,7 @@ from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.errors import UserError
 from ssd.settings import migrations
 from ssd.settings.migrations import stored_form
-from ssd.settings.recipes import DataFacts, defaults_for_data
+from ssd.settings.recipes import RECIPES, DataFacts, WeightsFacts
 from ssd.settings.reference import reference_page
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import Mode
@@ -22,6 +22,11 @@ from ssd.settings.warnings import idle_settings
 
 def settings(line):
     return resolve(parse(shlex.split(line)))
+
+
+def for_data(line, facts, on_gpu):
+    s = settings(line)
+    return RECIPES[s.recipe].for_data(s, facts, 1, on_gpu)
 
 
 def test_the_reference_recipe_is_nvidias():
@@ -74,6 +79,7 @@ def test_a_flag_beats_the_file_which_beats_the_recipe():
         ("epochs: 1\nepochs: 2", "twice"),
         ("- epochs", "key: value"),
         ("data:", "data is empty"),
+        ("recipe: best", "Choose from reference"),
         ("settings_version: 99", "Upgrade"),
         ("epochs: [", "line 1"),
         ("save: !!python/object/apply:os.getcwd []", "tag"),
@@ -121,14 +127,10 @@ def test_a_setting_without_effect_gets_a_warning():
 
 
 def test_finetune_suits_the_data_and_the_device_but_obeys_flags():
-    small, large = (
-        defaults_for_data(settings("--recipe finetune"), DataFacts(images), 1, on_gpu=True) for images in (200, 50_000)
-    )
+    small, large = (for_data("--recipe finetune", DataFacts(images), on_gpu=True) for images in (200, 50_000))
     assert (small.batch_size, large.batch_size) == (8, 32)
     assert small.epochs > large.epochs and small.backbone_weights == "resnet50.a1_in1k"
-    chosen = defaults_for_data(
-        settings("--recipe finetune --bs 4 --lr 0.1 --warmup 3 -e 2"), DataFacts(50_000), 1, on_gpu=True
-    )
+    chosen = for_data("--recipe finetune --bs 4 --lr 0.1 --warmup 3 -e 2", DataFacts(50_000), on_gpu=True)
     assert (chosen.batch_size, chosen.learning_rate, chosen.warmup, chosen.epochs) == (4, 0.1, 3, 2)
 
 
@@ -142,8 +144,15 @@ def test_finetune_suits_the_data_and_the_device_but_obeys_flags():
     ],
 )
 def test_accurate_takes_the_images_shape_and_a_size_for_the_small_boxes(facts, on_gpu, size):
-    assert defaults_for_data(settings("--recipe accurate"), facts, 1, on_gpu).image_size == size
-    assert defaults_for_data(settings("--recipe accurate --image-size 200"), facts, 1, on_gpu).image_size == 200
+    assert for_data("--recipe accurate", facts, on_gpu).image_size == size
+    assert for_data("--recipe accurate --image-size 200", facts, on_gpu).image_size == 200
+
+
+@pytest.mark.parametrize(("scale", "factor"), [(0.01, 1), (0.12, 4), (0.5, 8)])
+def test_finetunes_backbone_rate_follows_the_size_of_the_weights(scale, factor):
+    assert (
+        RECIPES["finetune"].for_weights(settings("--recipe finetune"), WeightsFacts(scale)).backbone_lr_mult == factor
+    )
 
 
 @pytest.mark.parametrize(

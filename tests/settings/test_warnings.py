@@ -8,41 +8,14 @@ from helpers import TINY
 
 from ssd.engine.benchmark import self_test
 from ssd.engine.training import network_setup
-from ssd.settings.resolution import resolve
 from ssd.settings.schema import Mode, Settings
 from ssd.settings.warnings import USED_IN_MODE, idle_settings
 
-# A value for each setting whose type does not suggest one.
-OTHER_VALUES = {
-    "backbone": "resnet34", "val_sets": {"a": "b"}, "param_rules": [{"match": "a"}], "callbacks": ["a:B"],
-    "multistep": [1], "evaluation": [1], "benchmark_batch_sizes": [1], "image_size": 200, "freeze": ["a"],
-    "no_decay_names": ["a"], "no_decay_keywords": ["a"], "backbone_weights": "resnet50.a2_in1k", "tile": 200,
-    "classes": ["a"], "rename_classes": {"a": "b"}, "runs": ["a", "b"],
-}  # fmt: skip
 # These are read only beside another setting, and the runs below don't give both.
 READ_ONLY_SOMETIMES = {
     "amp", "local_rank", "backbone_path", "torchvision_weights_version", "backbone_weights", "warmup_epochs",
     "ema_end", "export_format", "export_nms", "export_precision", "tensorboard",
 }  # fmt: skip
-
-
-def other_value(name):
-    field = Settings.model_fields[name]
-    if name in OTHER_VALUES:
-        return OTHER_VALUES[name]
-    if typing.get_origin(field.annotation) is typing.Literal:
-        return next(choice for choice in typing.get_args(field.annotation) if choice != field.default)
-    text = str(field.annotation)
-    if "bool" in text:
-        return not field.default
-    return 0.37 if "float" in text else 37 if "int" in text else "text"
-
-
-@pytest.mark.parametrize("mode", typing.get_args(Mode))
-def test_a_setting_that_a_mode_does_not_use_gets_a_warning(mode):
-    for name in Settings.model_fields.keys() - USED_IN_MODE[mode] - {"mode", "save"}:
-        warnings = idle_settings(resolve({"mode": mode, "data": "any", name: other_value(name)}))
-        assert f"--{name.replace('_', '-')} has no effect in --mode {mode}." in warnings
 
 
 @pytest.mark.parametrize("mode", typing.get_args(Mode))

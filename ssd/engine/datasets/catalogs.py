@@ -1,7 +1,7 @@
 """From the settings to catalogs. No torch here: check-data uses it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -105,6 +105,11 @@ def further_validation_sets(settings: Settings, classes: tuple[str, ...], ranks:
         data = read_shared(Reading([source], shaping), ("val", "train"), ranks)
         sets[name] = for_model(data.splits.get("val") or data.split("train"), classes, path)
     return sets
+
+
+def most_boxes(catalogs: Iterable[Catalog]) -> int:
+    """In any one image."""
+    return max(int(catalog.box_counts.max(initial=0)) for catalog in catalogs)
 
 
 def data_facts(catalog: Catalog) -> DataFacts:

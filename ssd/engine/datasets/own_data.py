@@ -13,6 +13,7 @@ from ssd.data.catalog import Catalog
 from ssd.engine.datasets.catalogs import reading_of
 from ssd.engine.storage.origin import READING_SETTINGS, Origin
 from ssd.errors import UserError
+from ssd.settings.resolution import on_data, with_stored
 from ssd.settings.schema import Settings
 from ssd.settings.validation import flag_name
 
@@ -28,7 +29,7 @@ def image_digests(catalog: Catalog) -> torch.Tensor:
 
 def _is_own_data(settings: Settings, origin: Origin) -> bool:
     """It has the run's path, or it has the run's training labels when it is read in the run's way."""
-    trained = settings.model_copy(update={"data": origin.settings.get("data")})
+    trained = on_data(settings, origin.settings.get("data"))
     given, stored = ([Path(path).expanduser().resolve() for path in s.data_paths] for s in (settings, trained))
     if given == stored:
         return True
@@ -46,7 +47,7 @@ def reading_as_trained(settings: Settings, origin: Origin) -> Settings:
         )
     stored = {name: origin.settings.get(name) for name in READING_SETTINGS if not settings.chosen(name)}
     stored = {name: value for name, value in stored.items() if value not in (None, getattr(settings, name))}
-    restored = settings.with_defaults(**stored)
+    restored = with_stored(settings, stored, READING_SETTINGS)
     if not (stored and settings.data and _is_own_data(restored, origin)):
         return settings
     log.info(f"Reading the data as training did: {' '.join(f'{flag_name(k)} {v}' for k, v in stored.items())}")

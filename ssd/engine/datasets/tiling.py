@@ -1,7 +1,6 @@
 """What --tile changes about a run's data."""
 
 import logging
-from collections.abc import Iterable
 
 from ssd.data.catalog import Catalog
 from ssd.data.tiles import Tiling
@@ -10,7 +9,6 @@ from ssd.settings.schema import Settings
 from ssd.spec import sides_of, window_size
 
 log = logging.getLogger(__name__)
-COUNTED_DETECTIONS_PER_BOX = 5
 
 
 def training_tiling(images: Catalog, settings: Settings) -> Tiling:
@@ -26,14 +24,3 @@ def training_tiling(images: Catalog, settings: Settings) -> Tiling:
     empty = int((tiling.catalog.box_counts == 0).sum())
     log.info(f"An epoch has {len(tiling.catalog):,} views of {len(images):,} images. {empty:,} of them hold no box.")
     return tiling
-
-
-def with_cap_for_tiles(settings: Settings, sets: Iterable[Catalog]) -> Settings:
-    """COCO's metric counts 100 detections an image and class, and a large image can hold more objects than that."""
-    cap = COUNTED_DETECTIONS_PER_BOX * max(int(catalog.box_counts.max(initial=0)) for catalog in sets)
-    if not settings.tile or settings.chosen("eval_max_detections") or cap <= settings.eval_max_detections:
-        return settings
-    log.info(
-        f"For these large images, the metric counts {cap:,} detections an image and class (--eval-max-detections)."
-    )
-    return settings.with_defaults(eval_max_detections=cap)

@@ -15,6 +15,7 @@ from ssd.engine.datasets.own_data import reading_as_trained, warn_of_trained_ima
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.origin import Origin
 from ssd.errors import UserError
+from ssd.settings.resolution import on_data
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 
@@ -28,7 +29,7 @@ def with_calibration_data(settings: Settings, origin: Origin, spec: ModelSpec) -
         return settings
     is_demo = bool(origin.settings) and spec.classes == DEMO_CLASSES
     own = origin.settings.get("data") or (str(demo_set()) if is_demo else None)
-    settings = settings.model_copy(update={"data": own})
+    settings = on_data(settings, own)
     if (gone := [path for path in settings.data_paths if not Path(path).expanduser().exists()]) or not own:
         cause = f"the model's own, {gone[0]}, is not there" if gone else "the checkpoint names none"
         raise UserError(f"--export-precision int8 is calibrated on a data set, and {cause}. Name one with --data.")

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from ssd.data.catalog import Catalog
+from ssd.engine.datasets.catalogs import most_boxes
 from ssd.engine.datasets.loaders import agree_on_decoder
-from ssd.engine.datasets.tiling import with_cap_for_tiles
 from ssd.engine.export.exporting import exporter_of
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.inference.exported_model import ExportedModel
@@ -16,6 +16,7 @@ from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
 from ssd.model.network import SSD
+from ssd.settings.resolution import for_scored_images
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ NOTABLE_LOSS = 0.01
 
 def score_both(network: SSD, path: Path, catalog: Catalog, s: Settings, ranks: Ranks) -> dict[str, float]:
     """Both run on the CPU and get the same pixels, and the checkpoint runs in fp32."""
-    s = with_cap_for_tiles(s, [catalog])
+    s = for_scored_images(s, most_boxes([catalog]))
     runtime = Runtime(torch.device("cpu"), workers=min(s.num_workers, usable_cores()))
     check_batch_fits(network, runtime, min(s.eval_batch_size, len(catalog)), 1, training=False)
     evaluator = Evaluator({"": catalog}, s, runtime, ranks, agree_on_decoder(s.loader, runtime, ranks), None)

@@ -59,7 +59,6 @@ def trained_network(settings: Settings, checkpoint: Checkpoint) -> tuple[SSD, Se
     use_ema = not settings.chosen("ema") or settings.ema is not None
     if use_ema and checkpoint.ema_weights:
         log.info("Using its EMA weights; --no-ema takes the raw ones.")
-        settings = settings.with_defaults(ema=checkpoint.settings.get("ema"))
     return checkpoint.network(use_ema, **{name: getattr(settings, name) for name in SPEC_SETTINGS}), settings
 
 
@@ -72,7 +71,7 @@ def onnx_model(settings: Settings, file: OnnxFile, ranks: Ranks) -> tuple[OnnxMo
         )
     if s.chosen("ema") and s.ema is None:
         log.warning("--no-ema has no effect on an ONNX model. Give it to --mode export.")
-    runtime = start_runtime(s.model_copy(update={"cuda": False}), ranks, s.deterministic)
+    runtime = start_runtime(s, ranks, s.deterministic)
     with ranks.together():
         return OnnxModel(file, replace(file.spec, **{name: getattr(s, name) for name in SPEC_SETTINGS}), runtime), s
 

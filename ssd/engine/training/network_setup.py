@@ -10,7 +10,9 @@ from torch import Tensor
 
 from ssd.boxes import sides
 from ssd.data.catalog import Catalog
-from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.loading.plan import Sharing, training_plans
+from ssd.engine.datasets.catalogs import data_facts
+from ssd.engine.datasets.loaders import augmentation_of
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.checkpoint_reader import load_file, weights_in
 from ssd.engine.training.resume import StartingPoint
@@ -52,13 +54,13 @@ def model_for_weights(settings: Settings, ranks: Ranks) -> tuple[Settings, Model
     """A new run's backbone and normalisation, as its pretrained weights want them. The spec has no classes yet."""
     if not (info := ranks.from_first(lambda: _weights_info(settings))):
         return settings, spec_of(settings, ())
-    settings = for_backbone(settings, info.backbone if not settings.chosen("backbone") else settings.backbone)
+    settings = for_backbone(settings, info.backbone)
     return settings, replace(spec_of(settings, ()), mean=info.mean, std=info.std)
 
 
-def fitted_anchors(spec: ModelSpec, catalog: Catalog, augmentation: Augmentation) -> AnchorShapes:
+def _fitted_anchors(spec: ModelSpec, catalog: Catalog, settings: Settings) -> AnchorShapes:
     """Fitted to the boxes as training shows them, after the crop. They don't depend on the run's seed."""
-    plan = next(training_plans(catalog, augmentation, 0, Sharing(ANCHOR_FITTING_SAMPLES)))
+    plan = next(training_plans(catalog, augmentation_of(settings, spec), 0, Sharing(ANCHOR_FITTING_SAMPLES)))
     boxes = sides(plan.boxes[plan.labels > 0])[:ANCHOR_FITTING_BOXES]
     boxes = boxes[(boxes > 0).all(axis=1)]
     fitted = fit_shapes(spec, boxes)
@@ -70,6 +72,23 @@ def fitted_anchors(spec: ModelSpec, catalog: Catalog, augmentation: Augmentation
         f"Fitted the anchors to {len(boxes):,} boxes. A box's best shape has IoU {after:.2f}, up from {before:.2f}."
     )
     return fitted
+
+
+def choose_model(s: Settings, start: StartingPoint, catalog: Catalog, ranks: Ranks) -> tuple[Settings, ModelSpec]:
+    """A run from a checkpoint keeps that one's normalisation and anchors."""
+    if checkpoint := start.resumed or start.initial:
+        spec = replace(checkpoint.spec, **{name: getattr(s, name) for name in SPEC_SETTINGS})
+    else:
+        s, spec = model_for_weights(s, ranks)
+    spec = replace(spec, classes=catalog.classes)
+    if start.resumed:
+        return s, spec
+    spec = replace(spec, trained_aspect=None if s.tile else round(data_facts(catalog).aspect, 3))
+    spec = replace(spec, pixel_range=catalog.pixel_range)
+    if s.fit_anchors:
+        plain = replace(spec, anchor_shapes=None)
+        spec = replace(spec, anchor_shapes=ranks.from_first(lambda: _fitted_anchors(plain, catalog, s)))
+    return s, spec
 
 
 def pretrained_weights(settings: ModelSettings) -> tuple[Mapping[str, Tensor], str]:

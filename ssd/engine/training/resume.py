@@ -17,7 +17,7 @@ from ssd.engine.training.state import TrainState
 from ssd.errors import UserError, without_secrets
 from ssd.optim.optimizers import restore_state
 from ssd.settings.migrations import stored_form
-from ssd.settings.resolution import NOT_RESTORED, for_resumed_run, for_run_from_weights
+from ssd.settings.resolution import NOT_RESTORED
 from ssd.settings.schema import CheckpointSettings, Settings
 from ssd.settings.validation import flag_name
 
@@ -173,14 +173,6 @@ def find_starting_point(settings: CheckpointSettings, folder: RunFolder, mirror:
     if location:
         return _continued_in_place(location, folder) if in_folder else _continued_elsewhere(location)
     return StartingPoint(initial=read_checkpoint(settings.load_from, "--load-from") if settings.load_from else None)
-
-
-def settings_for(start: StartingPoint, settings: Settings) -> Settings:
-    if resumed := start.resumed:
-        settings = for_resumed_run(settings, resumed.settings, resumed.spec, resumed.source)
-    elif initial := start.initial:
-        settings = for_run_from_weights(settings, initial.spec, initial.source)
-    return settings if settings.seed is not None else settings.model_copy(update={"seed": start.seed})
 
 
 def check_same_run(checkpoint: Checkpoint, settings: Settings, classes: tuple[str, ...], run: dict[str, Any]) -> None:

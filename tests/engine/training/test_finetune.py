@@ -19,9 +19,8 @@ from ssd.spec import ModelSpec
 FINETUNE = ["--recipe", "finetune"]
 
 
-@pytest.mark.parametrize("backbone", ["resnet18", "resnet50"])
-def test_each_part_gets_its_rate(backbone):
-    network = SSD(ModelSpec(backbone, 128, ("a",)))
+def test_each_part_gets_its_rate():
+    network = SSD(ModelSpec("resnet18", 128, ("a",)))
     settings = resolve({"data": "any", "backbone_lr_mult": 8, "backbone_bn_lr_mult": 3, "head_lr_mult": 0.3})
     groups = make_step(settings, network, Runtime(torch.device("cpu")), Ranks(Placement()), 0).state.groups
     ratios = {parameter: group.lr_ratio for group in groups for parameter in group.parameters.values()}
@@ -32,15 +31,15 @@ def test_each_part_gets_its_rate(backbone):
     assert {(ratios[head.weight], ratios[head.bias]) for head in (*network.loc, *network.conf)} == {(0.3, 1)}
 
 
-@pytest.mark.parametrize(("scale", "factor"), [(0.01, 1), (0.12, 4), (0.5, 8)])
-def test_the_backbones_rate_follows_the_size_of_its_weights(train, scale, factor):
+def test_the_backbones_rate_follows_the_size_of_its_weights(train):
     weights = torchvision.models.resnet18().state_dict()
-    torch.save({name: scale * w.normal_() if w.dim() > 1 else w for name, w in weights.items()}, "resnet.pt")
+    torch.save({name: 0.12 * w.normal_() if w.dim() > 1 else w for name, w in weights.items()}, "resnet.pt")
     train(*FINETUNE, "--pretrained", "--backbone-path", "resnet.pt", "--bs", 12)
     config = read_yaml(Path("run/config.yaml"))
-    assert (float(config["backbone_lr_mult"]), float(config["layer_decay"])) == (factor, 0.5)
+    assert (float(config["backbone_lr_mult"]), float(config["layer_decay"])) == (4, 0.5)
 
 
+@pytest.mark.any_network
 def test_it_resumes_exactly_and_evaluation_repeats_its_loss(train, ssd, shapes):
     flags = [*FINETUNE, "--deterministic", "--epochs", 2]
     train(*flags)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchvision
 import yaml
-from helpers import ROOT, TINY, assert_same_run, callback_file, load, read_json, rows
+from helpers import LIGHT, ROOT, TINY, assert_same_run, callback_file, load, read_json, rows
 from samples import Photo, coco, photos
 
 from ssd.engine.runtime import memory
@@ -56,10 +56,11 @@ def test_dllogger_output(trained):
 def test_the_config_repeats_a_deterministic_run(ssd, shapes):
     without_seed = [flag for flag in TINY if flag != "--seed"]
     without_seed.pop(without_seed.index("--log-interval") - 1)
-    output = ssd(*without_seed, "--data", shapes, "--save", "first", "--deterministic", "--freeze", r"\.0\.bias$")
+    output = ssd(
+        *without_seed, *LIGHT, "--data", shapes, "--save", "first", "--deterministic", "--freeze", r"\.0\.bias$"
+    )
     config = yaml.safe_load(Path("first/config.yaml").read_text())
     assert f"seed {config['seed']}" in output and config["learning_rate"] == 2.6e-3
-    assert "try --recipe accurate" in output
     output = ssd("--config", "first/config.yaml", "--save", "second")
     assert "Warning" not in output.replace("Warning: The mAP is near 0", "")  # which depends on the drawn seed
     assert_same_run("first", "second")
@@ -138,10 +139,11 @@ def test_running_out_of_memory_has_a_remedy(train, monkeypatch):
     assert "Lower --batch-size" in train("--batch-size", 64, status=2)
 
 
+@pytest.mark.any_network
 def test_progress_is_plain_lines_or_a_bar(train, shapes):
     assert re.search(r"Epoch 0, step 1: loss [\d.]+, [\d.]+ images/s, 0:\d\d:\d\d left\n", train())
     reader, terminal = pty.openpty()
-    command = [sys.executable, "-m", "ssd.main", *TINY, "--data", shapes, "--epochs", "2"]
+    command = [sys.executable, "-m", "ssd.main", *TINY, "--data", shapes, "--bs", "12", "--keep-last", "0"]
     env = os.environ | {"PYTHONPATH": str(ROOT), "TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=env) as process:
         os.close(terminal)

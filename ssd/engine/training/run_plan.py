@@ -1,0 +1,93 @@
+"""Everything about a training run that is settled before it begins."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ssd.data.catalog import Catalog
+from ssd.data.loading.plan import Sharing
+from ssd.data.synthetic import demo_set
+from ssd.data.tiles import Tiling
+from ssd.engine.datasets.catalogs import data_facts, further_validation_sets, most_boxes, read_shared, reading_of
+from ssd.engine.datasets.tiling import training_tiling
+from ssd.engine.runtime.memory import check_batch_fits
+from ssd.engine.runtime.ranks import Ranks
+from ssd.engine.runtime.runtime import Runtime, start_runtime
+from ssd.engine.storage.checkpoint import Progress
+from ssd.engine.training.network_setup import choose_model, load_first_weights, new_network, weights_facts
+from ssd.engine.training.resume import StartingPoint, check_same_run, comparable_progress
+from ssd.errors import UserError
+from ssd.model.network import SSD
+from ssd.settings import resolution
+from ssd.settings.recipes import RECIPES
+from ssd.settings.schema import Settings
+from ssd.settings.validation import flag_name
+
+MAY_DIFFER_BY_NODE = resolution.NOT_RESTORED | {
+    "data", "images", "train_split", "val_split", "test_split", "backbone_path", "loader", "tensorboard",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    settings: Settings  # final
+    runtime: Runtime
+    start: StartingPoint
+    progress: Progress
+    network: SSD  # on the first rank, with its first weights
+    images: Catalog  # the training images, whole
+    tiling: Tiling  # its catalog is what an epoch goes through: with --tile, each window counts as an image
+    validation_sets: dict[str, Catalog]  # the main one has an empty name
+    sharing: Sharing
+    facts: dict[str, Any]  # the checkpoint's `run` key
+
+
+def _settings_at(start: StartingPoint, given: Settings) -> Settings:
+    if resumed := start.resumed:
+        given = resolution.for_resumed_run(given, resumed.settings, resumed.spec, resumed.source)
+    elif initial := start.initial:
+        given = resolution.for_run_from_weights(given, initial.spec, initial.source)
+    return resolution.with_seed(given, start.seed)
+
+
+def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
+    own = {key: value for key, value in settings.plain().items() if key not in MAY_DIFFER_BY_NODE}
+    seen = ranks.gather(own | {"val_sets": list(settings.val_sets)})
+    if differing := [flag_name(key) for key in own if any(values[key] != seen[0][key] for values in seen)]:
+        raise UserError(f"The nodes were given different settings: {', '.join(differing)}. Give all the same.")
+
+
+def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
+    """Complete the settings from the checkpoint, then from the device and the data, and last from the weights."""
+    with ranks.together():
+        s = _settings_at(start, given)
+        paths = s.data_paths or [str(demo_set())]
+    recipe, runtime = RECIPES[s.recipe], start_runtime(s, ranks, s.deterministic)
+
+    data = read_shared(reading_of(s, paths), ("train", "val"), ranks)
+    images = data.split("train").for_training(s.background_images)
+    tiling = training_tiling(images, s)
+    catalog = tiling.catalog
+    s = recipe.for_data(s, data_facts(catalog), ranks.size, runtime.on_gpu)
+    _require_same_on_all_nodes(s, ranks)
+    sharing = Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
+    facts: dict[str, Any] = {
+        "labels": data.labels_fingerprint, "catalog": catalog.fingerprint(), "images": len(catalog),
+        "world_size": ranks.size, "global_batch": sharing.global_batch,
+    }  # fmt: skip
+    if start.resumed:
+        check_same_run(start.resumed, s, catalog.classes, facts)
+
+    sets = {"": data.split("val")} | further_validation_sets(s, catalog.classes, ranks)
+    s = resolution.for_scored_images(s, most_boxes(sets.values()))
+    facts["validation"] = sets.get(s.best_metric.rpartition("/")[0], sets[""]).fingerprint()
+    progress = comparable_progress(start.resumed, s, facts["validation"]) if start.resumed else Progress()
+
+    s, spec = choose_model(s, start, catalog, ranks)
+    with ranks.together():
+        network = new_network(s, spec, s.seed)
+        check_batch_fits(network, runtime, s.batch_size, ranks.local_size, training=True)
+        if ranks.is_first:  # the others get its weights, so only it downloads
+            load_first_weights(network, start, s)
+    if s.pretrained or start.initial:
+        s = recipe.for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
+    return RunPlan(s, runtime, start, progress, network, images, tiling, sets, sharing, facts)
