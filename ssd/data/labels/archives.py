@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from ssd.data.labels.index import MAX_DEPTH
 from ssd.data.labels.names import split_of
-from ssd.data.labels.unpacked import byte_limit, filled_once
+from ssd.data.labels.cache import byte_limit, filled_once
 from ssd.errors import UserError, brief
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from ssd.data.labels.formats.records import as_dict, as_list
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex, Match
 from ssd.data.labels.names import folder_of, name_key, split_of
-from ssd.data.labels.unpacked import folder_in_cache, stored_image
+from ssd.data.labels.cache import folder_in_cache, stored_image
 from ssd.errors import UserError, brief
 from ssd.files import read_text
 
