@@ -4,87 +4,91 @@ import errno
 import gzip
 import logging
 import lzma
+import os
 import re
-import shutil
 import stat
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from ssd.data.labels.cache import byte_limit, filled_once
 from ssd.data.labels.index import MAX_DEPTH
 from ssd.data.labels.names import split_of
-from ssd.data.labels.cache import byte_limit, filled_once
 from ssd.errors import UserError, brief
 
 log = logging.getLogger(__name__)
 SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_MEMBERS = 5_000_000
-_UTF8_NAME, _ENCRYPTED = 0x800, 0x1
+_UTF8_NAME, _ENCRYPTED, _MAX_LINK_BYTES = 0x800, 0x1, 4096
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError, ValueError)
 
 
+class Unpacked(NamedTuple):
+    folder: Path  # of the data set
+    top: Path  # of all that the archive holds
+    warnings: list[str]
+
+
 class _Member(NamedTuple):
-    name: str
+    """Anything in an archive but a folder."""
+
+    name: str  # checked, and with forward slashes
     size: int
-    is_folder: bool
-    is_plain: bool  # not a link, a device or a pipe
-    open: Callable[[], IO[bytes] | Any]
+    extract: Callable[[Path], object] | None  # None for a link, a device or a pipe
+    link: str = ""  # what it points to, from the archive's top
+    has_legacy_name: bool = False
 
 
 def is_archive(path: Path) -> bool:
     return path.name.lower().endswith(SUFFIXES) and path.is_file()
 
 
-def _zip_members(path: Path) -> Iterator[_Member]:
-    with zipfile.ZipFile(path) as archive:
-        for info in archive.infolist():
-            if info.flag_bits & _ENCRYPTED:
-                raise UserError(f"{path} needs a password. Unpack it yourself, and give the folder.")
-            name = info.filename
-            if not info.flag_bits & _UTF8_NAME:
-                with suppress(UnicodeError):  # macOS writes UTF-8 without saying so
-                    name = name.encode("cp437").decode()
-            is_link = stat.S_ISLNK(info.external_attr >> 16)
-            yield _Member(name, info.file_size, name.endswith(("/", "\\")), not is_link, partial(archive.open, info))
-
-
-def _tar_members(path: Path) -> Iterator[_Member]:
-    with tarfile.open(path) as archive:
-        for info in archive:
-            yield _Member(info.name, info.size, info.isdir(), info.isfile(), partial(archive.extractfile, info))
-        # tarfile takes a missing or damaged header for the end. Reading on also checks the compression's checksum.
-        stream: Any = archive.fileobj
-        if stream.tell() < archive.offset + tarfile.BLOCKSIZE or stream.read(2**24).strip(b"\0"):
-            raise EOFError("it does not end as a tar file does")
-
-
-def _parts(member: _Member, path: Path) -> list[str]:
-    parts = [part for part in re.split(r"[/\\]", member.name) if part not in ("", ".")]
-    if ".." in parts or (parts and re.match(r"[/\\]|[A-Za-z]:", member.name)):
-        raise UserError(f"{path} holds {member.name!r}, which would land outside its folder. Pack the data set again.")
+def _checked(name: str, path: Path) -> str:
+    parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
+    if ".." in parts or (parts and re.match(r"[/\\]|[A-Za-z]:", name)):
+        raise UserError(f"{path} holds {name!r}, which would land outside its folder. Pack the data set again.")
     if len(parts) > MAX_DEPTH:
         raise UserError(f"{path} has folders nested over {MAX_DEPTH} deep. Pack a folder further in.")
-    return parts
+    return "/".join(parts)
 
 
-def _write(member: _Member, target: Path, path: Path) -> None:
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with member.open() as source, target.open("wb") as file:
-            shutil.copyfileobj(source, file)
-    except (FileExistsError, IsADirectoryError, NotADirectoryError):
-        raise UserError(f"{path} uses one name for a file and a folder, at {member.name}. Pack it again.") from None
-    except OSError as error:
-        if error.errno != errno.ENAMETOOLONG:
-            raise
-        raise UserError(f"{path} holds a name that is too long, {member.name[:99]}... Shorten it.") from None
-    except NotImplementedError as error:
-        raise UserError(f"{path}: {brief(error)}. Unpack it yourself, and give the folder.") from error
+def _zip_members(archive: zipfile.ZipFile, path: Path) -> Iterator[_Member]:
+    for info in archive.infolist():
+        if info.flag_bits & _ENCRYPTED:
+            raise UserError(f"{path} needs a password. Unpack it yourself, and give the folder.")
+        name, is_legacy = info.filename, False
+        if not info.flag_bits & _UTF8_NAME and name == info.orig_filename:
+            try:  # macOS writes UTF-8 without saying so
+                name = name.encode("cp437").decode()
+            except UnicodeError:
+                is_legacy = True
+        info.filename = _checked(name, path)
+        if stat.S_ISLNK(info.external_attr >> 16) and info.file_size <= _MAX_LINK_BYTES:
+            link = os.path.join(os.path.dirname(info.filename), os.fsdecode(archive.read(info)))
+            yield _Member(info.filename, 0, None, link)
+        elif not name.endswith(("/", "\\")):
+            yield _Member(info.filename, info.file_size, partial(archive.extract, info), has_legacy_name=is_legacy)
+
+
+def _tar_members(archive: tarfile.TarFile, path: Path) -> Iterator[_Member]:
+    archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python has it from 3.10.12 and 3.11.4 on
+    for info in archive:
+        info.name = _checked(info.name, path)
+        is_legacy = bool(re.search("[\\udc80-\\udcff]", info.name))
+        if info.isfile():
+            extract = partial(archive.extract, info, set_attrs=False)
+            yield _Member(info.name, info.size, extract, has_legacy_name=is_legacy)
+        elif not info.isdir():
+            start = os.path.dirname(info.name) if info.issym() else ""
+            yield _Member(info.name, 0, None, info.linkname and os.path.join(start, info.linkname))
+    # tarfile takes a missing or damaged header for the end. Reading on also checks the compression's checksum.
+    stream: Any = archive.fileobj
+    if stream.tell() < archive.offset + tarfile.BLOCKSIZE or stream.read(2**24).strip(b"\0"):
+        raise EOFError("it does not end as a tar file does")
 
 
 def _within_limits(members: Iterable[_Member], path: Path) -> Iterator[_Member]:
@@ -97,44 +101,79 @@ def _within_limits(members: Iterable[_Member], path: Path) -> Iterator[_Member]:
                 f"{path} unpacks to over {excess}, which is the limit for it. If you trust it, unpack it yourself and "
                 "give the folder."
             )
-        yield member
+        if member.name and "__MACOSX" not in member.name.split("/"):
+            yield member
 
 
 def _members(path: Path) -> Iterator[_Member]:
     with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    if not is_zip:
-        return _within_limits(_tar_members(path), path)
-    for member in _within_limits(_zip_members(path), path):  # a zip lists its files, so it is refused before any work
-        _parts(member, path)
-    return _zip_members(path)
+        is_zip = file.read(2) == b"PK" and not tarfile.is_tarfile(path)  # a tar starts with its first member's name
+    if is_zip:
+        with zipfile.ZipFile(path) as zipped:  # a zip lists its files, so it is refused before any work
+            yield from list(_within_limits(_zip_members(zipped, path), path))
+    else:
+        with tarfile.open(path) as tarred:
+            yield from _within_limits(_tar_members(tarred, path), path)
 
 
-def _unpack(path: Path, folder: Path) -> None:
-    log.info(f"Unpacking {path} into {folder.parent}, once.")
-    links = []
+def _extract(extract: Callable[[Path], object], name: str, folder: Path, path: Path) -> None:
+    try:
+        extract(folder)
+    except (FileExistsError, IsADirectoryError, NotADirectoryError):
+        raise UserError(f"{path} uses one name for a file and a folder, at {name}. Pack it again.") from None
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        raise UserError(f"{path} holds a name that is too long, {name[:99]}... Shorten it.") from None
+    except NotImplementedError as error:
+        raise UserError(f"{path}: {brief(error)}. Unpack it yourself, and give the folder.") from error
+
+
+def _make_link(member: _Member, folder: Path) -> bool:
+    """Only links within the archive are made, and only after all files, so nothing is ever written through one."""
+    top = folder.resolve()
+    place, target = (Path(os.path.realpath(top / name)) for name in (member.name, member.link))
+    if not (member.link and place.is_relative_to(top) and target.is_relative_to(top)):
+        return False
+    try:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if place != target:  # tar stores a file that it is given twice as a link to itself
+            place.symlink_to(os.path.relpath(target, place.parent))
+    except OSError:
+        return False
+    return True
+
+
+def _unpack(path: Path, folder: Path) -> list[str]:
+    log.info(f"Unpacking {path} into {folder.parent}.")
+    links, legacy_names = [], []
     try:
         for member in _members(path):
-            parts = _parts(member, path)
-            if member.is_folder or not parts or "__MACOSX" in parts:
-                continue
-            if member.is_plain:
-                _write(member, folder.joinpath(*parts), path)
+            legacy_names += [member.name] * member.has_legacy_name
+            if member.extract:
+                _extract(member.extract, member.name, folder, path)
             else:
-                links.append(member.name)
+                links.append(member)
     except (*_DAMAGE, OSError) as error:
         if isinstance(error, OSError) and error.errno and error.filename != str(path):
             raise  # the cache's fault
         raise UserError(
             f"{path} can't be unpacked: {brief(error).rstrip(':')}. If it was cut short, copy or download it again."
         ) from error
-    if links:
-        log.warning(f"{path}: {len(links):,} links and special files were not unpacked, such as {links[0]}.")
+    warnings = []
+    if lost := [member.name for member in links if not _make_link(member, folder)]:
+        warnings.append(f"{len(lost):,} special files and links to other places were not unpacked, such as {lost[0]}.")
+    if legacy_names:
+        warnings.append(
+            f"{len(legacy_names):,} names are in a legacy encoding and may be garbled, such as {legacy_names[0]!r}. If "
+            "labels miss their images, pack it with UTF-8 names, or unpack it yourself and give the folder."
+        )
+    return warnings
 
 
-def unpacked(path: Path) -> Path:
-    """The folder of the data set in an archive. A single top folder is entered, unless it is a split's."""
-    folder = filled_once("archives", [path], partial(_unpack, path))
-    inside = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+def unpacked(path: Path) -> Unpacked:
+    """An archive's content. A single top folder is taken for the data set's, unless it is a split's."""
+    top, warnings = filled_once("archives", [path], partial(_unpack, path))
+    inside = [entry for entry in top.iterdir() if not entry.name.startswith(".")]
     is_wrapped = len(inside) == 1 and inside[0].is_dir() and not split_of(inside[0].name, plainly=True)
-    return inside[0] if is_wrapped else folder
+    return Unpacked(inside[0] if is_wrapped else top, top, [f"{path}: {warning}" for warning in warnings])

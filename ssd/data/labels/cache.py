@@ -1,21 +1,28 @@
 """Files that are taken out of a user's archives and label files. They go into the cache, never beside their source."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from ssd.errors import UserError
+from ssd.files import write_json
 
 MAX_BYTES = 512 * 2**30
 # Photos hardly shrink, and labels by about twenty times. Small files may have shrunk by any factor.
 MAX_GROWTH, ALWAYS_ALLOWED_BYTES = 200, 2**30
+_CHUNK = 2**20
+# While this process lives, its locks keep others from removing the folders that it reads.
+_in_use: dict[str, FileLock] = {}
 
 
 def safe_name(name: str) -> str:
@@ -45,24 +52,103 @@ def _writing(kind: str) -> Iterator[Path]:
         ) from error
 
 
-def filled_once(kind: str, sources: Sequence[Path], fill: Callable[[Path], None]) -> Path:
-    """The folder that `fill` makes from `sources`. It appears only when whole, and is made anew if they change."""
-    facts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-    name = f"{safe_name(sources[0].name)}-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]}"
-    with _writing(kind) as home:
-        folder, scratch = home / name, home / f".{name}.partial"
-        if folder.is_dir():
-            return folder
-        with FileLock(home / f".{name}.lock"):
-            if not folder.is_dir():
-                shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
-                try:
-                    scratch.mkdir()
-                    fill(scratch)
-                    scratch.rename(folder)
-                finally:
-                    shutil.rmtree(scratch, ignore_errors=True)
-        return folder
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _content_digest(path: Path, start: int = 0) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        file.seek(start)
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _stamp(path: Path) -> tuple[object, ...]:
+    """Cheap facts that change with a file's content. Tools restore the modification time, but can't set the others."""
+    try:
+        status = path.stat()
+        ending = _content_digest(path, max(status.st_size - _CHUNK, 0))  # zip and gzip keep their checksums there
+    except OSError as error:
+        raise UserError(f"{path} can't be read: {error.strerror}. Check its permissions.") from error
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, ending
+
+
+def _file_facts(path: str) -> list[int]:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return []
+    return [status.st_size, status.st_mtime_ns]
+
+
+def _listing(folder: Path) -> dict[str, list[int]]:
+    paths = (os.path.join(inner, name) for inner, _, names in os.walk(folder) for name in names)
+    return {path.removeprefix(str(folder)): _file_facts(path) for path in paths}
+
+
+def _read_record(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    return {}
+
+
+def _is_used(folder: Path) -> bool:
+    """Whether a process holds a lock on the folder. The locks of processes that have ended are cleared away."""
+    is_used = False
+    for path in folder.parent.glob(f".{folder.name}.*.use"):
+        try:
+            with FileLock(path, timeout=0):
+                path.unlink(missing_ok=True)
+        except Timeout:
+            is_used = True
+    return is_used
+
+
+def _remove_superseded(home: Path, sources: list[str]) -> None:
+    """Remove what came from earlier versions of the `sources`, or from files that are gone, unless a run reads it."""
+    for path in home.glob(".*.json"):
+        folder, origins = home / path.stem[1:], _read_record(path).get("sources", [])
+        is_superseded = origins == sources or not all(map(os.path.exists, origins))
+        if is_superseded and not _is_used(folder):
+            shutil.rmtree(folder, ignore_errors=True)
+            for own in home.glob(f".{folder.name}.*"):
+                own.unlink(missing_ok=True)
+
+
+def filled_once(kind: str, sources: Sequence[Path], fill: Callable[[Path], list[str]]) -> tuple[Path, list[str]]:
+    """The folder that `fill` makes from `sources`, and the warnings that it gave.
+
+    The folder appears only when whole. It is made anew if the sources change, or if one of its files does.
+    """
+    origins, stamp = [str(path.resolve()) for path in sources], _digest(list(map(_stamp, sources)))
+    stem = re.sub(r"[\[\]]", "_", safe_name(sources[0].name)[-40:]) + "-" + _digest(origins)[:8]
+    with _writing(kind) as home, FileLock(home / f".{stem}.lock"):
+        known = (path.stem[1:] for path in home.glob(f".{stem}-*.json") if _read_record(path).get("stamp") == stamp)
+        folder = home / (next(known, None) or f"{stem}-{_digest(list(map(_content_digest, sources)))}")
+        record = _read_record(record_path := home / f".{folder.name}.json")
+        files = home / f".{folder.name}.files"
+        listing = _read_record(files)
+        if not (record and listing) or any(_file_facts(f"{folder}{name}") != old for name, old in listing.items()):
+            scratch = home / f".{stem}.partial"
+            shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
+            try:
+                scratch.mkdir()
+                record = {"sources": origins, "warnings": fill(scratch)}
+                write_json(files, _listing(scratch))
+                shutil.rmtree(folder, ignore_errors=True)
+                scratch.rename(folder)
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+        if record.get("stamp") != stamp:
+            write_json(record_path, record | {"stamp": stamp})
+        if stem in _in_use:
+            _in_use[stem].release()
+        _in_use[stem] = FileLock(home / f".{folder.name}.{uuid.uuid4().hex}.use", thread_local=False)
+        _in_use[stem].acquire()
+        _remove_superseded(home, origins)
+        return folder, record["warnings"]
 
 
 def stored_image(kind: str, content: bytes, name: str) -> str:

@@ -39,6 +39,7 @@ class Problem(NamedTuple):
 class Problems:
     def __init__(self) -> None:
         self._places: dict[tuple[Outcome, str], list[str]] = defaultdict(list)
+        self.hints: dict[str, None] = {}  # sentences on what may have caused many losses
 
     def add(self, outcome: Outcome, what: str, places: str | Iterable[str]) -> None:
         self._places[outcome, what] += [places] if isinstance(places, str) else places
@@ -46,10 +47,10 @@ class Problems:
     def found(self) -> list[Problem]:
         return sorted(Problem(*kind, places) for kind, places in self._places.items() if places)
 
-    @staticmethod
-    def refuse_if_many(count: int, total: int, what: str, places: Sequence[str]) -> None:
+    def refuse_if_many(self, count: int, total: int, what: str, places: Sequence[str]) -> None:
         if too_many(count, total):
             raise UserError(
                 f"{count:,} of {total:,} {what}: {'; '.join(places[:3])}. That is too many to leave out. Mend or "
                 "export the data again; --images names the images' folder, and --format the labels' format."
+                + "".join(f" {hint}" for hint in self.hints)
             )

@@ -13,6 +13,6 @@ def is_model_labelled(data: str) -> bool:
     if path.is_dir():
         return (path / MODEL_LABELLED).is_file()
     if path.is_file() and archives.is_archive(path):
-        folder = archives.unpacked(path)
+        folder = archives.unpacked(path).folder
         return (folder / MODEL_LABELLED).is_file() or any(folder.glob(f"*/{MODEL_LABELLED}"))
     return any((folder / MODEL_LABELLED).is_file() for folder in path.absolute().parents[:2])

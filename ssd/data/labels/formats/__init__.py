@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import logging
 import re
 import typing
 from collections import defaultdict
@@ -18,6 +19,7 @@ from ssd.data.labels.names import name_key
 from ssd.errors import UserError
 from ssd.files import matching
 
+log = logging.getLogger(__name__)
 FORMATS: dict[str, LabelFormat] = {
     name: importlib.import_module(f"{__name__}.{name}").FORMAT for name in typing.get_args(FormatName)
 }
@@ -118,9 +120,15 @@ def _refuse_other_file(file: Path, named: str) -> None:
     raise UserError(f"{named} is no file that labels a whole data set, and no .zip or .tar. {remedy} the set's folder.")
 
 
-def _images_folder(images: str, root: Path) -> Path:
-    place = _existing(images, "--images", root)
-    return archives.unpacked(place) if archives.is_archive(place) else place
+def _opened(place: Path, warnings: list[str]) -> tuple[Path, Path | None]:
+    """The place itself or, for an archive, its data set's folder and its top folder."""
+    if not archives.is_archive(place):
+        return place, None
+    content = archives.unpacked(place)
+    for warning in content.warnings:
+        log.warning(warning)
+    warnings += content.warnings
+    return content.folder, content.top
 
 
 def _holds_images(folder: Path) -> bool:
@@ -140,10 +148,9 @@ def read_labels(
     own_images_first: bool = False,
 ) -> tuple[Labels, Path]:
     """The labels, and the folder that their paths are relative to."""
-    root, file = _existing(data, flag), None
-    if archives.is_archive(root):
-        root = archives.unpacked(root)
-    elif not root.is_dir():
+    warnings: list[str] = []
+    (root, archive_top), file = _opened(_existing(data, flag), warnings), None
+    if not root.is_dir():
         root, file = root.parent, root
         _refuse_other_file(file, f"{flag} {data}")
         if root.name.lower() == "annotations":
@@ -152,15 +159,16 @@ def read_labels(
         images = None
     index = FolderIndex(root)
     if images:
-        index.scan(_images_folder(images, root), take_files=False)
+        index.scan(_opened(_existing(images, "--images", root), warnings)[0], take_files=False)
     index.scan(root, take_images=not images)
     names_images = file and file.suffix.lower() not in (".yaml", ".yml")
     if names_images and not index.images and name_key(f"{root.name}/x") == ("x",):
         index.scan(root.parent, take_files=False)  # from a folder such as `labels`, the images lie beside it
     sources = {split: _existing(path, f"--{split}-split", root) for split, path in split_sources.items()}
-    request = Request(index, file, sources, wanted, box_format)
+    request = Request(index, file, sources, wanted, box_format, archive_top)
     format, passed_over = _detect(request) if format == "auto" else (format, [])
     labels = FORMATS[format].read(request)
+    labels.problems.hints |= dict.fromkeys(warnings)
     labels.problems.add("noted", "labels in another format, not read unless --format names it", passed_over)
     if box_format != "auto" and not labels.uses_box_format:
         labels.problems.add("noted", "labels that say what their numbers are, so --box-format has no effect", str(data))

@@ -24,6 +24,7 @@ class Request:
     split_sources: Mapping[str, Path]  # from --train-split, --val-split and --test-split
     wanted: tuple[str, ...]
     box_format: str = "auto"
+    archive_top: Path | None = None  # if the set came in an archive, none of its paths may lead out of this folder
 
 
 @dataclass(slots=True)

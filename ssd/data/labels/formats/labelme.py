@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ssd.data.catalog import DIFFICULT, PLAIN
+from ssd.data.labels.cache import folder_in_cache, stored_image
 from ssd.data.labels.formats import lists, set_files
 from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, is_set, number
 from ssd.data.labels.formats.embedded import move_to_cache
@@ -18,7 +19,6 @@ from ssd.data.labels.formats.records import as_dict, as_list
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex, Match
 from ssd.data.labels.names import folder_of, name_key, split_of
-from ssd.data.labels.cache import folder_in_cache, stored_image
 from ssd.errors import UserError, brief
 from ssd.files import read_text
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ssd.data.labels.formats.records import as_dict
 from ssd.data.labels.cache import byte_limit, filled_once, safe_name
+from ssd.data.labels.formats.records import as_dict
 from ssd.errors import UserError, brief
 
 log = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def rows(path: Path, with_images: bool = False) -> Iterator[tuple[str, dict[str,
 def extracted(paths: list[Path]) -> Path:
     """A folder in the cache, with the images of the first file in `0`, those of the second in `1`, and so on."""
 
-    def fill(folder: Path) -> None:
+    def fill(folder: Path) -> list[str]:
         log.info(f"Taking the images of {paths[0].parent} out into {folder.parent}, once.")
         total, limit = 0, byte_limit(paths)
         for at, path in enumerate(paths):
@@ -96,5 +96,6 @@ def extracted(paths: list[Path]) -> Path:
                             "files. If you trust them, save the data set as an `imagefolder`."
                         )
                     (folder / str(at) / name).write_bytes(content)
+        return []
 
-    return filled_once("parquet", paths, fill)
+    return filled_once("parquet", paths, fill)[0]

@@ -221,7 +221,7 @@ def _with_described_places(request: Request, description: Description) -> Reques
 
 def read(request: Request) -> Labels:
     labels, index = Labels("yolo", fractions=True), request.index
-    description = describe(index, request.file, labels.problems) or Description({}, {})
+    description = describe(request, labels.problems) or Description({}, {})
     if not description.names:
         description = replace(description, names=_listed_names(index))
     else:

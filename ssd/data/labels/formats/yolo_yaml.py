@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from ssd.data.labels.formats.base import Request
 from ssd.data.labels.formats.lists import read_class_list
-from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import name_key, split_of
 from ssd.data.labels.problems import Problems
 from ssd.errors import UserError
@@ -25,9 +25,9 @@ class Description:
     has_keypoints: bool = False
 
 
-def _names(listed: Any, path: Path) -> dict[int, str]:
+def _names(listed: Any, path: Path, top: Path | None) -> dict[int, str]:
     if isinstance(listed, str):
-        file = _as_written(listed, "", path.parent) or _by_its_tail(listed, "", path.parent)
+        file = _as_written(listed, "", path.parent, top) or _by_its_tail(listed, "", path.parent)
         if file and file.is_file():
             return read_class_list(file)
     if isinstance(listed, list) and all(isinstance(item, dict) for item in listed):  # "- 0: cat"
@@ -39,11 +39,15 @@ def _names(listed: Any, path: Path) -> dict[int, str]:
     return dict(sorted((int(number), name) for number, name in listed.items()))
 
 
-def _as_written(written: str, base: str, home: Path) -> Path | None:
-    """A relative `path:` starts at the file's folder, or at the one above it, where Ultralytics keeps all sets."""
+def _as_written(written: str, base: str, home: Path, top: Path | None) -> Path | None:
+    """A relative `path:` starts at the file's folder, or at the one above it, where Ultralytics keeps all sets.
+
+    In an archive, whose content lies in `top`, what exists elsewhere on this computer is other data.
+    """
     path = os.path.expanduser(PurePosixPath(base.replace("\\", "/"), written.replace("\\", "/")))
     starts = [home, home.parent] if base and not base.startswith(".") else [home]
-    return next((start / path for start in starts if os.path.exists(start / path)), None)
+    places = [start / path for start in starts if os.path.exists(start / path)]
+    return next((place for place in places if not top or place.resolve().is_relative_to(top.resolve())), None)
 
 
 def _by_its_tail(written: str, base: str, home: Path) -> Path | None:
@@ -59,7 +63,7 @@ def _by_its_tail(written: str, base: str, home: Path) -> Path | None:
     return next((place for place in places if os.path.exists(place)), None)
 
 
-def _locate_splits(content: dict[str, Any], path: Path, problems: Problems) -> dict[str, list[Path]]:
+def _locate_splits(content: dict[str, Any], path: Path, top: Path | None, problems: Problems) -> dict[str, list[Path]]:
     home, base = path.parent, content["path"] if isinstance(content.get("path"), str) else ""
     base = "" if base in _NULLS else base
     listed = [
@@ -69,7 +73,7 @@ def _locate_splits(content: dict[str, Any], path: Path, problems: Problems) -> d
         for written in (value if isinstance(value, list) else [value])
         if isinstance(written, str) and written not in _NULLS
     ]
-    exact = {written: _as_written(written, base, home) for _, written in listed}
+    exact = {written: _as_written(written, base, home, top) for _, written in listed}
     # Once `path:` has led to another set, the set beside the file must not fill in what that one lacks.
     is_elsewhere = base and any(p and not p.resolve().is_relative_to(home.resolve()) for p in exact.values())
     splits: dict[str, list[Path]] = {}
@@ -86,14 +90,14 @@ def _locate_splits(content: dict[str, Any], path: Path, problems: Problems) -> d
     return splits
 
 
-def _read(path: Path, problems: Problems) -> Description:
+def _read(path: Path, top: Path | None, problems: Problems) -> Description:
     content = read_yaml(path)
     if not isinstance(content, dict) or not content.keys() & {"names", "nc"}:
         raise UserError(f"{path} has no `names`. Give the data.yaml of a YOLO data set.")
-    names = _names(content.get("names", []), path)
+    names = _names(content.get("names", []), path, top)
     if names and content.get("nc", "") not in ("", str(len(names))):
         raise UserError(f"{path}: `nc` does not agree with the {len(names)} class names. Correct one of them.")
-    splits = _locate_splits(content, path, problems)
+    splits = _locate_splits(content, path, top, problems)
     if splits.get("val") and splits["val"] == splits.get("train"):
         problems.add("repaired", "a validation split that is the training split, replaced by a held-out one", path.name)
         del splits["val"]
@@ -111,10 +115,11 @@ def _describes_data(path: Path) -> bool:
     return any(_DESCRIBES.search(line[margin:]) for line in lines)
 
 
-def describe(index: FolderIndex, given: Path | None, problems: Problems) -> Description | None:
+def describe(request: Request, problems: Problems) -> Description | None:
+    index, given = request.index, request.file
     paths = [index.root / path for path in index.files[".yaml"] + index.files[".yml"]]
     paths = [given] if given else list(filter(_describes_data, paths))
-    descriptions = {path: _read(path, problems) for path in paths}
+    descriptions = {path: _read(path, request.archive_top, problems) for path in paths}
     if not descriptions:
         return None
     # A network's YAML has only `nc`, and another set's has no split that is here.
