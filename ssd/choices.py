@@ -6,7 +6,10 @@ They stand apart from their modules so that --help can list them without importi
 from typing import Literal
 
 # ssd/data/labels/formats/NAME.py defines FORMAT
-FormatName = Literal["coco", "voc", "yolo", "labelme", "cvat", "labelstudio", "createml", "kitti", "csv", "huggingface"]
+FormatName = Literal[
+    "coco", "voc", "yolo", "labelme", "cvat", "labelstudio", "createml", "kitti", "dota", "visdrone", "csv",
+    "huggingface",
+]  # fmt: skip
 BoxFormat = Literal["auto", "xywh", "xyxy", "cxcywh"]  # what four numbers mean where a label format leaves it open
 NeckName = Literal["extras", "fpn", "pan"]  # ssd/model/necks/NAME.py defines NECK
 HeadName = Literal["multibox", "yolox"]  # ssd/model/heads/NAME.py defines HEAD

@@ -1,11 +1,13 @@
 """An index of the files in a data set's folder, which looks images up by a normalised name."""
 
 import os
+import re
 from collections import Counter, defaultdict, deque
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from ssd.data.labels.names import IMAGE_ENDINGS, folder_of, name_key, split_of
+from ssd.data.labels.names import IMAGE_ENDINGS, TOOL_PREFIX, folder_of, name_key, split_of
 from ssd.data.media.images import SUFFIXES
 from ssd.errors import UserError
 
@@ -91,9 +93,24 @@ class FolderIndex:
         """The split that a path names. `my-test-project` counts as a test split only if a training split exists."""
         return split_of(path, plainly=not self._names_train and split_of(path) == "test")
 
+    @cached_property
+    def _stems_by_upload(self) -> dict[str, str]:
+        """An upload's name also gets underscores for its spaces, and loses its punctuation."""
+        stems = (key[0] for key in self._by_ending if len(key) == 1)
+        return {re.sub(r"[^-\w.]", "", stem.replace(" ", "_")): stem for stem in stems}
+
+    def _key(self, name: str) -> tuple[str, ...]:
+        """A name's key. If no image has it and a labelling tool made it, that of the user's original."""
+        key = name_key(name)
+        if key[-1:] in self._by_ending or not (TOOL_PREFIX.match(key[-1]) or "upload" in key):
+            return key
+        downloaded, original = key[-1].partition("__")[2], TOOL_PREFIX.sub("", key[-1])
+        known = (stem for stem in (downloaded, original) if (stem,) in self._by_ending)
+        return (*key[:-1], next(known, None) or self._stems_by_upload.get(original, original))
+
     def has_image(self, name: str, beside: bool = False) -> bool:
         """Whether any image has this name's stem. With `beside`, its folders must match too."""
-        key = name_key(name)
+        key = self._key(name)
         return (
             any(name_key(path) == key for path in self._by_ending.get(key, ()))
             if beside
@@ -102,7 +119,7 @@ class FolderIndex:
 
     def find(self, name: str, source: str, split: str | None = None) -> Match | None:
         """Find the image whose path best matches the end of `name`. `name` is relative to the label file `source`."""
-        key = name_key(f"{folder_of(source)}/{name}")
+        key = self._key(f"{folder_of(source)}/{name}")
         start = next((start for start in range(len(key)) if key[start:] in self._by_ending), None)
         if start is None:
             return None

@@ -19,6 +19,8 @@ _SPLIT_WORDS = {
 _FILLERS = _ROLES | {"set", "split", "data", "obj", "instances", "coco", "list", "json"}
 IMAGE_ENDINGS = SUFFIXES + UNREADABLE_SUFFIXES
 _ENDINGS = re.compile("(?:{})*(?:\\?.*=.*)?$".format("|".join(map(re.escape, (*IMAGE_ENDINGS, ".txt", ".xml")))))
+# Label Studio puts a random `1a2b3c4d-` before an upload's name, and `1a2b3c4d__` before that of a download.
+TOOL_PREFIX = re.compile(r"^((\d{1,6}-)?(?!(19|20)\d\d[01]\d[0-3]\d)[0-9a-f]{8}(-|__))+")  # but not a date
 
 
 @lru_cache(maxsize=4096)

@@ -30,6 +30,10 @@ Track = Callable[[Iterable[Any], int, str], Iterable[Any]]  # items, how many, w
 IMAGES_WORTH_PROCESSES = 2000
 
 
+class NoSuchSplit(UserError):
+    """A data set has none of the wanted splits."""
+
+
 @dataclass(frozen=True)
 class Source:
     """Where a data set is, and what the user said about it."""
@@ -226,7 +230,7 @@ def read_dataset(
 
     splits = {split: catalog for split in wanted if len(catalog := _catalog(labels, headers, table, root, split))}
     if not splits:
-        raise UserError(
+        raise NoSuchSplit(
             f"{source.path} has no labelled images for the {' or '.join(wanted)} split. Check its lists and folders, "
             f"or name the split with --{wanted[0]}-split."
         )

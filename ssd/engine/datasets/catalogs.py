@@ -12,7 +12,7 @@ from ssd.console import track
 from ssd.data.catalog import CROWD, Catalog
 from ssd.data.labels.merging import Shaping, shaped
 from ssd.data.labels.provenance import MODEL_LABELLED, is_model_labelled
-from ssd.data.labels.reading import DataSet, Source, read_dataset
+from ssd.data.labels.reading import DataSet, NoSuchSplit, Source, read_dataset
 from ssd.engine.datasets.pixel_range import with_pixel_range
 from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.ranks import Ranks
@@ -45,8 +45,16 @@ class Reading(NamedTuple):
         return [replace(source, val_share=0) if source in marked else source for source in self.sources]
 
     def read(self, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
-        sets = [read_dataset(source, wanted, thorough, usable_cores(), track) for source in self._sources_for(wanted)]
-        return with_pixel_range(shaped(sets, self.shaping), thorough)
+        sets, lacking = [], []
+        for source in self._sources_for(wanted):
+            try:
+                sets.append(read_dataset(source, wanted, thorough, usable_cores(), track))
+            except NoSuchSplit as error:
+                lacking.append(error)
+        if lacking and (not sets or "train" in wanted):
+            raise lacking[0]
+        data = shaped(sets, replace(self.shaping, is_strict=False) if lacking else self.shaping)
+        return with_pixel_range(data, thorough)
 
     def __str__(self) -> str:
         return " + ".join(source.path for source in self.sources)

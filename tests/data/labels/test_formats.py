@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import tempfile
@@ -184,6 +185,36 @@ def test_yolo_keypoints_are_no_polygon():
     assert read()[0] == items
 
 
+@pytest.mark.parametrize(("count", "after"), [(1, ""), (3, ""), (4, " 2"), (17, " 0.9"), (17, "")])
+def test_yolo_keypoints_are_told_from_polygons_without_kpt_shape(count, after):
+    chance = random.Random(0)
+
+    def with_points(line):
+        x, y, w, h = map(float, line[0].split()[1:])
+        places = ((x + w * chance.uniform(-0.5, 0.5), y + h * chance.uniform(-0.5, 0.5)) for _ in range(count))
+        return line[0] + "".join(f" {x} {y}{after}" for x, y in places)
+
+    items = yolo()
+    rewrite("labels/*/*.txt", lambda text: re.sub(".+", with_points, text))
+    got, problems = read()
+    assert got == items and "kpt_shape" in problems
+
+
+def test_turned_boxes_in_the_middle_are_no_poses():
+    yolo([replace(item, size=(100, 100)) for item in photos()])
+    rewrite("labels/*/*.txt", lambda _: "0 .5 .4 .6 .5 .5 .6 .4 .5")
+    assert {box for item in read()[0] for box in item.boxes} == {("bee", 40, 40, 60, 60)}
+
+
+@every_format
+@pytest.mark.parametrize("prefix", ["0a1b2c3d-", "0a1b2c3d__", "0a1b2c3d__12345678-"])
+def test_labels_with_label_studios_prefix_find_the_originals(write, prefix):
+    items = write([replace(item, stem=f"{prefix}{item.stem}_1") for item in photos()])
+    for path in list(Path("data").rglob("*.jpg")):
+        path.rename(path.with_name(path.name.removeprefix(prefix).replace("_1", " (1)")))
+    assert [(item.split, item.boxes) for item in read()[0]] == [(item.split, item.boxes) for item in items]
+
+
 def test_a_yaml_far_from_its_data():
     items = yolo(root="store/bees")
     put("configs/bees.yaml", "path: ../store/bees\n" + Path("store/bees/data.yaml").read_text())
@@ -302,7 +333,7 @@ REFUSALS = {
         "from 0",
     ),
     "blank class": (yolo, lambda: (os.remove("data/data.yaml"), put("data/classes.txt", "a\n\nb\nc")), "blank lines"),
-    "pose": (yolo, lambda: rewrite("labels/*/*", lambda _: "0 .5 .5 .2 .2 .4 .4 2 .6 .6 2"), "kpt_shape"),
+    "odd pose": (yolo, lambda: rewrite("labels/*/*", lambda _: "0 .5 .5 .2 .2 .1 .1 2 .9 .9 2"), "kpt_shape"),
     "other columns": (yolo, lambda: rewrite("labels/*/*", lambda _: "0 0.97 .5 .5 .2 .2"), "another order"),
     "one id twice": (coco, images(id=5), "image id 5"),
     "cut short": (coco, lambda: rewrite("**/*val.json", lambda text: text[:300]), r"instances_val\.json.*line 1"),

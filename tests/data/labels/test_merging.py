@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +11,15 @@ from helpers import TINY, load, read_json, write_shapes
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from samples import coco, photos, put, read, yolo
 
 from ssd.data.labels.formats.base import SPLITS
+from ssd.data.labels.merging import Shaping
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.labels.writers import WRITERS
 from ssd.data.synthetic import write_coco
+from ssd.engine.datasets.catalogs import Reading
+from ssd.errors import UserError
 
 
 def counts(ssd, *flags):
@@ -149,3 +154,25 @@ def test_written_labels_stay_whole_once_they_are_edited_or_read(ssd, shapes):
     before = files()
     counts(ssd, "--data", shapes, "--write-labels", "coco")
     assert files() == before and Path("out/check-data.labels/annotations").is_dir()
+
+
+@pytest.mark.parametrize("format", ["yolo", "voc"])
+@pytest.mark.parametrize("folder", ["", "deep/"])
+def test_images_named_like_lists_keep_their_boxes(format, folder):
+    stems = ["train", "classes", "labels", "val", "my_test", "a", "b", "c", "test", "d", "e", "f"]
+    items = [replace(item, stem=stem) for item, stem in zip(photos(), stems)]
+    items[2].boxes = []
+    coco(items)
+    for path in list(Path("data").rglob("*.jpg")):
+        put(f"photos/{folder}{path.name}", path.read_bytes())
+    for name, pieces in WRITERS[format](read_dataset(Source("data", images=str(Path("photos").absolute()))).splits):
+        put(f"out/{name}", "".join(pieces))
+    assert read("out", images="photos") == (sorted(items, key=lambda item: item.stem), "")
+
+
+def test_a_split_that_only_one_set_has_can_be_read():
+    coco([*photos(), replace(photos()[0], split="test", stem="t")])
+    yolo(root="other")
+    assert len(Reading([Source("other"), Source("data")], Shaping()).read(("test",)).split("test")) == 1
+    with pytest.raises(UserError, match="no labelled images for the test split"):
+        Reading([Source("other")], Shaping()).read(("test",))

@@ -7,13 +7,15 @@ import re
 import typing
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from ssd.choices import FormatName
 from ssd.data.labels import archives
 from ssd.data.labels.formats.base import LabelFormat, Labels, Request
+from ssd.data.labels.formats.coco import looks_like_coco
 from ssd.data.labels.formats.sniffing import head, spread
-from ssd.data.labels.formats.unknown import EXPECTED, unknown_text
+from ssd.data.labels.formats.unknown import EXPECTED, OTHER_TOOLS_SUFFIXES, other_tools_format, unknown_text
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import name_key
 from ssd.errors import UserError
@@ -65,6 +67,9 @@ def _preferred_files(index: FolderIndex, others: dict[str, list[str]], enough: f
 
 
 def _no_labels(index: FolderIndex) -> UserError:
+    sample = (index.root / path for suffix in OTHER_TOOLS_SUFFIXES for path in spread(index.files[suffix], 64))
+    if refusal := next(filter(None, map(other_tools_format, sample)), None):
+        return UserError(refusal)
     packed = [path for paths in index.files.values() for path in paths if path.lower().endswith(archives.SUFFIXES)]
     foreign = [path for suffix in _OTHER_ARCHIVES for path in index.files[suffix]]
     texts = [path for suffix in EXPECTED for path in index.files[suffix] if not _NOT_LABELS.search(path)]
@@ -80,12 +85,12 @@ def _no_labels(index: FolderIndex) -> UserError:
     )
 
 
-def _detect(request: Request) -> tuple[str, list[str]]:
-    """The format, and a file of each other format that gave way to it."""
+def _detect(request: Request) -> tuple[str, dict[str, list[str]]]:
+    """The format, and the files of each other format that gave way to it."""
     index = request.index
     for file in filter(None, (request.file, *request.split_sources.values())):
         if (file == request.file or file.suffix.lower() == ".json") and (name := _format_of_file(file)):
-            return name, []
+            return name, {}
     enough = max(_STRAY_SHARE * len(index.images), 2)
     others = {name: found for name in FORMATS if name not in _PREFERRED and (found := FORMATS[name].candidates(index))}
     files = _preferred_files(index, others, enough) or others
@@ -96,11 +101,11 @@ def _detect(request: Request) -> tuple[str, list[str]]:
         listed = " and ".join(f"{name} ({files[name][0]})" for name in present)
         raise UserError(f"{index.root} holds labels in several formats: {listed}. Choose one with --format.")
     if not present and any(index.files[suffix] for suffix in (".yaml", ".yml")) and not index.images:
-        return "yolo", []  # its data.yaml may point elsewhere
+        return "yolo", {}  # its data.yaml may point elsewhere
     present = present or [name for name in map(_format_of_file, request.split_sources.values()) if name]
     if not present:
         raise _no_labels(index)
-    return present[0], [f"{found[0]} ({name})" for name, found in others.items() if name != present[0]]
+    return present[0], {name: found for name, found in others.items() if name != present[0]}
 
 
 def _existing(path: str | Path, flag: str, root: Path | None = None) -> Path:
@@ -112,7 +117,10 @@ def _existing(path: str | Path, flag: str, root: Path | None = None) -> Path:
 
 def _refuse_other_file(file: Path, named: str) -> None:
     suffix = file.suffix.lower()
-    if _format_of_file(file):
+    format = _format_of_file(file)
+    if (format is None or (format == "coco" and not looks_like_coco(file))) and (refusal := other_tools_format(file)):
+        raise UserError(refusal)
+    if format:
         return
     if suffix in EXPECTED and suffix != ".txt" and not _CONTENT["voc"].search(head(file)):
         raise UserError(unknown_text(file))
@@ -166,7 +174,10 @@ def read_labels(
         index.scan(root.parent, take_files=False)  # from a folder such as `labels`, the images lie beside it
     sources = {split: _existing(path, f"--{split}-split", root) for split, path in split_sources.items()}
     request = Request(index, file, sources, wanted, box_format, archive_top)
-    format, passed_over = _detect(request) if format == "auto" else (format, [])
+    format, others = _detect(request) if format == "auto" else (format, {})
+    passed_over = [f"{found[0]} ({name})" for name, found in others.items()]
+    if others and format in _PREFERRED:
+        request = replace(request, index=_without(index, {path for found in others.values() for path in found}))
     labels = FORMATS[format].read(request)
     labels.problems.hints |= dict.fromkeys(warnings)
     labels.problems.add("noted", "labels in another format, not read unless --format names it", passed_over)

@@ -1,6 +1,7 @@
 """What every format's reader fills in: the labels as they were written, before any image is opened."""
 
 import math
+import re
 import unicodedata
 from array import array
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,8 @@ from ssd.data.labels.problems import Problems
 
 SPLITS = ("train", "val", "test")
 NO_BOX = (math.nan,) * 4
+# Thousands separators that can't be decimal marks: 1,000.5 and 1.000,5, and 1 000 or 1'000 with or without decimals.
+_GROUPED = re.compile(r"\s*-?\d{1,3}(?:([.,])\d{3}(?=(?!\1)[.,])|[ '\u2019\xa0\u202f]\d{3})([.,]\d+)?\s*")
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,12 @@ def clean_name(name: str) -> str:
 
 
 def number(value: object) -> float:
-    """Parse a number, which may be written as text or with a decimal comma. Returns NaN if it is not a number."""
+    """Parse a number. As text it may have a decimal comma or a thousands separator. NaN if it is not a number."""
     try:
         return float(value.replace(",", ".") if isinstance(value, str) else value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
+        if isinstance(value, str) and _GROUPED.fullmatch(value):
+            return number(re.sub(r"(?<=\d)\D", "", value, count=1))
         return math.nan
 
 

@@ -41,7 +41,7 @@ class _Annotation(NamedTuple):
     from_polygon: bool
 
 
-def _looks_like_coco(path: Path) -> bool:
+def looks_like_coco(path: Path) -> bool:
     """Look for COCO's keys near both ends of the file. A damaged file must match too, to be refused and not skipped."""
     try:
         with path.open("rb") as file:
@@ -58,7 +58,7 @@ def _looks_like_coco(path: Path) -> bool:
 
 
 def candidates(index: FolderIndex) -> list[str]:
-    files = [path for path in index.files[".json"] if _looks_like_coco(index.root / path)]
+    files = [path for path in index.files[".json"] if looks_like_coco(index.root / path)]
     return [path for path in files if not _OTHER_TASKS.search(path)] or files
 
 

@@ -1,9 +1,9 @@
-"""Tables with a row for each box: with a header, as TensorFlow, Roboflow and Open Images have, or RetinaNet's."""
+"""Tables with a row for each box: with a header, or in a tool's layout that has none."""
 
 import csv
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
@@ -11,13 +11,13 @@ from typing import NamedTuple
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.labels.formats import conventions, set_files
 from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, is_set, number
-from ssd.data.labels.formats.csv_columns import RETINANET, Columns, columns_of, is_header, plain_names
+from ssd.data.labels.formats.csv_columns import HEADERLESS, Columns, columns_of, is_header, plain_names
 from ssd.data.labels.formats.outlines import corners_of
 from ssd.data.labels.formats.records import MAX_LABEL_FILE_BYTES
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.formats.unknown import unknown_text
 from ssd.data.labels.index import FolderIndex
-from ssd.data.labels.names import IMAGE_ENDINGS, folder_of, split_of
+from ssd.data.labels.names import folder_of, split_of
 from ssd.errors import UserError
 from ssd.files import read_text, split_lines
 
@@ -25,12 +25,16 @@ _SUFFIXES = (".csv", ".tsv")
 _SEARCHED_LINES = 20  # for the header, which may follow a title
 _CLASS_TABLE = re.compile(r"(?i)(^|/)[^/]*class[^/]*$")
 _ONLY_CLASS = "object"
+_SPLIT_NUMBERS = (
+    "Some rows have too many cells, as when a number such as 1,000.5 has a thousands separator or a decimal comma."
+)
 _GROUPED_THOUSAND = re.compile(r"[1-9][.,]\d{3}")
 
 
 class _Layout(NamedTuple):
     delimiter: str
-    header: list[str]  # empty in RetinaNet's
+    header: list[str]
+    as_plain: Callable[[list[str]], list[str]] | None = None  # for a table without a header, puts a row under `header`
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -40,12 +44,6 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
     except csv.Error:
         return [line]
-
-
-def _is_retinanet(row: list[str]) -> bool:
-    if len(row) < 6 or any(row[6:]) or not row[0].lower().endswith(IMAGE_ENDINGS):
-        return False
-    return not any(row[1:]) or not any(math.isnan(number(cell)) for cell in row[1:5])
 
 
 def _is_words(row: list[str]) -> bool:
@@ -60,8 +58,9 @@ def _layout(path: Path) -> _Layout | None:
             if is_header(row):
                 return _Layout(delimiter, row)
             # Under a header that is not understood, the columns may be in any order.
-            if _is_retinanet(row) and not any(_is_words(_cells(above, delimiter)) for above in lines[:at]):
-                return _Layout(delimiter, [])
+            for fits, header, as_plain in HEADERLESS:
+                if fits(row) and not any(_is_words(_cells(above, delimiter)) for above in lines[:at]):
+                    return _Layout(delimiter, header.split(), as_plain)
     return None
 
 
@@ -79,7 +78,7 @@ def candidates(index: FolderIndex) -> list[str]:
     return [path for path in found if not _holds_predictions(index.root / path)] or found
 
 
-def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def table_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, with their line numbers. An unclosed quote spoils only its own line."""
     lines = split_lines(read_text(path, MAX_LABEL_FILE_BYTES))
     at = 0
@@ -102,7 +101,7 @@ def _class_table(index: FolderIndex, label_files: set[str]) -> dict[str, str]:
     names: dict[str, str] = {}
     for path in (path for path in index.files[".csv"] if _CLASS_TABLE.search(path) and path not in label_files):
         delimiter = ";" if ";" in head(index.root / path).partition("\n")[0][:200] else ","
-        pairs = [row for _, row in _rows(index.root / path, delimiter) if len(row) == 2]
+        pairs = [row for _, row in table_rows(index.root / path, delimiter) if len(row) == 2]
         names |= {key: name for key, name in pairs if key.startswith("/")}
         numbered = sorted((int(key), name) for name, key in pairs if key.isdecimal())
         names |= {name: name for _, name in numbered}
@@ -126,7 +125,7 @@ class _Separators:
             for cell in (cell for cell in cells if mark in cell):
                 if _GROUPED_THOUSAND.fullmatch(cell):
                     self._doubtful.setdefault(mark, (line, cell))
-                elif not math.isnan(number(cell)):
+                elif re.search(rf"\{mark}\d*$", cell) and not math.isnan(number(cell)):
                     self._decimal.add(mark)
 
     def refuse_if_doubtful(self, path: Path) -> None:
@@ -140,8 +139,10 @@ class _Separators:
 
 def _body(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
     """The rows below the header. Files that were joined repeat it."""
-    rows = _rows(path, layout.delimiter)
-    below_title = dropwhile(lambda row: row[1] != layout.header, rows) if layout.header else rows
+    rows = table_rows(path, layout.delimiter)
+    if layout.as_plain:
+        return ((line, layout.as_plain(row)) for line, row in rows)
+    below_title = dropwhile(lambda row: row[1] != layout.header, rows)
     return (row for row in below_title if row[1] != layout.header)
 
 
@@ -161,7 +162,7 @@ def _read_file(request: Request, source: str, split: str | None, names: dict[str
     index, path = request.index, request.index.root / source
     if not (layout := _layout(path)):
         raise UserError(unknown_text(path))
-    columns = columns_of(layout.header, path) if layout.header else RETINANET
+    columns = columns_of(layout.header, path)
     box_format = _box_format(columns, request, path)
     labels.uses_box_format |= columns.box_format is None
     if "class" not in columns.places:
@@ -186,9 +187,11 @@ def _read_file(request: Request, source: str, split: str | None, names: dict[str
         if (entry := entries[key]) is None or not (any(cells) or fields.get("class")):
             continue  # a row with only a name is an image without objects
         values = tuple(map(number, cells)) if len(cells) == 4 else NO_BOX
-        if any(row[len(layout.header) or 6 :]) or math.isnan(sum(values)):
+        if any(row[len(layout.header) :]) or math.isnan(sum(values)):
             labels.problems.add("noted", "rows whose cells are not a box and its class", f"{source}:{line}")
             values = NO_BOX
+            if layout.delimiter == "," and any(row[len(layout.header) :]):
+                labels.problems.hints[_SPLIT_NUMBERS] = None
         separators.see(line, cells)
         kind = DIFFICULT if is_set(fields.get("difficult")) else CROWD if is_set(fields.get("crowd")) else PLAIN
         written = fields.get("class", "") if "class" in columns.places else _ONLY_CLASS

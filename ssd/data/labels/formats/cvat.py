@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from lxml import etree
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request, is_set, number, polygon_bounds
-from ssd.data.labels.formats.outlines import Corners, corners_of, turned_box, turned_ellipse
+from ssd.data.labels.formats.outlines import Corners, corners_of, joint_bounds, turned_box, turned_ellipse
 from ssd.data.labels.formats.records import MAX_LABEL_FILE_BYTES
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex
@@ -80,13 +81,20 @@ def _add_image(image: etree._Element, index: FolderIndex, source: str, split: st
     match = index.find(f"{subset}/{name}" if in_subset else name, source, *splits)
     size = number(image.get("width")), number(image.get("height"))
     entry = labels.add_entry(Entry(name, source, match, splits, size=size))
-    for shape in image:
+    objects: dict[object, list[etree._Element]] = defaultdict(list)
+    for at, shape in enumerate(image):
         if shape.tag in _WITH_AREA and not is_set(shape.get("outside")):
-            labels.add_box(entry, labels.class_of(shape.get("label")), _corners(shape), kind=_kind(shape))
+            group = shape.get("group_id") or "0"  # 0 is no group
+            objects[at if group == "0" else (group, shape.get("label"))].append(shape)
             if shape.tag != "box":
                 labels.problems.add("repaired", "boxes taken from polygons", name)
         elif shape.tag in _WITHOUT_AREA:
             labels.problems.add("left out", "points, lines, skeletons and cuboids", name)
+    for parts in objects.values():
+        corners, kind = joint_bounds(list(map(_corners, parts))), max(map(_kind, parts))
+        labels.add_box(entry, labels.class_of(parts[0].get("label")), corners, kind=kind)
+        if len(parts) > 1:
+            labels.problems.add("repaired", "grouped shapes joined into one object", name)
 
 
 def read(request: Request) -> Labels:

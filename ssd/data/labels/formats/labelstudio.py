@@ -1,66 +1,91 @@
-"""Label Studio's JSON and JSON-MIN: a list of tasks, whose regions are in per cent of the image."""
+"""Label Studio's JSON, JSON-MIN and CSV: a list of tasks, whose regions are in per cent of the image."""
 
+import json
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, number
+from ssd.data.labels.formats.csv import table_rows
 from ssd.data.labels.formats.outlines import Corners, points_bounds, turned_box, turned_ellipse
 from ssd.data.labels.formats.records import as_dict, as_list, first_of, read_json_list
 from ssd.data.labels.formats.sniffing import head, sniffed
-from ssd.data.labels.index import FolderIndex, Match
-from ssd.data.labels.names import IMAGE_ENDINGS, folder_of, split_of
+from ssd.data.labels.index import FolderIndex
+from ssd.data.labels.names import IMAGE_ENDINGS, TOOL_PREFIX, folder_of, name_key, split_of
 from ssd.errors import UserError
 
 Record = dict[str, Any]
 _CLASS_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")
+_FACTS = ("original_width", "original_height", "to_name", "item_index")
 _OWN_KEYS = re.compile(r'"((rectangle|polygon|ellipse)labels|was_cancelled|original_width|lead_time|file_upload)"\s*:')
-_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+
+
+def _table_delimiter(path: Path) -> str:
+    """Empty unless the file is Label Studio's table, which has a row for each annotation and its regions as JSON."""
+    text = head(path) if path.suffix.lower() in (".csv", ".tsv") else ""
+    column = re.search(r'([,;\t])"?(annotation_id|annotator|lead_time)\b', text)
+    return column[1] if column and re.search("original_width|labels[\"']", text) else ""
 
 
 def recognises(path: Path) -> bool:
     text = head(path, with_tail=True)
-    return bool(re.match(r"\[\s*\{", text) and _OWN_KEYS.search(text) and '"image_id"' not in text[:200])
+    is_json = re.match(r"\[\s*\{", text) and _OWN_KEYS.search(text) and '"image_id"' not in text[:200]
+    return bool(is_json or _table_delimiter(path))
 
 
 def candidates(index: FolderIndex) -> list[str]:
-    return sniffed(index, [".json"], recognises)
+    return sniffed(index, [".json"], recognises) or sniffed(index, [".csv", ".tsv"], recognises)
 
 
-def _image_name(task: Record) -> str:
-    """The project's configuration chooses the key under which a task has its image."""
-    data = as_dict(task.get("data")) or task
-    urls = [url for url in (data.get("image"), *data.values(), task.get("file_upload")) if isinstance(url, str)]
-    paths = [unquote(re.sub(r"^[^?]*\?d=", "", url).partition("?")[0]) for url in urls]
-    return next((path for path in paths if path.lower().endswith(IMAGE_ENDINGS)), str(data.get("image") or ""))
+def _cell_value(cell: str, place: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell) if cell.startswith("[") else cell
+    if cell.startswith("[{"):
+        raise UserError(f"{place}: a cell's regions are not valid JSON. Export the project from Label Studio as JSON.")
+    return cell
 
 
-def _find_image(index: FolderIndex, name: str, source: str, split: str | None) -> Match | None:
-    """An upload gets a random prefix, and underscores for its spaces. The user may have either file."""
-    original = _UPLOAD_PREFIX.sub("", name.rpartition("/")[2])
-    return index.find(name, source, split) or index.find(original, source, split)
+def _tasks(path: Path) -> list[Record]:
+    """A table's rows become the tasks of JSON-MIN."""
+    if not (delimiter := _table_delimiter(path)):
+        return list(map(as_dict, read_json_list(path, "Label Studio")))
+    rows = table_rows(path, delimiter)
+    header = next((row for _, row in rows if "id" in row or "annotation_id" in row), [])
+    return [{key: _cell_value(cell, f"{path}:{line}") for key, cell in zip(header, row) if cell} for line, row in rows]
 
 
-def _alias_as_uploaded(index: FolderIndex) -> None:
-    for path in index.images:
-        uploaded = re.sub(r"[^-\w.]", "", path.rpartition("/")[2].replace(" ", "_"))
-        if not index.has_image(uploaded):
-            index.alias(f"{folder_of(path)}/{uploaded}", path)
+def _images(task: Record) -> dict[str, list[str]]:
+    """A task's images, by the keys that the project's configuration chose. A key may hold the pages of a document."""
+    data, images, stems = as_dict(task.get("data")) or task, {}, set()
+    for key, value in [("image", data.get("image")), *data.items()]:
+        urls = [url for url in as_list(value) or [value] if isinstance(url, str)]
+        paths = [unquote(re.sub(r"^[^?]*\?d=", "", url).partition("?")[0]) for url in urls]
+        if paths and all(path.lower().endswith(IMAGE_ENDINGS) for path in paths):
+            stem = TOOL_PREFIX.sub("", name_key(paths[0])[-1])
+            is_bare_name = paths[0] == Path(paths[0]).name  # as in a column that only repeats an upload's name
+            if not (is_bare_name and stem in stems):
+                images[key] = paths
+            stems.add(stem)
+    other_name = task.get("file_upload") if str(task.get("file_upload")).lower().endswith(IMAGE_ENDINGS) else None
+    return images or {"image": [str(other_name or data.get("image") or f"task {task.get('id')}")]}
 
 
 def _regions(annotation: Record) -> list[Record]:
     """Full JSON as JSON-MIN has it. A shape and its class may be two results with one id."""
     regions: dict[object, Record] = defaultdict(dict)
     for at, result in enumerate(map(as_dict, as_list(annotation.get("result")))):
-        sizes = {key: result[key] for key in ("original_width", "original_height") if key in result}
-        region, value = regions[str(result.get("id") or at)], as_dict(result.get("value"))
+        facts = {key: result[key] for key in _FACTS if key in result}
+        own_id = str(result.get("id") or at), str(result.get("to_name")), str(result.get("item_index"))
+        region, value = regions[own_id], as_dict(result.get("value"))
         if any(key in region and key in value and region[key] != value[key] for key in ("x", "y", "points")):
             region = regions[at]  # a script gave two shapes one id
-        region |= value | sizes
+        region |= value | facts
     return list(regions.values())
 
 
@@ -80,9 +105,14 @@ def _annotations(task: Record) -> list[Record]:
         every = map(as_dict, as_list(first_of(task, "annotations", "completions")))
         kept = [one for one in every if not (one.get("was_cancelled") or one.get("skipped"))]
         return [one | {"regions": _regions(one)} for one in kept]
-    regions = [item for value in task.values() for item in as_list(value) if isinstance(item, dict)]
+    items = ((key, item) for key, value in task.items() for item in as_list(value) if isinstance(item, dict))
+    regions = [item | {"control": key} for key, item in items]
     is_labelled = (regions or task.get("annotation_id")) and not task.get("was_cancelled")
     return [task | {"regions": _without_echoes(regions)}] if is_labelled else []
+
+
+def _is_shape(region: Record) -> bool:
+    return bool(region.keys() & {"x", "points", *_CLASS_KEYS[:3]})
 
 
 def _size(regions: list[Record]) -> tuple[float, float]:
@@ -111,7 +141,7 @@ def _add_regions(regions: list[Record], entry: int, labels: Labels) -> None:
     for region in regions:
         if region.keys() & {"keypointlabels", "brushlabels", "rle"}:
             labels.problems.add("left out", "key points and brush masks", name)
-        elif region.keys() & {"x", "points", *_CLASS_KEYS[:3]}:
+        elif _is_shape(region):
             corners = _corners(region, size if all(size) else (1, 1))
             if labels.fractions and all(size):
                 corners = tuple(value / side for value, side in zip(corners, size * 2))
@@ -122,37 +152,65 @@ def _add_regions(regions: list[Record], entry: int, labels: Labels) -> None:
                 labels.problems.add("repaired", "boxes taken from polygons", name)
 
 
-def _chosen_regions(path: Path, labels: Labels) -> list[tuple[str, list[Record]]]:
-    """Each task's image, with the regions of its ground truth or else of its newest annotation."""
-    tasks: dict[tuple[str, str], list[Record]] = defaultdict(list)
-    for at, task in enumerate(map(as_dict, read_json_list(path, "Label Studio")), 1):
-        name = _image_name(task) or f"task {task.get('id', at)}"
-        tasks[name, str(task.get("id", at))] += _annotations(task)  # JSON-MIN repeats a task for each annotation
+def _chosen_regions(path: Path, labels: Labels) -> list[tuple[dict[str, list[str]], list[Record]]]:
+    """Each task's images, with the regions of its ground truth or else of its newest annotation."""
+    tasks: dict[tuple[str, str], tuple[dict[str, list[str]], list[Record]]] = {}
+    for at, task in enumerate(_tasks(path), 1):
+        images = _images({"id": at} | task)
+        key = next(iter(images.values()))[0], str(task.get("id", at))
+        tasks.setdefault(key, (images, []))[1].extend(_annotations(task))  # JSON-MIN repeats it for each annotation
     chosen = []
-    for (name, _), annotations in tasks.items():
+    for (name, _), (images, annotations) in tasks.items():
         if not annotations:
             labels.problems.add("left out", "tasks that were skipped or never annotated", name)
             continue
         if len(annotations) > 1:
             labels.problems.add("noted", "tasks with several annotations, of which one is read", name)
         ranked = sorted(annotations, key=lambda one: (bool(one.get("ground_truth")), str(one.get("updated_at") or "")))
-        chosen.append((name, ranked[-1]["regions"]))
+        chosen.append((images, ranked[-1]["regions"]))
     return chosen
+
+
+def _regions_by_image(path: Path, labels: Labels) -> Iterator[tuple[str, list[Record]]]:
+    """A region names the tag that shows its image. Only if that is also the image's key can two be told apart."""
+
+    def tag(region: Record) -> str:
+        return str(first_of(region, "to_name", "control"))
+
+    tasks = _chosen_regions(path, labels)
+    tags = {tag(region) for _, regions in tasks for region in regions if _is_shape(region)}
+    for images, regions in tasks:
+        usual_key = next(iter(images)) if len(images) == 1 else "image" if len(tags) < 2 else None
+        shown = [key for key in images if key in tags] or [usual_key]  # one that is never drawn on is no background
+        own: dict[tuple[object, object], list[Record]] = {
+            (key, page): [] for key in images if key in shown for page in range(len(images[key]))
+        }
+        for region in filter(lambda region: _is_shape(region) or "rle" in region, regions):
+            key = tag(region) if tag(region) in images else usual_key
+            page = number(region.get("item_index", 0 if len(images.get(key or "", ())) == 1 else None))
+            if (key, page) not in own:
+                names = [name for names in images.values() for name in names]
+                raise UserError(
+                    f"{path}: a task has several images ({', '.join(names[:3])}), and doesn't say which of them a box "
+                    "is on. Export it as JSON, with each <Image> tag named like the key of its `value`."
+                )
+            own[key, page].append(region)
+        for key, names in images.items():
+            yield from ((name, own[key, page]) for page, name in enumerate(names) if key in shown)
 
 
 def read(request: Request) -> Labels:
     labels, index = Labels("labelstudio"), request.index
     files = set_files.files_to_read(request, labels, candidates)
-    tasks = [(source, *task) for source in files for task in _chosen_regions(index.root / source, labels)]
+    tasks = [(source, *task) for source in files for task in _regions_by_image(index.root / source, labels)]
     if not tasks:
         raise UserError(f"{index.root / next(iter(files))} has no submitted annotations. Predictions are not read.")
     # Pixels let the repairs notice a turned or cropped image, but they need the sizes, which scripts may leave out.
     labels.fractions = any(
         not all(_size(regions)) and any(region.keys() & {"x", "points"} for region in regions) for *_, regions in tasks
     )
-    _alias_as_uploaded(index)
     for source, name, regions in tasks:
-        match = _find_image(index, name, source, files[source] or split_of(folder_of(source)))
+        match = index.find(name, source, files[source] or split_of(folder_of(source)))
         entry = Entry(name, source, match, set_files.splits_of(files[source]), size=_size(regions))
         _add_regions(regions, labels.add_entry(entry), labels)
     labels.order_classes()
@@ -161,4 +219,6 @@ def read(request: Request) -> Labels:
     return labels
 
 
-FORMAT = LabelFormat("Label Studio (.json)", candidates, read, (".json",), in_one_file=True, recognises=recognises)
+FORMAT = LabelFormat(
+    "Label Studio (.json, .csv)", candidates, read, (".json", ".csv", ".tsv"), in_one_file=True, recognises=recognises
+)

@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from ssd.data.labels.formats.base import Entry, Labels, Request
+from ssd.data.labels.formats.sniffing import head
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import IMAGE_ENDINGS, folder_of, split_of
 from ssd.files import NotUnicode, matching, read_text, split_lines
@@ -21,11 +22,19 @@ _CLASS_LIST = re.compile(r"(?i)(^|/)(_?classes\.txt|class_names\.txt|labels\.txt
 _AFTER_NAME = re.compile(r"\s+(-?\d+|\S+\.xml)$")
 # Other trainers generate lists with the boxes after each path: `photo.jpg 20,30,80,90,0`.
 _BOXES = re.compile(r"(?i)({})[\s,;]+[-\d.]+[\s,;].*".format("|".join(map(re.escape, IMAGE_ENDINGS))))
+_FOUR_NUMBERS = re.compile(r"\d([ \t,;]+-?\.?\d[-\d.e]*){3}")
 Lister = Callable[[Path, str], list[Entry]]  # from a list and its split to an entry for each line
 
 
 def is_list(path: str, index: FolderIndex) -> bool:
-    return bool(_SPLIT_LIST.search(path) or _CLASS_LIST.search(path)) and not index.has_image(path, beside=True)
+    """Where an image is named like a list, as `train.jpg` is, the file's content tells which of the two it is for."""
+    if not (_SPLIT_LIST.search(path) or _CLASS_LIST.search(path)):
+        return False
+    if not index.has_image(path):
+        return True
+    if text := head(index.root / path):
+        return bool(_BOXES.search(text)) or not _FOUR_NUMBERS.search(text)
+    return not (index.has_image(path, beside=True) or "labels" in path.lower().split("/"))
 
 
 def lines_of(path: Path) -> list[str]:

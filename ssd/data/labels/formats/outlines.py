@@ -25,6 +25,11 @@ def points_bounds(points: object) -> Corners:
     return polygon_bounds([number(value) for point in points for value in point])
 
 
+def joint_bounds(parts: list[Corners]) -> Corners:
+    """The box around the parts of one object. A single part stays as it was written."""
+    return parts[0] if len(parts) == 1 else polygon_bounds([value for part in parts for value in part])
+
+
 def _cos_sin(degrees: float) -> tuple[float, float]:
     angle = math.radians(degrees) if math.isfinite(degrees) else math.nan
     return math.cos(angle), math.sin(angle)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ssd.data.labels.formats import lists
 from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, clean_name, number, polygon_bounds
-from ssd.data.labels.formats.sniffing import head
+from ssd.data.labels.formats.poses import are_outlines, possible_poses
+from ssd.data.labels.formats.sniffing import head, spread
 from ssd.data.labels.formats.unknown import unknown_text
 from ssd.data.labels.formats.yolo_yaml import Description, describe
 from ssd.data.labels.index import FolderIndex, Match
@@ -20,6 +21,7 @@ from ssd.errors import UserError
 from ssd.files import NotUnicode, read_bytes
 
 MAX_UNNAMED_CLASSES = 10_000
+_SAMPLED_FILES = 100
 _OUTSIDE = (2.0, 2.0, 3.0, 3.0)
 _MALFORMED = "lines that are not `class x y width height`"
 _POSE = "lines that are neither a box nor a polygon"
@@ -131,6 +133,20 @@ def _read_file(index: FolderIndex, source: str, description: Description, labels
     return bad_lines
 
 
+def _hold_poses(index: FolderIndex, sources: list[str], labels: Labels) -> bool:
+    """Without `kpt_shape`, only the numbers can tell a box with key points from a polygon."""
+    texts = (head(index.root / source) for source in spread(sources, _SAMPLED_FILES))
+    lines = [list(map(number, _fields(line)[1:])) for text in texts for line in text.splitlines()[:20] if line.strip()]
+    if not (poses := possible_poses(lines)):
+        return False
+    if are_outlines(poses):
+        what = "lines read as polygons that could be poses, for which data.yaml needs `kpt_shape`"
+    else:
+        what = "lines read as a box and its key points, though no `kpt_shape` says so"
+    labels.problems.add("noted", what, sources)
+    return not are_outlines(poses)
+
+
 def _refuse_other_text(root: Path, bad_lines: list[_BadLine], labels: Labels) -> None:
     """Any text file that is named after an image is taken for YOLO's, so its lines may be in another format."""
     if sum(line.flaw == _MALFORMED for line in bad_lines) < len(labels.boxes[::8]):
@@ -229,7 +245,10 @@ def read(request: Request) -> Labels:
         labels.problems.add("noted", "class lists that differ from data.yaml's, not read", others)
     request = _with_described_places(request, description)
     index = request.index
-    bad_lines = [line for source in candidates(index) for line in _read_file(index, source, description, labels)]
+    sources = candidates(index)
+    if not description.has_keypoints:
+        description = replace(description, has_keypoints=_hold_poses(index, sources, labels))
+    bad_lines = [line for source in sources for line in _read_file(index, source, description, labels)]
     if not labels.entries:
         raise UserError(f"{index.root} has no YOLO label files: a .txt file for each image, of the same name.")
     _refuse_other_text(index.root, bad_lines, labels)

@@ -1,5 +1,5 @@
 import pytest
-from samples import export, photos, put, read, rewrite
+from samples import Photo, export, photos, put, read, rewrite
 
 from ssd.data.catalog import CROWD
 from ssd.data.labels.reading import Source, read_dataset
@@ -44,6 +44,7 @@ def test_columns_are_found_by_name_as_spreadsheets_save_them(header, row, box_fo
         ("file,label,class,x1,y1,x2,y2", "{0},{1},a,{x1},{y1},{x2},{y2}", "`label` and `class` could each be"),
         ("file,species,x1,y1,x2,y2", "{0},{1},{x1},{y1},{x2},{y2}", "If `species` does, name it `class`"),
         ("file,label,x1,y1,x2,y2", '{0},{1},{x1}.5,{y1},"1,0{x2}",{y2}', "line 2: 1,070 could be"),
+        ("file,label,x1,y1,x2,y2", "{0},{1},{x1},{y1},1,000.5,{y2}", "thousands separator"),
         ("file,label,x1,y1,x2,y2", ",{1},{x1},{y1},{x2},{y2}", "rows name no image"),
     ],
 )
@@ -51,6 +52,34 @@ def test_doubtful_tables_are_refused(header, row, says):
     table(header, row)
     with pytest.raises(UserError, match=says):
         read()
+
+
+@pytest.mark.parametrize(
+    "header", ["label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height", ""]
+)
+def test_makesense(header):
+    items = table(header, "{1},{x1},{y1},{w},{h},{0},0,0")
+    assert read() == (items, "")
+
+
+@pytest.mark.parametrize("corners", ["{0},{1},,,{2},{3},,", "{2},{1},{2},{3},{0},{3},{0},{1}", "{0},{1},{2},{3}"])
+def test_vertex_ai(corners):
+    items, rows = photos(), ["VALIDATE,gs://bees/p11.jpg,,,,,,,,,"]
+    items[11].boxes = []
+    for item, use in zip(items, ["TRAIN,", "UNASSIGNED,", ",", ""] * 2 + ["validation,"] * 4):
+        put(f"data/{item.stem}.jpg", item)
+        for name, *box in item.boxes:
+            fractions = (value / side for value, side in zip(box, item.size * 2))
+            rows.append(f"{use}gs://bees/{item.stem}.jpg,{name},{corners.format(*fractions)}")
+    put("data/import.csv", "\n".join(rows))
+    assert read() == (items, "")
+
+
+@pytest.mark.parametrize("cell", ["1,000.5", "1.000,5", "1 000,5", "1'000.5", "1\u202f000.50"])
+def test_a_thousands_separator_that_is_no_decimal_mark_is_read(cell):
+    put("data/a.jpg", Photo("train", "a", (1200, 20), []))
+    put("data/boxes.csv", f'file,label,x1,y1,x2,y2\na.jpg,bee,900,2,"{cell}",9')
+    assert read()[0][0].boxes == [("bee", 900, 2, 1000.5, 9)]
 
 
 def test_a_table_without_classes_has_one():

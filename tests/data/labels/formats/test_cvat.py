@@ -25,6 +25,19 @@ def test_shapes_become_their_bounds(shape, box):
     assert with_shape(shape)[0] == [box]
 
 
+@pytest.mark.parametrize(
+    ("other", "boxes"),
+    [
+        ('label="bee" group_id="3"', [(10, 20, 50, 45)]),
+        ('label="żuk" group_id="3"', [(10, 20, 30, 40), (40, 25, 50, 45)]),
+        ('label="bee" group_id="4"', [(10, 20, 30, 40), (40, 25, 50, 45)]),
+    ],
+)
+def test_grouped_shapes_of_one_class_are_one_object(other, boxes):
+    polygon = '<polygon label="bee" group_id="3" points="10,20;30,25;15,40"/>'
+    assert with_shape(f'{polygon}<box {other} xtl="40" ytl="25" xbr="50" ybr="45"/>')[0] == boxes
+
+
 def test_shapes_without_a_box_are_left_out_and_named():
     boxes, problems = with_shape('<tag label="day"/><points label="eye" points="3,4"/><box label="bee" xtl="3"/>')
     assert boxes == [] and "cuboids (1), left out: p00.jpg" in problems and "finite numbers (1)" in problems

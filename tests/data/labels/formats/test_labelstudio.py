@@ -1,4 +1,7 @@
+import csv
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from samples import export, photos, read, rewrite_json
@@ -70,3 +73,35 @@ def test_predictions_are_not_labels():
     rewrite_json(lambda tasks: [task.update(predictions=task.pop("annotations")) for task in tasks], "*/*.json")
     with pytest.raises(UserError, match="no submitted annotations"):
         read()
+
+
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+def test_the_table_reads_like_json(delimiter):
+    items = export("labelstudio-min")
+    for path in list(Path("data").rglob("*.json")):
+        with path.with_suffix(".csv").open("w", newline="") as file:
+            table = csv.writer(file, delimiter=delimiter)
+            table.writerow(["annotation_id", "annotator", "id", "image", "label"])
+            table.writerows([1, 1, t["id"], t["image"], json.dumps(t["label"])] for t in json.loads(path.read_text()))
+        path.unlink()
+    assert read() == (items, "")
+
+
+@pytest.mark.parametrize("way", ["keys", "pages", "other tags", "no pages"])
+def test_a_box_lands_on_its_own_image_or_the_task_is_refused(way):
+    def join_first_two(tasks):
+        pair = tasks[0], tasks.pop(1)
+        urls, results = [task["data"]["image"] for task in pair], [task["annotations"][0]["result"] for task in pair]
+        for at, result in ((at, result) for at in range(2) for result in results[at]):
+            tags = {"keys": ["image", "after"], "other tags": ["left", "right"]}.get(way, ["image"] * 2)
+            result.update({"to_name": tags[at]} | ({"item_index": at} if way == "pages" else {}))
+        tasks[0]["data"] = {"image": urls} if "pages" in way else {"image": urls[0], "after": urls[1]}
+        results[0] += results[1]
+
+    items = export("labelstudio")
+    rewrite_json(join_first_two, "train/*.json")
+    if way in ("keys", "pages"):
+        assert read() == (items, "")
+    else:
+        with pytest.raises(UserError, match="several images"):
+            read()

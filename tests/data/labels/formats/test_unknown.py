@@ -16,7 +16,7 @@ from ssd.errors import UserError
         ("boxes.csv", "foto,art,a,b,c,d", "filename,class,xmin"),
         ("{}.xml", "<doc><outputs/></doc>", "<annotation>"),
         ("{}.json", '{"objects": []}', "COCO"),
-        ("boxes.jsonl", '{"source-ref": "p00.jpg"}', "file_name"),
+        ("boxes.jsonl", '{"photo": "p00.jpg"}', "file_name"),
     ],
 )
 @pytest.mark.parametrize("lists_classes", [False, True])
@@ -29,3 +29,22 @@ def test_text_in_no_known_format_is_refused_with_its_first_line(name, line, expe
     with pytest.raises(UserError) as refusal:
         read()
     assert f"first line is `{line}`" in str(refusal.value) and expected in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "tool"),
+    [
+        ("via.json", '{"a.jpg9": {"regions": [{"shape_attributes": {"name": "rect"}}]}}', "VIA"),
+        ("via.csv", "filename,file_size,region_count,region_id,region_shape_attributes,region_attributes", "VIA"),
+        ("ann/a.jpg.json", '{"objects": [{"classTitle": "bee"}]}', "Supervisely"),
+        ("info.labels", '{"files": [{"path": "a.jpg", "boundingBoxes": []}]}', "Edge Impulse"),
+        ("output.manifest", '{"source-ref": "s3://bees/a.jpg"}', "SageMaker"),
+        ("set.ndjson", '{"type": "dataset", "task": "detect"}', "NDJSON"),
+    ],
+)
+def test_other_tools_formats_are_refused_by_name(name, text, tool):
+    put("data/a.jpg", photos()[0])
+    put(f"data/{name}", text)
+    for given in ("data", f"data/{name}"):
+        with pytest.raises(UserError, match=f"{tool}.* is not read.*COCO"):
+            read(given)
