@@ -22,13 +22,14 @@ from ssd.errors import UserError
 
 Record = dict[str, Any]
 _CLASS_KEYS = ("rectanglelabels", "polygonlabels", "ellipselabels", "labels")
+_TABLES = (".csv", ".tsv")
 _FACTS = ("original_width", "original_height", "to_name", "item_index")
 _OWN_KEYS = re.compile(r'"((rectangle|polygon|ellipse)labels|was_cancelled|original_width|lead_time|file_upload)"\s*:')
 
 
 def _table_delimiter(path: Path) -> str:
     """Empty unless the file is Label Studio's table, which has a row for each annotation and its regions as JSON."""
-    text = head(path) if path.suffix.lower() in (".csv", ".tsv") else ""
+    text = head(path) if path.suffix.lower() in _TABLES else ""
     column = re.search(r'([,;\t])"?(annotation_id|annotator|lead_time)\b', text)
     return column[1] if column and re.search("original_width|labels[\"']", text) else ""
 
@@ -40,7 +41,7 @@ def recognises(path: Path) -> bool:
 
 
 def candidates(index: FolderIndex) -> list[str]:
-    return sniffed(index, [".json"], recognises) or sniffed(index, [".csv", ".tsv"], recognises)
+    return sniffed(index, [".json"], recognises) or sniffed(index, _TABLES, recognises)
 
 
 def _cell_value(cell: str, place: str) -> Any:
@@ -187,7 +188,7 @@ def _regions_by_image(path: Path, labels: Labels) -> Iterator[tuple[str, list[Re
         }
         for region in filter(lambda region: _is_shape(region) or "rle" in region, regions):
             key = tag(region) if tag(region) in images else usual_key
-            page = number(region.get("item_index", 0 if len(images.get(key or "", ())) == 1 else None))
+            page = 0 if len(images.get(key or "", ())) == 1 else number(region.get("item_index"))
             if (key, page) not in own:
                 names = [name for names in images.values() for name in names]
                 raise UserError(
@@ -220,5 +221,5 @@ def read(request: Request) -> Labels:
 
 
 FORMAT = LabelFormat(
-    "Label Studio (.json, .csv)", candidates, read, (".json", ".csv", ".tsv"), in_one_file=True, recognises=recognises
+    "Label Studio (.json, .csv)", candidates, read, (".json", *_TABLES), in_one_file=True, recognises=recognises
 )

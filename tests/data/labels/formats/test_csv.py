@@ -54,10 +54,9 @@ def test_doubtful_tables_are_refused(header, row, says):
         read()
 
 
-@pytest.mark.parametrize(
-    "header", ["label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height", ""]
-)
-def test_makesense(header):
+@pytest.mark.parametrize("has_header", [True, False])
+def test_makesense(has_header):
+    header = "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height" * has_header
     items = table(header, "{1},{x1},{y1},{w},{h},{0},0,0")
     assert read() == (items, "")
 

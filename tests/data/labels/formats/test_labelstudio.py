@@ -92,7 +92,7 @@ def test_a_box_lands_on_its_own_image_or_the_task_is_refused(way):
     def join_first_two(tasks):
         pair = tasks[0], tasks.pop(1)
         urls, results = [task["data"]["image"] for task in pair], [task["annotations"][0]["result"] for task in pair]
-        for at, result in ((at, result) for at in range(2) for result in results[at]):
+        for at, result in ((n, one) for n in range(2) for one in results[n]):
             tags = {"keys": ["image", "after"], "other tags": ["left", "right"]}.get(way, ["image"] * 2)
             result.update({"to_name": tags[at]} | ({"item_index": at} if way == "pages" else {}))
         tasks[0]["data"] = {"image": urls} if "pages" in way else {"image": urls[0], "after": urls[1]}
