@@ -18,6 +18,10 @@ from ssd.errors import UserError, brief
 MAX_NAME_BYTES = 255
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 4 * 2**20
+_WIDE_ENCODINGS = {
+    "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-16": rb"\xff\xfe|\xfe\xff",
+    "utf-32-be": rb"\0\0", "utf-16-be": rb"\0", "utf-32-le": rb".\0\0\0", "utf-16-le": rb".\0",
+}  # fmt: skip
 
 
 def is_onnx(location: str) -> bool:
@@ -100,11 +104,17 @@ class NotUnicode(UserError):
     """A text file is in a code page, or is no text at all."""
 
 
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 or -32 that a byte order mark or the zero bytes of the first character show."""
+    encoding = next((name for name, start in _WIDE_ENCODINGS.items() if re.match(start, data, re.S)), "utf-8-sig")
+    return data.decode(encoding, errors)
+
+
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     """UTF-8, -16 or -32, with or without a byte order mark. An 8-bit code page could only be guessed."""
     data = read_bytes(path, limit)
     try:
-        return data.decode(json.detect_encoding(data)).rstrip("\x1a")  # the end-of-file mark of DOS
+        return decoded(data).rstrip("\x1a")  # the end-of-file mark of DOS
     except UnicodeDecodeError as error:
         line = max(data.count(end, 0, error.start) for end in (b"\n", b"\r")) + 1
         raise NotUnicode(f"{path}, line {line}: the text's encoding is not Unicode. Save it as UTF-8.") from error

@@ -5,7 +5,7 @@ from typing import Any
 
 from ssd.console import show_table
 from ssd.data.labels.formats.base import SPLITS
-from ssd.data.labels.provenance import is_model_labelled
+from ssd.data.labels.reading import is_model_labelled
 from ssd.engine.datasets.catalogs import read_shared, reading_of
 from ssd.engine.datasets.label_files import write_labels
 from ssd.engine.reports.box_sizes import Sizes

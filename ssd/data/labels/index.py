@@ -119,7 +119,7 @@ class FolderIndex:
 
     def find(self, name: str, source: str, split: str | None = None) -> Match | None:
         """Find the image whose path best matches the end of `name`. `name` is relative to the label file `source`."""
-        key = self._key(f"{folder_of(source)}/{name}")
+        key, split = self._key(f"{folder_of(source)}/{name}"), split or split_of(folder_of(source))
         start = next((start for start in range(len(key)) if key[start:] in self._by_ending), None)
         if start is None:
             return None

@@ -1,4 +1,4 @@
-"""Shaping data sets without touching their files: merging them, renaming classes, and keeping only some."""
+"""Merging data sets, renaming their classes and keeping only some, without touching their files."""
 
 import difflib
 import hashlib
@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ssd.data.catalog import CROWD, PLAIN, Catalog
-from ssd.data.labels.formats.base import SPLITS, clean_name
+from ssd.data.labels.formats.base import SPLITS
+from ssd.data.labels.formats.parsing import clean_name
 from ssd.data.labels.problems import Problem
 from ssd.data.labels.reading import DataSet
 from ssd.errors import UserError
@@ -23,7 +24,7 @@ MOST_NAMES_COMPARED = 300  # comparing spellings takes time in the square of the
 
 
 @dataclass(frozen=True)
-class Shaping:
+class ClassChoice:
     renames: Mapping[str, str] = field(default_factory=dict)  # they are applied all at once, and first
     kept: Sequence[str] = ()  # in the order of the model's classes; none means all
     is_strict: bool = True  # a name that the data lacks is a mistake
@@ -97,15 +98,15 @@ def _shared_files(splits: dict[str, Catalog]) -> list[Problem]:
     return [Problem("noted", "images that the merged data holds more than once", twice)] if twice else []
 
 
-def shaped(sets: Sequence[DataSet], shaping: Shaping) -> DataSet:
+def merged(sets: Sequence[DataSet], choice: ClassChoice) -> DataSet:
     """The sets as one, by class name. Each image stays in its split."""
-    if len(sets) == 1 and not (shaping.renames or shaping.kept):
+    if len(sets) == 1 and not (choice.renames or choice.kept):
         return sets[0]
-    renames = {clean_name(old): clean_name(new) for old, new in shaping.renames.items()}
-    kept = list(dict.fromkeys(map(clean_name, shaping.kept)))
+    renames = {clean_name(old): clean_name(new) for old, new in choice.renames.items()}
+    kept = list(dict.fromkeys(map(clean_name, choice.kept)))
     names_by_set = [[renames.get(name, name) for name in _classes_of(data)] for data in sets]
     classes = tuple(dict.fromkeys(name for names in names_by_set for name in names))
-    if shaping.is_strict:
+    if choice.is_strict:
         _require_known("--rename-classes", list(renames), [name for data in sets for name in _classes_of(data)])
         _require_known("--classes", kept, classes)
     classes = tuple(name for name in kept if name in classes) or classes

@@ -6,9 +6,9 @@ import json
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 
 from ssd.data.catalog import CROWD, PLAIN, Catalog
+from ssd.data.labels import archives
 from ssd.data.labels.formats import read_labels
-from ssd.data.labels.formats.base import SPLITS, Entry, Labels
+from ssd.data.labels.formats.base import SPLITS, Entry, Labels, Source
 from ssd.data.labels.names import name_key
 from ssd.data.labels.problems import TOLERATED_SHARE, Problem
 from ssd.data.labels.repair import BoxTable, repair
@@ -28,25 +29,11 @@ from ssd.errors import UserError
 log = logging.getLogger(__name__)
 Track = Callable[[Iterable[Any], int, str], Iterable[Any]]  # items, how many, what they are: shows progress
 IMAGES_WORTH_PROCESSES = 2000
+MODEL_LABELLED = "MODEL_LABELLED"  # a file of this name in the set's folder
 
 
 class NoSuchSplit(UserError):
     """A data set has none of the wanted splits."""
-
-
-@dataclass(frozen=True)
-class Source:
-    """Where a data set is, and what the user said about it."""
-
-    path: str
-    format: str = "auto"
-    images: str | None = None
-    split_sources: Mapping[str, str] = field(default_factory=dict)
-    val_share: float = 0.2  # 0: make no validation split
-    split_seed: int = 0
-    flag: str = "--data"  # that named it, for messages
-    box_format: str = "auto"
-    own_images_first: bool = False  # `images` is only for a set that holds none, as in a merge
 
 
 @dataclass(frozen=True)
@@ -66,7 +53,10 @@ class DataSet:
 
 
 def _drop_doubtful_matches(labels: Labels) -> None:
-    """Many such matches are a set that was converted or split anew. A few are namesakes of missing images."""
+    """Drop the images that were found in another split's folder or with another extension, if they are few.
+
+    A few are namesakes of missing images. If many images match so, the data set was probably converted or split again.
+    """
     for split in SPLITS:
         matched = [(entry, entry.match) for entry in labels.entries if entry.match and split in entry.splits]
         doubtful = [(entry, match) for entry, match in matched if match.doubtful]
@@ -207,10 +197,7 @@ def read_dataset(
     """`thorough` decodes every image; otherwise only those whose ending is in doubt."""
     gc.disable()  # millions of new objects, none in a cycle: collecting would take a third of the time
     try:
-        labels, root = read_labels(
-            source.path, source.format, source.images, source.split_sources, wanted, source.flag, source.box_format,
-            source.own_images_first,
-        )  # fmt: skip
+        labels, root = read_labels(source, wanted)
     finally:
         gc.enable()
     table = BoxTable.of(labels)
@@ -243,3 +230,14 @@ def read_dataset(
             f"(--val-share {source.val_share:g}, --split-seed {source.split_seed})."
         )
     return DataSet(labels.format, splits, labels.problems.found(), fingerprint)
+
+
+def is_model_labelled(data: str) -> bool:
+    """`data` is the set's folder, one of its label files, or an archive of it."""
+    path = Path(data).expanduser()
+    if path.is_dir():
+        return (path / MODEL_LABELLED).is_file()
+    if path.is_file() and archives.is_archive(path):
+        folder = archives.unpacked(path).folder
+        return (folder / MODEL_LABELLED).is_file() or any(folder.glob(f"*/{MODEL_LABELLED}"))
+    return any((folder / MODEL_LABELLED).is_file() for folder in path.absolute().parents[:2])

@@ -28,10 +28,9 @@ class BoxTable:
 
     @classmethod
     def of(cls, labels: Labels) -> "BoxTable":
-        rows = np.frombuffer(labels.boxes, dtype=np.float64).reshape(-1, 8)
-        return cls(
-            rows[:, 0].astype(int), rows[:, 1].astype(int), rows[:, 2:6], rows[:, 6], rows[:, 7].astype(np.uint8)
-        )
+        boxes = labels.boxes
+        entries, positions = boxes["entry"].astype(int), boxes["label"].astype(int)
+        return cls(entries, positions, boxes["corners"], boxes["area"], boxes["kind"].astype(np.uint8))
 
     def rows(self, chosen: np.ndarray) -> "BoxTable":
         return BoxTable(*(column[chosen] for column in vars(self).values()))

@@ -18,7 +18,7 @@ def _lot(name: str, seed: int) -> float:
 
 def hold_out(labels: Labels, share: float, seed: int) -> None:
     """A hash of each image's name picks its split, so it stays there when other images are added, removed or moved."""
-    with_boxes = set(labels.boxes[::8])
+    with_boxes = set(labels.boxes["entry"].tolist())
     by_lot: dict[float, list[Entry]] = defaultdict(list)
     useful = set()
     keys = [name_key(entry.match.path if entry.match else entry.name) for entry in labels.entries]

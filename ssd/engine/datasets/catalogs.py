@@ -10,9 +10,8 @@ import numpy as np
 from ssd.boxes import sides
 from ssd.console import track
 from ssd.data.catalog import CROWD, Catalog
-from ssd.data.labels.merging import Shaping, shaped
-from ssd.data.labels.provenance import MODEL_LABELLED, is_model_labelled
-from ssd.data.labels.reading import DataSet, NoSuchSplit, Source, read_dataset
+from ssd.data.labels.merging import ClassChoice, merged
+from ssd.data.labels.reading import MODEL_LABELLED, DataSet, NoSuchSplit, Source, is_model_labelled, read_dataset
 from ssd.engine.datasets.pixel_range import with_pixel_range
 from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.ranks import Ranks
@@ -27,7 +26,7 @@ class Reading(NamedTuple):
     """Which data sets to read, and how to make one of them."""
 
     sources: list[Source]
-    shaping: Shaping
+    classes: ClassChoice
 
     def _sources_for(self, wanted: tuple[str, ...]) -> list[Source]:
         """Beside another set, model-labelled images are only trained on, for scores on them would mislead."""
@@ -53,7 +52,7 @@ class Reading(NamedTuple):
                 lacking.append(error)
         if lacking and (not sets or "train" in wanted):
             raise lacking[0]
-        data = shaped(sets, replace(self.shaping, is_strict=False) if lacking else self.shaping)
+        data = merged(sets, replace(self.classes, is_strict=False) if lacking else self.classes)
         return with_pixel_range(data, thorough)
 
     def __str__(self) -> str:
@@ -64,9 +63,9 @@ def reading_of(settings: DataSettings, paths: Sequence[str], is_strict: bool = T
     given = {"train": settings.train_split, "val": settings.val_split, "test": settings.test_split}
     splits = {split: place for split, place in given.items() if place}
     source = Source("", settings.format, settings.images, splits, settings.val_share, settings.split_seed)
-    shaping = Shaping(settings.rename_classes, settings.classes, is_strict)
+    choice = ClassChoice(settings.rename_classes, settings.classes, is_strict)
     source = replace(source, box_format=settings.box_format, own_images_first=len(paths) > 1)
-    return Reading([replace(source, path=path) for path in paths], shaping)
+    return Reading([replace(source, path=path) for path in paths], choice)
 
 
 def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thorough: bool = False) -> DataSet:
@@ -107,10 +106,10 @@ def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog
 
 def further_validation_sets(settings: Settings, classes: tuple[str, ...], ranks: Ranks) -> dict[str, Catalog]:
     """Each set's validation split, or the whole set if it has none. Its classes are renamed like the main set's."""
-    sets, shaping = {}, Shaping(settings.rename_classes, settings.classes, is_strict=False)
+    sets, choice = {}, ClassChoice(settings.rename_classes, settings.classes, is_strict=False)
     for name, path in settings.val_sets.items():
         source = Source(path, val_share=0, flag=f"--val-sets {name}:", box_format=settings.box_format)
-        data = read_shared(Reading([source], shaping), ("val", "train"), ranks)
+        data = read_shared(Reading([source], choice), ("val", "train"), ranks)
         sets[name] = for_model(data.splits.get("val") or data.split("train"), classes, path)
     return sets
 

@@ -13,7 +13,7 @@ import numpy as np
 from ssd.console import track
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import folder_in_cache
-from ssd.data.labels.provenance import MODEL_LABELLED
+from ssd.data.labels.reading import MODEL_LABELLED
 from ssd.data.labels.writers import WRITERS, inner_name, refuse_shared_stems
 from ssd.engine.storage.run_folder import RunFolder
 

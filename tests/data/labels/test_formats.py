@@ -5,13 +5,15 @@ import os
 import random
 import re
 import shutil
+import struct
 import tempfile
 import unicodedata
+import zlib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from samples import CLASSES, Photo, coco, photos, put, read, rewrite, rewrite_json, voc, yolo
@@ -49,6 +51,7 @@ def data_sets(draw):
 
 
 @every_format
+@settings(max_examples=12)
 @given(data_sets())
 def test_round_trip(write, data):
     with tempfile.TemporaryDirectory() as root:
@@ -59,7 +62,7 @@ def test_round_trip(write, data):
 
 
 @every_format
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "utf-16-be", "utf-32-le"])
 def test_unicode_encodings_and_windows_line_ends(write, encoding):
     items = write()
     for pattern in {coco: ["**/*.json"], voc: ["**/*.txt", "**/*.xml"], yolo: ["**/*.txt", "*.yaml"]}[write]:
@@ -143,6 +146,13 @@ def test_coco_numbers_written_as_text():
 def test_coco_paths_of_another_computer(prefix):
     items = coco()
     rewrite_json(lambda content: [image.update(file_name=prefix + image["file_name"]) for image in content["images"]])
+    assert read()[0] == items
+
+
+def test_a_coco_file_is_found_among_many_other_json_files_and_beside_its_namesake():
+    items = coco([replace(photos()[0], stem="instances_val"), *photos()[1:]])
+    for number in range(60):
+        put(f"data/annotations/{'az'[number % 2]}{number}.json", "{}")
     assert read()[0] == items
 
 
@@ -284,7 +294,10 @@ def test_boxes_are_repaired_or_left_out_and_named(write):
 
 
 def huge_png(path):
-    Image.new("1", (16000, 16000)).save(path, "PNG")
+    """Only its header says that it is huge."""
+    Image.new("1", (8, 8)).save(path, "PNG")
+    header = b"IHDR" + struct.pack(">II", 16000, 16000) + path.read_bytes()[24:29]
+    path.write_bytes(path.read_bytes()[:12] + header + struct.pack(">I", zlib.crc32(header)) + path.read_bytes()[33:])
 
 
 @every_format

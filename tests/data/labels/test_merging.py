@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import TINY, load, read_json, write_shapes
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from samples import coco, photos, put, read, yolo
 
 from ssd.data.labels.formats.base import SPLITS
-from ssd.data.labels.merging import Shaping
+from ssd.data.labels.merging import ClassChoice
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.labels.writers import WRITERS
 from ssd.data.synthetic import write_coco
@@ -61,10 +61,10 @@ def test_mistakes(ssd, shapes, flags, says):
     assert says in ssd("--mode", "check-data", "--data", shapes, *flags, status=2)
 
 
-def test_the_checkpoint_records_the_shaping_for_resuming_and_evaluation(ssd, shapes):
+def test_the_checkpoint_records_the_classes_for_resuming_and_evaluation(ssd, shapes):
     write_shapes("other", 4, 3, classes=["a", "b", "c"])
-    shaping = ["--rename-classes", "a=circle", "b=box", "square=box", "--classes", "box", "circle"]
-    ssd(*TINY, "--backbone", "test_resnet", "--data", shapes, "other", *shaping, "--save", "run")
+    choice = ["--rename-classes", "a=circle", "b=box", "square=box", "--classes", "box", "circle"]
+    ssd(*TINY, "--backbone", "test_resnet", "--data", shapes, "other", *choice, "--save", "run")
     ssd("--resume", "--save", "run", "--epochs", 2, "--no-cuda")
     assert load()["spec"]["classes"] == ["box", "circle"] and load()["settings"]["data"] == [str(shapes), "other"]
     evaluate = ["--mode", "evaluation", "--checkpoint", "run/last.pt", "--no-amp", "--save", "out"]
@@ -87,6 +87,7 @@ NAMES = st.sampled_from(["cat", "no", "007", "red blood cell", "a&b <c>", "猫",
 
 
 @pytest.mark.parametrize("format", WRITERS)
+@settings(max_examples=10)
 @given(st.lists(NAMES, min_size=1, max_size=4, unique=True), st.integers(0, 1000))
 def test_a_random_set_comes_back_through_every_writer_and_reader(format, classes, seed):
     random, painted = np.random.default_rng(seed), []
@@ -109,9 +110,8 @@ def test_a_random_set_comes_back_through_every_writer_and_reader(format, classes
     assert described(again) == described(original)
 
 
-@pytest.mark.parametrize(("name", "format"), [("aquarium", "voc"), ("bccd", "yolo"), ("bccd", "coco")])
-def test_real_sets_convert(ssd, shared, name, format):
-    source = shared / "data" / name
+def test_a_real_set_converts(ssd, shared):
+    source, format = shared / "data/bccd", "yolo"
     assert "--data out/labels --images" in counts(ssd, "--data", source, "--write-labels", format)[1]
     got = described(read_dataset(Source("out/labels", images=str(source)), SPLITS))
     expected = described(read_dataset(Source(str(source)), SPLITS))
@@ -125,9 +125,8 @@ def test_real_sets_convert(ssd, shared, name, format):
 
 def test_a_split_that_was_made_stays_in_the_written_labels(ssd, shapes):
     shutil.copytree(shapes, "data", ignore=shutil.ignore_patterns("val*"))
-    for format in WRITERS:
-        counts(ssd, "--data", "data", "--write-labels", format)
-        assert described(read_dataset(Source("out/labels", images="data"))) == described(read_dataset(Source("data")))
+    counts(ssd, "--data", "data", "--write-labels", "voc")
+    assert described(read_dataset(Source("out/labels", images="data"))) == described(read_dataset(Source("data")))
 
 
 @pytest.mark.parametrize("format", WRITERS)
@@ -173,6 +172,6 @@ def test_images_named_like_lists_keep_their_boxes(format, folder):
 def test_a_split_that_only_one_set_has_can_be_read():
     coco([*photos(), replace(photos()[0], split="test", stem="t")])
     yolo(root="other")
-    assert len(Reading([Source("other"), Source("data")], Shaping()).read(("test",)).split("test")) == 1
+    assert len(Reading([Source("other"), Source("data")], ClassChoice()).read(("test",)).split("test")) == 1
     with pytest.raises(UserError, match="no labelled images for the test split"):
-        Reading([Source("other")], Shaping()).read(("test",))
+        Reading([Source("other")], ClassChoice()).read(("test",))

@@ -6,16 +6,21 @@ import logging
 import re
 import typing
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from ssd.choices import FormatName
 from ssd.data.labels import archives
-from ssd.data.labels.formats.base import LabelFormat, Labels, Request
-from ssd.data.labels.formats.coco import looks_like_coco
-from ssd.data.labels.formats.sniffing import head, spread
-from ssd.data.labels.formats.unknown import EXPECTED, OTHER_TOOLS_SUFFIXES, other_tools_format, unknown_text
+from ssd.data.labels.formats import coco
+from ssd.data.labels.formats.base import LabelFormat, Labels, Request, Source
+from ssd.data.labels.formats.sniffing import (
+    EXPECTED,
+    OTHER_TOOLS_SUFFIXES,
+    head,
+    other_tools_format,
+    spread,
+    unknown_text,
+)
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import name_key
 from ssd.errors import UserError
@@ -118,7 +123,7 @@ def _existing(path: str | Path, flag: str, root: Path | None = None) -> Path:
 def _refuse_other_file(file: Path, named: str) -> None:
     suffix = file.suffix.lower()
     format = _format_of_file(file)
-    if (format is None or (format == "coco" and not looks_like_coco(file))) and (refusal := other_tools_format(file)):
+    if (format is None or (format == "coco" and not coco.recognises(file))) and (refusal := other_tools_format(file)):
         raise UserError(refusal)
     if format:
         return
@@ -145,25 +150,17 @@ def _holds_images(folder: Path) -> bool:
     return bool(index.images)
 
 
-def read_labels(
-    data: str | Path,
-    format: str,
-    images: str | None,
-    split_sources: Mapping[str, str],
-    wanted: tuple[str, ...],
-    flag: str,
-    box_format: str = "auto",
-    own_images_first: bool = False,
-) -> tuple[Labels, Path]:
+def read_labels(source: Source, wanted: tuple[str, ...]) -> tuple[Labels, Path]:
     """The labels, and the folder that their paths are relative to."""
+    images, format = source.images, source.format
     warnings: list[str] = []
-    (root, archive_top), file = _opened(_existing(data, flag), warnings), None
+    (root, archive_top), file = _opened(_existing(source.path, source.flag), warnings), None
     if not root.is_dir():
         root, file = root.parent, root
-        _refuse_other_file(file, f"{flag} {data}")
+        _refuse_other_file(file, f"{source.flag} {source.path}")
         if root.name.lower() == "annotations":
             root = root.parent
-    if images and own_images_first and not file and _holds_images(root):
+    if images and source.own_images_first and not file and _holds_images(root):
         images = None
     index = FolderIndex(root)
     if images:
@@ -172,8 +169,8 @@ def read_labels(
     names_images = file and file.suffix.lower() not in (".yaml", ".yml")
     if names_images and not index.images and name_key(f"{root.name}/x") == ("x",):
         index.scan(root.parent, take_files=False)  # from a folder such as `labels`, the images lie beside it
-    sources = {split: _existing(path, f"--{split}-split", root) for split, path in split_sources.items()}
-    request = Request(index, file, sources, wanted, box_format, archive_top)
+    sources = {split: _existing(path, f"--{split}-split", root) for split, path in source.split_sources.items()}
+    request = Request(index, file, sources, wanted, source.box_format, archive_top)
     format, others = _detect(request) if format == "auto" else (format, {})
     passed_over = [f"{found[0]} ({name})" for name, found in others.items()]
     if others and format in _PREFERRED:
@@ -181,6 +178,7 @@ def read_labels(
     labels = FORMATS[format].read(request)
     labels.problems.hints |= dict.fromkeys(warnings)
     labels.problems.add("noted", "labels in another format, not read unless --format names it", passed_over)
-    if box_format != "auto" and not labels.uses_box_format:
-        labels.problems.add("noted", "labels that say what their numbers are, so --box-format has no effect", str(data))
+    if source.box_format != "auto" and not labels.uses_box_format:
+        what = "labels that say what their numbers are, so --box-format has no effect"
+        labels.problems.add("noted", what, source.path)
     return labels, labels.image_root or index.root

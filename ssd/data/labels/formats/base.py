@@ -1,21 +1,35 @@
 """What every format's reader fills in: the labels as they were written, before any image is opened."""
 
-import math
-import re
-import unicodedata
 from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from ssd.data.catalog import PLAIN
+from ssd.data.labels.formats.parsing import clean_name
 from ssd.data.labels.index import FolderIndex, Match
 from ssd.data.labels.problems import Problems
 
 SPLITS = ("train", "val", "test")
-NO_BOX = (math.nan,) * 4
-# Thousands separators that can't be decimal marks: 1,000.5 and 1.000,5, and 1 000 or 1'000 with or without decimals.
-_GROUPED = re.compile(r"\s*-?\d{1,3}(?:([.,])\d{3}(?=(?!\1)[.,])|[ '\u2019\xa0\u202f]\d{3})([.,]\d+)?\s*")
+# A box as it was written. Its class is a position from 0, or -1 if unknown, and an area of 0 is unknown.
+BOX = np.dtype([("entry", float), ("label", float), ("corners", float, 4), ("area", float), ("kind", float)])
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a data set is, and what the user said about it."""
+
+    path: str
+    format: str = "auto"
+    images: str | None = None
+    split_sources: Mapping[str, str] = field(default_factory=dict)
+    val_share: float = 0.2  # 0: make no validation split
+    split_seed: int = 0
+    flag: str = "--data"  # that named it, for messages
+    box_format: str = "auto"
+    own_images_first: bool = False  # `images` is only for a set that holds none, as in a merge
 
 
 @dataclass(frozen=True)
@@ -55,9 +69,13 @@ class Labels:
     entries: list[Entry] = field(default_factory=list)
     classes: dict[str, int] = field(default_factory=dict)  # name to position
     category_ids: dict[str, dict[str, int | str]] = field(default_factory=dict)  # split, then class name
-    # Eight numbers per box: entry, class position, x1, y1, x2, y2, area (0 is unknown), kind.
-    boxes: array = field(default_factory=lambda: array("d"))
     problems: Problems = field(default_factory=Problems)
+    _numbers: array = field(default_factory=lambda: array("d"))  # grows far more cheaply than a NumPy array
+
+    @property
+    def boxes(self) -> np.ndarray:
+        """A view with the columns of BOX, through which the boxes can be changed. None can be added while it lives."""
+        return np.frombuffer(self._numbers, BOX)
 
     def add_entry(self, entry: Entry) -> int:
         self.entries.append(entry)
@@ -68,7 +86,7 @@ class Labels:
 
     def add_box(self, entry: int, label: int, corners: tuple[float, ...], area: float = 0, kind: int = PLAIN) -> None:
         """Add unusable boxes too, as NO_BOX or with label -1, so that they are counted and reported."""
-        self.boxes.extend((entry, label, *corners, area, kind))
+        self._numbers.extend((entry, label, *corners, area, kind))
 
     def class_of(self, name: object) -> int:
         """The position of a class that a box names, which is added if it is new. -1 if the box names none."""
@@ -80,9 +98,18 @@ class Labels:
         rest = sorted(self.classes, key=lambda name: (name.zfill(20) if name.isdecimal() else name, name))
         ordered = dict.fromkeys([*filter(None, map(clean_name, listed)), *rest])
         positions = {name: position for position, name in enumerate(ordered)}
-        moved = {float(old): positions[name] for name, old in self.classes.items()}
-        self.boxes[1::8] = array("d", (moved.get(old, -1) for old in self.boxes[1::8]))
+        self.renumber({old: positions[name] for name, old in self.classes.items()})
         self.classes = positions
+
+    def renumber(self, positions: Mapping[int, int]) -> None:
+        self.boxes["label"] = [positions.get(old, -1) for old in self.boxes["label"].tolist()]
+
+    def move_to_cache(self, root: Path, cache: Path, embedded: Mapping[int, str]) -> None:
+        """Point the entries whose images were `embedded` in the labels at `cache`. The others stay below `root`."""
+        is_mixed = any(entry.match and at not in embedded for at, entry in enumerate(self.entries))
+        self.image_root = root if is_mixed else cache
+        for at, path in embedded.items():
+            self.entries[at].match = Match((cache / path).as_posix() if is_mixed else path, ())
 
 
 @dataclass(frozen=True)
@@ -93,27 +120,3 @@ class LabelFormat:
     file_suffixes: tuple[str, ...] = ()  # of a file that --data may name in place of the folder
     in_one_file: bool = False  # as in Labels; otherwise each image has a file of its own
     recognises: Callable[[Path], bool] | None = None  # whether a file's content is this format's
-
-
-def clean_name(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).replace("\0", "").split())
-
-
-def number(value: object) -> float:
-    """Parse a number. As text it may have a decimal comma or a thousands separator. NaN if it is not a number."""
-    try:
-        return float(value.replace(",", ".") if isinstance(value, str) else value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        if isinstance(value, str) and _GROUPED.fullmatch(value):
-            return number(re.sub(r"(?<=\d)\D", "", value, count=1))
-        return math.nan
-
-
-def is_set(flag: object) -> bool:
-    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
-
-
-def polygon_bounds(points: list[float]) -> tuple[float, ...]:
-    if len(points) < 4 or len(points) % 2 or math.isnan(sum(points)):
-        return NO_BOX
-    return min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ssd.data.catalog import CROWD, PLAIN
 from ssd.data.labels.formats import lists, set_files
-from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import Corners
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
+from ssd.data.labels.formats.outlines import NO_BOX, Corners
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import folder_of, split_of
@@ -57,7 +57,7 @@ class BoxLines:
 
     def _read_file(self, index: FolderIndex, source: str, labels: Labels, ignored: list[tuple[int, Corners]]) -> None:
         name, twin = os.path.basename(source), re.sub(r"(?i)(^|/)label(_\d+/)", r"\1image\2", source)
-        entry = labels.add_entry(Entry(name, source, index.find(name, twin, split_of(folder_of(source)))))
+        entry = labels.add_entry(Entry(name, source, index.find(name, twin)))
         try:
             lines = lists.lines_of(index.root / source)
         except NotUnicode:

@@ -1,35 +1,23 @@
 """COCO's JSON."""
 
-import json
 import math
-import os
 import re
-from collections import defaultdict
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
-from ssd.data.labels.formats.base import (
-    NO_BOX,
-    Entry,
-    LabelFormat,
-    Labels,
-    Request,
-    clean_name,
-    is_set,
-    number,
-    polygon_bounds,
-)
+from ssd.data.labels.formats import set_files
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
+from ssd.data.labels.formats.outlines import NO_BOX, polygon_bounds
+from ssd.data.labels.formats.parsing import clean_name, is_set, number, read_json
+from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import folder_of
 from ssd.data.labels.problems import counts_from_another_number
 from ssd.errors import UserError
-from ssd.files import matching, read_text
 
-MAX_JSON_BYTES = 4 * 2**30
 _OTHER_TASKS = re.compile(r"(^|/)(captions|person_keypoints|stuff|panoptic|image_info)[^/]*$")
-_SNIFFED_BYTES = 2**17
 
 
 class _Annotation(NamedTuple):
@@ -41,25 +29,21 @@ class _Annotation(NamedTuple):
     from_polygon: bool
 
 
-def looks_like_coco(path: Path) -> bool:
-    """Look for COCO's keys near both ends of the file. A damaged file must match too, to be refused and not skipped."""
-    try:
-        with path.open("rb") as file:
-            ends = file.read(_SNIFFED_BYTES)
-            file.seek(max(path.stat().st_size - _SNIFFED_BYTES, file.tell()))
-            ends = (ends + file.read()).replace(b"\0", b"")
-    except OSError:
-        return True
-    if re.match(rb"\W*\[\s*\{", ends[:99]) and b'"score"' in ends:
+def recognises(path: Path) -> bool:
+    """By COCO's keys near both ends of the file. A damaged file must match too, to be refused and not skipped."""
+    text = head(path, with_tail=True)
+    if re.match(r"\W*\[\s*\{", text[:99]) and '"score"' in text:
         return False  # a model's detections
-    lists = set(re.findall(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{', ends))
-    has_records = re.search(rb'"(file_name|coco_url|image_id)"', ends)
-    return bool(lists and has_records) or bool(re.match(r"instances_|_annotations(?!\.createml)", path.name))
+    has_lists = re.search(r'"(images|annotations|categories)"\s*:\s*\[\s*\{', text)
+    has_records = re.search('"(file_name|coco_url|image_id)"', text)
+    return bool((has_lists and has_records) or re.match(r"instances_|_annotations(?!\.createml)", path.name))
 
 
 def candidates(index: FolderIndex) -> list[str]:
-    files = [path for path in index.files[".json"] if looks_like_coco(index.root / path)]
-    return [path for path in files if not _OTHER_TASKS.search(path)] or files
+    files = sniffed(index, [".json"], recognises)
+    files = [path for path in files if not _OTHER_TASKS.search(path)] or files
+    has_plain_train = any(index.split_of(path) == "train" and "trainval" not in path for path in files)
+    return [path for path in files if not (has_plain_train and "trainval" in path and index.split_of(path) == "train")]
 
 
 def _corners(node: dict[str, Any]) -> tuple[float, ...]:
@@ -103,12 +87,7 @@ def _compact(node: dict[str, Any]) -> Any:
 
 
 def _load(path: Path, split: str | None) -> dict[str, list[Any]]:
-    try:
-        content = json.loads(read_text(path, MAX_JSON_BYTES), object_hook=_compact)
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON: {error}. If it was cut short, copy or export it again.") from error
-    except RecursionError:
-        raise UserError(f"{path} is nested too deeply to be a COCO file. Export it again.") from None
+    content = read_json(path, "COCO", _compact)
     if split == "test" and isinstance(content, dict):
         content = {"annotations": [], "categories": []} | content
     for key in ("images", "categories", "annotations"):
@@ -206,42 +185,21 @@ def _read_file(request: Request, source: str, split: str | None, labels: Labels)
     labels.problems.add("left out", "boxes of images that are not listed", orphans)
 
 
-def _files_by_split(request: Request, labels: Labels) -> dict[str | None, list[str]]:
-    root = request.index.root
-
-    def relative(path: Path) -> str:
-        return Path(os.path.relpath(path.parent.resolve() / path.name, root)).as_posix()
-
-    named = {split: list(map(relative, matching(path))) for split, path in request.split_sources.items()}
-    found: dict[str | None, list[str]] = defaultdict(list)
-    for path in [relative(request.file)] if request.file else candidates(request.index):
-        if not any(path in paths for paths in named.values()):
-            found[None if request.file else request.index.split_of(path.removesuffix(".json"))].append(path)
-    if "train" in found:
-        found["train"] = [path for path in found["train"] if "trainval" not in path] or found["train"]
-    found.update(named.items())
-    if "train" in found:
-        labels.problems.add("noted", "COCO files that name no split, not read", found.pop(None, []))
-    for split, paths in found.items():
-        if (
-            split not in named
-            and (split or "train") in request.wanted
-            and len({folder_of(path) for path in paths}) < len(paths)
-        ):
+def read(request: Request) -> Labels:
+    labels, index = Labels("coco", as_xywh=True), request.index
+    files, flagged = set_files.files_to_read(request, labels, candidates), set_files.flagged_files(request)
+    splits = {path: split or index.split_of(folder_of(path)) for path, split in files.items()}
+    needed = {*request.wanted, *(() if "val" in splits.values() else ("train",))}
+    for split in (split for split in ("train", None, "val", "test") if (split or "train") in needed):
+        sources = flagged.get(split or "") or [path for path in files if splits[path] == split]
+        if split not in flagged and len(set(map(folder_of, sources))) < len(sources):
             raise UserError(
-                f"{root} has several COCO files for the {split or 'train'} split: {', '.join(paths[:5])}. "
+                f"{index.root} has several COCO files for the {split or 'train'} split: {', '.join(sources[:5])}. "
                 f"Name one with --{split or 'train'}-split."
             )
-    return found
-
-
-def read(request: Request) -> Labels:
-    labels = Labels("coco", in_one_file=True, as_xywh=True)
-    files = _files_by_split(request, labels)
-    needed = {*request.wanted, *(() if "val" in files else ("train",))}
-    for split in ("train", None, "val", "test"):
-        for source in files.get(split, ()) if (split or "train") in needed else ():
+        for source in sources:
             _read_file(request, source, split, labels)
+    set_files.assign_splits(labels, request)
     return labels
 
 

@@ -15,22 +15,11 @@ SAMPLED_IMAGES = 500
 MAX_MISFIT_SHARE = 0.1
 
 
-def _rows(labels: Labels) -> np.ndarray:
-    """A view, through which the boxes can be changed."""
-    return np.frombuffer(labels.boxes).reshape(-1, 8)
-
-
-def are_fractions(labels: Labels) -> bool:
-    reach = np.abs(_rows(labels)[:, 2:6]).max(axis=1)
-    return bool((reach <= 2).sum() > (reach > 2).sum())
-
-
 def _sample(labels: Labels, root: Path) -> tuple[np.ndarray, np.ndarray]:
     """The rows of some images' boxes, and for each row the size of its image in the boxes' unit."""
-    rows = _rows(labels)
-    rows = rows[np.isfinite(rows[:, 2:6]).all(axis=1)]
+    rows = labels.boxes[np.isfinite(labels.boxes["corners"]).all(axis=1)]
     sizes = np.zeros((len(labels.entries), 2))
-    for at in spread(np.unique(rows[:, 0]).astype(int).tolist(), SAMPLED_IMAGES):
+    for at in spread(np.unique(rows["entry"]).astype(int).tolist(), SAMPLED_IMAGES):
         entry = labels.entries[at]
         if labels.fractions:
             sizes[at] = 1
@@ -38,18 +27,18 @@ def _sample(labels: Labels, root: Path) -> tuple[np.ndarray, np.ndarray]:
             sizes[at] = entry.size
         elif entry.match:
             sizes[at] = read_header(str(root / entry.match.path))[:2]
-    rows = rows[sizes[rows[:, 0].astype(int), 0] > 0]
-    return rows, sizes[rows[:, 0].astype(int)]
+    rows = rows[sizes[rows["entry"].astype(int), 0] > 0]
+    return rows, sizes[rows["entry"].astype(int)]
 
 
 def _plausible(rows: np.ndarray, sizes: np.ndarray, fractions: bool) -> list[str]:
     """The conventions under which about as few boxes are empty or cross their image's edge as under the best."""
     misfits, areas_agree = {}, {}
     for name in MEANINGS:
-        corners = np.column_stack(corners_of(tuple(rows[:, 2:6].T), name))
+        corners = np.column_stack(corners_of(tuple(rows["corners"].T), name))
         low, high = corners[:, :2], corners[:, 2:]
         misfits[name] = int(((high <= low) | (low < -0.02 * sizes) | (high > 1.02 * sizes)).any(axis=1).sum())
-        areas_agree[name] = np.isclose((high - low).prod(axis=1), rows[:, 6], rtol=0.02).mean() > 0.9
+        areas_agree[name] = np.isclose((high - low).prod(axis=1), rows["area"], rtol=0.02).mean() > 0.9
     if not fractions and misfits["cxcywh"] >= min(misfits["xywh"], misfits["xyxy"]):
         del misfits["cxcywh"]  # centres in pixels are so rare that they need evidence in their favour
     fewest = min(misfits.values())
@@ -63,11 +52,11 @@ def _inferred(labels: Labels, root: Path) -> str:
     rows, sizes = _sample(labels, root)
     if not len(rows):
         return "xywh"  # there are no boxes or no images, which is refused later with its own cause
-    plausible, entry = _plausible(rows, sizes, labels.fractions), labels.entries[int(rows[0, 0])]
+    plausible, entry = _plausible(rows, sizes, labels.fractions), labels.entries[int(rows["entry"][0])]
     if len(plausible) != 1:
         choices = " or ".join(f"--box-format {name} ({MEANINGS[name]})" for name in plausible or MEANINGS)
         raise UserError(
-            f"{entry.source} does not say what its boxes' numbers are, as in {rows[0, 2:6].round(3).tolist()} on "
+            f"{entry.source} does not say what its boxes' numbers are, as in {rows['corners'][0].round(3).tolist()} on "
             f"{entry.name}, and {'more than one' if plausible else 'no'} reading fits the images. Give {choices}."
         )
     what = f"boxes read as {MEANINGS[plausible[0]]}, which fits the images (--box-format {plausible[0]})"
@@ -78,8 +67,9 @@ def _inferred(labels: Labels, root: Path) -> str:
 @np.errstate(invalid="ignore", over="ignore")
 def to_corners(labels: Labels, root: Path, box_format: str) -> None:
     """Turn boxes that were added as their four written numbers into corners."""
-    labels.fractions = are_fractions(labels)
+    reach = np.abs(labels.boxes["corners"]).max(axis=1)
+    labels.fractions = bool((reach <= 2).sum() > (reach > 2).sum())
     box_format = _inferred(labels, root) if box_format == "auto" else box_format
-    rows = _rows(labels)
-    rows[:, 2:6] = np.column_stack(corners_of(tuple(rows[:, 2:6].T), box_format))
-    rows[:, 6] = 0  # converters often compute areas by another convention or in another unit
+    rows = labels.boxes
+    rows["corners"] = np.column_stack(corners_of(tuple(rows["corners"].T), box_format))
+    rows["area"] = 0  # converters often compute areas by another convention or in another unit

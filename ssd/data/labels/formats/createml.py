@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from ssd.data.labels.formats import set_files
-from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request, number
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
 from ssd.data.labels.formats.outlines import around
-from ssd.data.labels.formats.records import as_dict, as_list, first_of, read_json_list
+from ssd.data.labels.formats.parsing import as_dict, as_list, first_of, number, read_json_list
 from ssd.data.labels.formats.sniffing import head, is_named_after_image, sniffed
 from ssd.data.labels.index import FolderIndex
-from ssd.data.labels.names import folder_of, split_of
 from ssd.errors import UserError
 
 _FIRST_WITHOUT_BOXES = re.compile(r'\[\s*\{\s*"image(filename)?"\s*:[^{\[]*"annotations?"\s*:\s*\[\s*\]')
@@ -37,7 +36,7 @@ def _records(index: FolderIndex, source: str, labels: Labels) -> list[Any]:
         labels.problems.add("noted", "JSON files that are not CreateML's, not read", source)
     else:
         name = Path(source).stem
-        match = index.find(name, source, split_of(folder_of(source)))
+        match = index.find(name, source)
         labels.add_entry(Entry(name, source, match, fault="its JSON can't be read"))
     return []
 
@@ -47,7 +46,7 @@ def read(request: Request) -> Labels:
     for source, split in set_files.files_to_read(request, labels, candidates).items():
         for at, record in enumerate(map(as_dict, _records(index, source, labels)), 1):
             name = str(first_of(record, "image", "imagefilename", "imageFilename") or f"record {at}")
-            match = index.find(name, source, split or split_of(folder_of(source)))
+            match = index.find(name, source, split)
             entry = labels.add_entry(Entry(name, source, match, set_files.splits_of(split)))
             boxes = first_of(record, "annotations", "annotation")
             for box in map(as_dict, [boxes] if isinstance(boxes, dict) else as_list(boxes)):

@@ -1,6 +1,5 @@
 """Tables with a row for each box: with a header, or in a tool's layout that has none."""
 
-import csv
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -10,16 +9,14 @@ from typing import NamedTuple
 
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.labels.formats import conventions, set_files
-from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, is_set, number
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
 from ssd.data.labels.formats.csv_columns import HEADERLESS, Columns, columns_of, is_header, plain_names
-from ssd.data.labels.formats.outlines import corners_of
-from ssd.data.labels.formats.records import MAX_LABEL_FILE_BYTES
-from ssd.data.labels.formats.sniffing import head, sniffed
-from ssd.data.labels.formats.unknown import unknown_text
+from ssd.data.labels.formats.outlines import NO_BOX, corners_of
+from ssd.data.labels.formats.parsing import is_set, number, parse_table, read_table
+from ssd.data.labels.formats.sniffing import head, sniffed, unknown_text
 from ssd.data.labels.index import FolderIndex
-from ssd.data.labels.names import folder_of, split_of
 from ssd.errors import UserError
-from ssd.files import read_text, split_lines
+from ssd.files import split_lines
 
 _SUFFIXES = (".csv", ".tsv")
 _SEARCHED_LINES = 20  # for the header, which may follow a title
@@ -37,30 +34,18 @@ class _Layout(NamedTuple):
     as_plain: Callable[[list[str]], list[str]] | None = None  # for a table without a header, puts a row under `header`
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    if '"' not in line:
-        return [cell.strip() for cell in line.split(delimiter)]
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
-    except csv.Error:
-        return [line]
-
-
-def _is_words(row: list[str]) -> bool:
-    return len(row) >= 5 and all(cell and math.isnan(number(cell)) for cell in row[1:5])
-
-
 def _layout(path: Path) -> _Layout | None:
     lines = [line for line in split_lines(head(path)) if line.strip(",;\t ")][:_SEARCHED_LINES]
-    for at, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            row = _cells(line, delimiter)
-            if is_header(row):
-                return _Layout(delimiter, row)
-            # Under a header that is not understood, the columns may be in any order.
-            for fits, header, as_plain in HEADERLESS:
-                if fits(row) and not any(_is_words(_cells(above, delimiter)) for above in lines[:at]):
-                    return _Layout(delimiter, header.split(), as_plain)
+    rows = [(*numbered, delimiter) for delimiter in ",;\t|" for numbered in parse_table(lines, delimiter)]
+    under_words = set()  # under a header that is not understood, the columns may be in any order
+    for _, row, delimiter in sorted(rows, key=lambda numbered: numbered[0]):
+        if is_header(row):
+            return _Layout(delimiter, row)
+        for fits, header, as_plain in HEADERLESS:
+            if fits(row) and delimiter not in under_words:
+                return _Layout(delimiter, header.split(), as_plain)
+        if len(row) >= 5 and all(cell and math.isnan(number(cell)) for cell in row[1:5]):
+            under_words.add(delimiter)
     return None
 
 
@@ -78,30 +63,12 @@ def candidates(index: FolderIndex) -> list[str]:
     return [path for path in found if not _holds_predictions(index.root / path)] or found
 
 
-def table_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, with their line numbers. An unclosed quote spoils only its own line."""
-    lines = split_lines(read_text(path, MAX_LABEL_FILE_BYTES))
-    at = 0
-    while at < len(lines):
-        row, length = _cells(lines[at], delimiter), 1
-        if lines[at].count('"') % 2:  # a cell may hold line breaks
-            following = (f"{line}\n" for line in lines[at : at + _SEARCHED_LINES])
-            reader = csv.reader(following, delimiter=delimiter, strict=True)
-            try:
-                row, length = [cell.strip() for cell in next(reader)], reader.line_num
-            except csv.Error:
-                row = [cell.strip('" ') for cell in lines[at].split(delimiter)]
-        if any(row):
-            yield at + 1, row
-        at += length
-
-
 def _class_table(index: FolderIndex, label_files: set[str]) -> dict[str, str]:
     """Names by what a row may have in their place: Open Images' `/m/01,Bee`, or RetinaNet's `bee,0`, in id order."""
     names: dict[str, str] = {}
     for path in (path for path in index.files[".csv"] if _CLASS_TABLE.search(path) and path not in label_files):
         delimiter = ";" if ";" in head(index.root / path).partition("\n")[0][:200] else ","
-        pairs = [row for _, row in table_rows(index.root / path, delimiter) if len(row) == 2]
+        pairs = [row for _, row in read_table(index.root / path, delimiter) if len(row) == 2]
         names |= {key: name for key, name in pairs if key.startswith("/")}
         numbered = sorted((int(key), name) for name, key in pairs if key.isdecimal())
         names |= {name: name for _, name in numbered}
@@ -139,7 +106,7 @@ class _Separators:
 
 def _body(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
     """The rows below the header. Files that were joined repeat it."""
-    rows = table_rows(path, layout.delimiter)
+    rows = read_table(path, layout.delimiter)
     if layout.as_plain:
         return ((line, layout.as_plain(row)) for line, row in rows)
     below_title = dropwhile(lambda row: row[1] != layout.header, rows)
@@ -178,7 +145,7 @@ def _read_file(request: Request, source: str, split: str | None, names: dict[str
             continue
         if (key := (name, fields.get("split", ""))) not in entries:
             splits = set_files.splits_of(split, fields.get("split"))
-            match = index.find(name, source, splits[0] if splits else split_of(folder_of(source)))
+            match = index.find(name, source, *splits)
             width, height = fields.get("image width", ""), fields.get("image height", "")
             separators.see(line, [width, height])
             found = Entry(name, source, match, splits, size=(number(width), number(height)))

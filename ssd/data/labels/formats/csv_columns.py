@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ssd.data.labels.formats.base import number, polygon_bounds
+from ssd.data.labels.formats.outlines import polygon_bounds
+from ssd.data.labels.formats.parsing import number
 from ssd.data.labels.names import IMAGE_ENDINGS
 from ssd.errors import UserError
 

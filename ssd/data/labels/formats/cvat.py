@@ -10,13 +10,19 @@ from lxml import etree
 
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.labels.formats import set_files
-from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request, is_set, number, polygon_bounds
-from ssd.data.labels.formats.outlines import Corners, corners_of, joint_bounds, turned_box, turned_ellipse
-from ssd.data.labels.formats.records import MAX_LABEL_FILE_BYTES
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
+from ssd.data.labels.formats.outlines import (
+    Corners,
+    corners_of,
+    joint_bounds,
+    polygon_bounds,
+    turned_box,
+    turned_ellipse,
+)
+from ssd.data.labels.formats.parsing import MAX_LABEL_FILE_BYTES, is_set, number, xml_bytes
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex
 from ssd.errors import UserError
-from ssd.files import NotUnicode, read_bytes, read_text
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
 _WITHOUT_AREA = ("points", "polyline", "skeleton", "cuboid")
@@ -34,18 +40,12 @@ def candidates(index: FolderIndex) -> list[str]:
 
 def _elements(path: Path) -> Iterator[etree._Element]:
     """The root's children, each of which is dropped after use, so that a large file's tree is never in memory."""
-    encoding: str | None = "utf-8"
-    try:  # editors change a file's encoding and leave its declaration as it was
-        data = read_text(path, MAX_LABEL_FILE_BYTES).lstrip("\ufeff \t\r\n").encode()
-    except NotUnicode:
-        data, encoding = read_bytes(path, MAX_LABEL_FILE_BYTES).lstrip(), None
+    data = xml_bytes(path, MAX_LABEL_FILE_BYTES)
     if b"<!ENTITY" in data:
         raise UserError(f"{path} uses XML entities, which are never expanded. Write their values out.")
     tags = ("meta", "image", "track")
     try:
-        for _, element in etree.iterparse(
-            io.BytesIO(data), tag=tags, encoding=encoding, resolve_entities=False, remove_comments=True
-        ):
+        for _, element in etree.iterparse(io.BytesIO(data), tag=tags, resolve_entities=False, remove_comments=True):
             yield element
             element.clear()
     except etree.XMLSyntaxError as error:

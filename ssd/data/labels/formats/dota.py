@@ -3,8 +3,9 @@
 import math
 
 from ssd.data.catalog import DIFFICULT, PLAIN
-from ssd.data.labels.formats.base import number, polygon_bounds
 from ssd.data.labels.formats.box_lines import Box, BoxLines
+from ssd.data.labels.formats.outlines import polygon_bounds
+from ssd.data.labels.formats.parsing import number
 
 
 def _box(line: str) -> Box | None:

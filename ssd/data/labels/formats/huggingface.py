@@ -10,14 +10,12 @@ from typing import Any
 
 from ssd.data.catalog import CROWD, PLAIN
 from ssd.data.labels.formats import conventions, parquet, set_files
-from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, clean_name, is_set, number
-from ssd.data.labels.formats.embedded import move_to_cache
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
+from ssd.data.labels.formats.outlines import NO_BOX
 from ssd.data.labels.formats.parquet import BOX_KEYS, CLASS_KEYS
-from ssd.data.labels.formats.records import MAX_LABEL_FILE_BYTES, as_dict, as_list, first_of
-from ssd.data.labels.formats.sniffing import head, sniffed
-from ssd.data.labels.formats.unknown import unknown_text
+from ssd.data.labels.formats.parsing import MAX_LABEL_FILE_BYTES, as_dict, as_list, clean_name, first_of, is_set, number
+from ssd.data.labels.formats.sniffing import head, sniffed, unknown_text
 from ssd.data.labels.index import FolderIndex, Match
-from ssd.data.labels.names import folder_of, split_of
 from ssd.data.labels.problems import counts_from_another_number
 from ssd.errors import UserError
 from ssd.files import parse_yaml, read_text
@@ -156,12 +154,12 @@ def read(request: Request) -> Labels:
                 index.alias(stored, cached)
                 embedded[len(labels.entries)] = cached
             else:
-                match = index.find(name, source, split or split_of(folder_of(source)))
+                match = index.find(name, source, split)
             used |= _add_row(row, Entry(name, source, match, set_files.splits_of(split)), names, labels)
     _refuse_shifted_classes(index.root / next(iter(files)), all_names, used)
     set_files.assign_splits(labels, request)
     if embedded:
-        move_to_cache(labels, index.root, cache, embedded)
+        labels.move_to_cache(index.root, cache, embedded)
     else:
         set_files.note_unlabelled(labels, request)
     conventions.to_corners(labels, labels.image_root or index.root, request.box_format)

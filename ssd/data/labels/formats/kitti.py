@@ -2,8 +2,8 @@
 
 import math
 
-from ssd.data.labels.formats.base import number
 from ssd.data.labels.formats.box_lines import Box, BoxLines
+from ssd.data.labels.formats.parsing import number
 
 _NUMBERS = 14  # truncation, occlusion, angle, the box's corners, and seven for the 3D box; a score may follow
 

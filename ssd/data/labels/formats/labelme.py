@@ -12,13 +12,12 @@ from typing import Any
 from ssd.data.catalog import DIFFICULT, PLAIN
 from ssd.data.labels.cache import folder_in_cache, stored_image
 from ssd.data.labels.formats import lists, set_files
-from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, is_set, number
-from ssd.data.labels.formats.embedded import move_to_cache
-from ssd.data.labels.formats.outlines import Corners, around, points_bounds
-from ssd.data.labels.formats.records import as_dict, as_list
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
+from ssd.data.labels.formats.outlines import NO_BOX, Corners, around, points_bounds
+from ssd.data.labels.formats.parsing import as_dict, as_list, is_set, number
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex, Match
-from ssd.data.labels.names import folder_of, name_key, split_of
+from ssd.data.labels.names import name_key
 from ssd.errors import UserError, brief
 from ssd.files import read_text
 
@@ -70,12 +69,11 @@ def _add_shapes(shapes: list[Any], entry: int, labels: Labels) -> None:
 def _find_image(index: FolderIndex, source: str, content: dict[str, Any]) -> Match | None:
     """The file's own name comes first, because imagePath is out of date when people rename their files."""
     stem, written = os.path.splitext(os.path.basename(source))[0], str(content.get("imagePath") or "")
-    split = split_of(folder_of(source))
     if name_key(written)[-1] == name_key(stem)[-1]:
-        return index.find(written, source, split) or index.find(stem, source, split)
-    if (match := index.find(stem, source, split)) or not written:
+        return index.find(written, source) or index.find(stem, source)
+    if (match := index.find(stem, source)) or not written:
         return match
-    named = index.find(written, source, split)
+    named = index.find(written, source)
     return Match(named.path, (0,)) if named else None
 
 
@@ -117,7 +115,7 @@ def read(request: Request) -> Labels:
     lists.assign_splits(labels, request)
     set_files.note_unlabelled(labels, request)
     if embedded:
-        move_to_cache(labels, index.root, folder_in_cache("embedded"), embedded)
+        labels.move_to_cache(index.root, folder_in_cache("embedded"), embedded)
     return labels
 
 

@@ -11,13 +11,12 @@ from typing import Any
 from urllib.parse import unquote
 
 from ssd.data.labels.formats import set_files
-from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, number
-from ssd.data.labels.formats.csv import table_rows
-from ssd.data.labels.formats.outlines import Corners, points_bounds, turned_box, turned_ellipse
-from ssd.data.labels.formats.records import as_dict, as_list, first_of, read_json_list
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
+from ssd.data.labels.formats.outlines import NO_BOX, Corners, points_bounds, turned_box, turned_ellipse
+from ssd.data.labels.formats.parsing import as_dict, as_list, first_of, number, read_json_list, read_table
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex
-from ssd.data.labels.names import IMAGE_ENDINGS, TOOL_PREFIX, folder_of, name_key, split_of
+from ssd.data.labels.names import IMAGE_ENDINGS, TOOL_PREFIX, name_key
 from ssd.errors import UserError
 
 Record = dict[str, Any]
@@ -56,7 +55,7 @@ def _tasks(path: Path) -> list[Record]:
     """A table's rows become the tasks of JSON-MIN."""
     if not (delimiter := _table_delimiter(path)):
         return list(map(as_dict, read_json_list(path, "Label Studio")))
-    rows = table_rows(path, delimiter)
+    rows = read_table(path, delimiter)
     header = next((row for _, row in rows if "id" in row or "annotation_id" in row), [])
     return [{key: _cell_value(cell, f"{path}:{line}") for key, cell in zip(header, row) if cell} for line, row in rows]
 
@@ -182,7 +181,9 @@ def _regions_by_image(path: Path, labels: Labels) -> Iterator[tuple[str, list[Re
     tags = {tag(region) for _, regions in tasks for region in regions if _is_shape(region)}
     for images, regions in tasks:
         usual_key = next(iter(images)) if len(images) == 1 else "image" if len(tags) < 2 else None
-        shown = [key for key in images if key in tags] or [usual_key]  # one that is never drawn on is no background
+        shown = [key for key in images if key in tags] or [
+            usual_key or ""
+        ]  # one that is never drawn on is no background
         own: dict[tuple[object, object], list[Record]] = {
             (key, page): [] for key in images if key in shown for page in range(len(images[key]))
         }
@@ -211,7 +212,7 @@ def read(request: Request) -> Labels:
         not all(_size(regions)) and any(region.keys() & {"x", "points"} for region in regions) for *_, regions in tasks
     )
     for source, name, regions in tasks:
-        match = index.find(name, source, files[source] or split_of(folder_of(source)))
+        match = index.find(name, source, files[source])
         entry = Entry(name, source, match, set_files.splits_of(files[source]), size=_size(regions))
         _add_regions(regions, labels.add_entry(entry), labels)
     labels.order_classes()

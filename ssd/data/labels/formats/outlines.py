@@ -2,9 +2,10 @@
 
 import math
 
-from ssd.data.labels.formats.base import NO_BOX, number, polygon_bounds
+from ssd.data.labels.formats.parsing import number
 
 Corners = tuple[float, ...]
+NO_BOX = (math.nan,) * 4
 
 
 def around(x: float, y: float, width: float, height: float) -> Corners:
@@ -16,6 +17,12 @@ def corners_of(values: Corners, box_format: str) -> Corners:
     if box_format == "xyxy":
         return values
     return (x, y, x + width, y + height) if box_format == "xywh" else around(x, y, width, height)
+
+
+def polygon_bounds(points: list[float]) -> Corners:
+    if len(points) < 4 or len(points) % 2 or math.isnan(sum(points)):
+        return NO_BOX
+    return min(points[::2]), min(points[1::2]), max(points[::2]), max(points[1::2])
 
 
 def points_bounds(points: object) -> Corners:

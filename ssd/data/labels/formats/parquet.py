@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ssd.data.labels.cache import byte_limit, filled_once, safe_name
-from ssd.data.labels.formats.records import as_dict
+from ssd.data.labels.formats.parsing import as_dict
 from ssd.errors import UserError, brief
 
 log = logging.getLogger(__name__)

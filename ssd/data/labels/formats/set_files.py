@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ssd.data.labels.formats import lists
-from ssd.data.labels.formats.base import Labels, Request
+from ssd.data.labels.formats.base import SPLITS, Labels, Request
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import folder_of, split_of
 from ssd.errors import UserError
@@ -25,11 +25,9 @@ def _is_label_file(path: Path) -> bool:
 def _named_splits(index: FolderIndex, paths: list[str]) -> dict[str, str | None]:
     """The split in each file's own name. `my-test-project` counts only if another file is for training."""
     stems = {path: os.path.splitext(path)[0] for path in paths}
-    named = {
-        path: stem
-        for path, stem in stems.items()
-        if split_of(os.path.basename(stem)) and not index.has_image(stem)  # else it labels one image, such as a train
-    }
+    per_image = {path for path, stem in stems.items() if index.has_image(stem)}  # as that of a photo of a train
+    per_image = per_image if len(per_image) > len(SPLITS) else set()
+    named = {path: stem for path, stem in stems.items() if split_of(os.path.basename(stem)) and path not in per_image}
     has_train = any(split_of(stem) == "train" for stem in named.values())
     splits = {path: split_of(stem) if has_train else index.split_of(stem) for path, stem in named.items()}
     return {path: splits.get(path) for path in paths}
@@ -47,26 +45,31 @@ def _with_damaged_twins(index: FolderIndex, found: list[str]) -> list[str]:
     return found + [path for path in others if pattern(path) in patterns and split_of(path) in missing]
 
 
+def _relative(path: Path, index: FolderIndex) -> str:
+    return Path(os.path.relpath(path.parent.resolve() / path.name, index.root)).as_posix()
+
+
+def flagged_files(request: Request) -> dict[str, list[str]]:
+    """The label files that flags name, by split."""
+    patterns = {split: pattern for split, pattern in request.split_sources.items() if _is_label_file(pattern)}
+    return {split: [_relative(path, request.index) for path in matching(own)] for split, own in patterns.items()}
+
+
 def files_to_read(
     request: Request, labels: Labels, candidates: Callable[[FolderIndex], list[str]]
 ) -> dict[str, str | None]:
     """Each label file, with the split that a flag or its name gives it."""
-    index = request.index
-
-    def relative(path: Path) -> str:
-        return Path(os.path.relpath(path.parent.resolve() / path.name, index.root)).as_posix()
-
-    patterns = {split: pattern for split, pattern in request.split_sources.items() if _is_label_file(pattern)}
-    flagged = {relative(path): split for split, pattern in patterns.items() for path in matching(pattern)}
+    index, flagged = request.index, flagged_files(request)
     files: dict[str, str | None]
     if request.file:
-        files = {relative(request.file): None}
+        files = {_relative(request.file, index): None}
     else:
         files = _named_splits(index, _with_damaged_twins(index, candidates(index)))
-    files = {path: split for path, split in files.items() if (split or index.split_of(folder_of(path))) not in patterns}
-    files |= flagged
-    if "train" in files.values():
-        unnamed = [path for path, split in files.items() if not (split or index.split_of(folder_of(path)))]
+    files = {path: split for path, split in files.items() if (split or index.split_of(folder_of(path))) not in flagged}
+    files |= {path: split for split, paths in flagged.items() for path in paths}
+    marks = {path: split or index.split_of(folder_of(path)) for path, split in files.items()}
+    if "train" in (*marks.values(), *flagged):
+        unnamed = [path for path, mark in marks.items() if not mark]
         labels.problems.add("noted", "label files that name no split, not read", unnamed)
         for path in unnamed:
             del files[path]

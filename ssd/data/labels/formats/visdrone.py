@@ -3,8 +3,8 @@
 import re
 
 from ssd.data.catalog import CROWD, PLAIN
-from ssd.data.labels.formats.base import number
 from ssd.data.labels.formats.box_lines import Box, BoxLines
+from ssd.data.labels.formats.parsing import number
 
 CLASSES = ("pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle", "bus", "motor")
 # 0 is an ignored region and 11 is `others`. VisDrone scores neither.

@@ -1,19 +1,18 @@
 """Pascal VOC labels: one XML file per image."""
 
 import os
-import re
-from pathlib import Path
 
 from lxml import etree
 
 from ssd.data.catalog import DIFFICULT, PLAIN
-from ssd.data.labels.formats import lists
-from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request, clean_name, is_set, number, polygon_bounds
-from ssd.data.labels.formats.unknown import unknown_text
+from ssd.data.labels.formats import lists, set_files
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
+from ssd.data.labels.formats.outlines import polygon_bounds
+from ssd.data.labels.formats.parsing import clean_name, is_set, number, xml_bytes
+from ssd.data.labels.formats.sniffing import unknown_text
 from ssd.data.labels.index import FolderIndex, Match
-from ssd.data.labels.names import folder_of, split_of
 from ssd.errors import UserError
-from ssd.files import NotUnicode, read_bytes, read_text
+from ssd.files import MAX_TEXT_BYTES, read_bytes
 
 _NOT_VOC = "XML files that are not Pascal VOC, not read"
 _PARSER = etree.XMLParser(resolve_entities=False, no_network=True, load_dtd=False, remove_comments=True)
@@ -27,22 +26,12 @@ def _text(node: etree._Element, path: str) -> str:
     return (node.findtext("/".join(f"{{*}}{tag}" for tag in path.split("/"))) or "").strip()
 
 
-def _parse(path: Path) -> etree._Element:
-    try:
-        return etree.fromstring(read_bytes(path).lstrip(), _PARSER)
-    except etree.XMLSyntaxError as error:
-        try:  # editors change a file's encoding and leave its declaration as it was
-            return etree.fromstring(re.sub(r"^\s*<\?xml.*?\?>", "", read_text(path)).encode(), _PARSER)
-        except NotUnicode:
-            raise error from None
-
-
 def _read_file(index: FolderIndex, source: str, labels: Labels) -> None:
     path, name = index.root / source, os.path.basename(source)
     # Try the XML file's own name first, because <filename> is out of date when people rename their files.
-    match = index.find(name, source, split_of(folder_of(source)))
+    match = index.find(name, source)
     try:
-        root = _parse(path)
+        root = etree.fromstring(xml_bytes(path, MAX_TEXT_BYTES), _PARSER)
     except etree.XMLSyntaxError as error:
         if match or b"<annotation" in read_bytes(path):
             labels.add_entry(Entry(name, source, match, fault=f"its XML is damaged: {error.msg}"))
@@ -94,8 +83,7 @@ def read(request: Request) -> Labels:
         raise UserError(f"{index.root} has no Pascal VOC files: an .xml file for each image, of the same name.")
     _order_classes(labels, lists.class_lists(index))
     lists.assign_splits(labels, request)
-    known = {entry.match.path if entry.match else entry.name for entry in labels.entries}
-    labels.problems.add("left out", "images without an XML file", [path for path in index.images if path not in known])
+    set_files.note_unlabelled(labels, request)
     return labels
 
 

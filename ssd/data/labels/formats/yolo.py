@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssd.data.labels.formats import lists
-from ssd.data.labels.formats.base import NO_BOX, Entry, LabelFormat, Labels, Request, clean_name, number, polygon_bounds
+from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
+from ssd.data.labels.formats.outlines import NO_BOX, around, polygon_bounds
+from ssd.data.labels.formats.parsing import clean_name, number
 from ssd.data.labels.formats.poses import are_outlines, possible_poses
-from ssd.data.labels.formats.sniffing import head, spread
-from ssd.data.labels.formats.unknown import unknown_text
+from ssd.data.labels.formats.sniffing import head, spread, unknown_text
 from ssd.data.labels.formats.yolo_yaml import Description, describe
 from ssd.data.labels.index import FolderIndex, Match
-from ssd.data.labels.names import folder_of, split_of
+from ssd.data.labels.names import folder_of
 from ssd.data.labels.problems import counts_from_another_number, too_many
 from ssd.errors import UserError
 from ssd.files import NotUnicode, read_bytes
@@ -49,10 +50,6 @@ def _holds_numbers(path: Path) -> bool:
     return not re.search(rb"[a-df-zA-DF-Z]", read_bytes(path))
 
 
-def _find_image(index: FolderIndex, source: str) -> Match | None:
-    return index.find(os.path.basename(source), source, split_of(folder_of(source)))
-
-
 def candidates(index: FolderIndex) -> list[str]:
     """The text files that match an image, and files of numbers that are next to those or in a `labels` folder."""
     texts = [path for path in index.files[".txt"] if not lists.is_list(path, index)]
@@ -74,8 +71,7 @@ def _fields(line: str) -> list[str]:
 
 def _corners(values: list[float], has_keypoints: bool) -> tuple[float, ...]:
     if len(values) in (4, 5) or (has_keypoints and len(values) > 4):  # a fifth value is a score or a track id
-        x, y, width, height = values[:4]
-        return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+        return around(*values[:4])
     return polygon_bounds(values)
 
 
@@ -103,7 +99,8 @@ def _stand_in(flaw: str, label: float, corners: tuple[float, ...], description: 
 
 def _read_file(index: FolderIndex, source: str, description: Description, labels: Labels) -> list[_BadLine]:
     """Boxes keep the file's class numbers for now; `_name_classes` maps them later."""
-    entry = labels.add_entry(Entry(os.path.basename(source), source, _find_image(index, source)))
+    name = os.path.basename(source)
+    entry = labels.add_entry(Entry(name, source, index.find(name, source)))
     try:
         lines = lists.lines_of(index.root / source)
     except NotUnicode:
@@ -115,7 +112,7 @@ def _read_file(index: FolderIndex, source: str, description: Description, labels
             continue
         label, *values = map(number, fields)
         if math.isnan(label):
-            label = next((float(key) for key, name in description.names.items() if name == fields[0]), math.nan)
+            label = next((float(key) for key, own in description.names.items() if own == fields[0]), math.nan)
         if line_number == 1 and all(map(math.isnan, (label, *values))):  # a header
             if not any(lines[1:]):
                 labels.problems.add("noted", "label files with text but no box, taken to show no object", source)
@@ -149,7 +146,7 @@ def _hold_poses(index: FolderIndex, sources: list[str], labels: Labels) -> bool:
 
 def _refuse_other_text(root: Path, bad_lines: list[_BadLine], labels: Labels) -> None:
     """Any text file that is named after an image is taken for YOLO's, so its lines may be in another format."""
-    if sum(line.flaw == _MALFORMED for line in bad_lines) < len(labels.boxes[::8]):
+    if sum(line.flaw == _MALFORMED for line in bad_lines) < len(labels.boxes):
         return
     paths = (root / entry.source for entry in labels.entries)
     if path := next((path for path in paths if head(path)), None):
@@ -158,8 +155,8 @@ def _refuse_other_text(root: Path, bad_lines: list[_BadLine], labels: Labels) ->
 
 def _judge(bad_lines: list[_BadLine], names: dict[int, str], labels: Labels) -> None:
     """A few bad lines are slips, and are named. Many of one kind, or shifted classes, are another convention."""
-    used = set(map(int, labels.boxes[1::8]))
-    total = sum(bool(labels.entries[int(entry)].splits) for entry in labels.boxes[::8])
+    used = set(labels.boxes["label"].astype(int).tolist())
+    total = sum(bool(labels.entries[entry].splits) for entry in labels.boxes["entry"].astype(int).tolist())
     for flaw, remedy in _REMEDIES.items():
         lines = [line for line in bad_lines if line.flaw == flaw and labels.entries[line.entry].splits]
         shifted = flaw == _UNLISTED and counts_from_another_number(set(names), used | {int(x.label) for x in lines})
@@ -170,17 +167,16 @@ def _judge(bad_lines: list[_BadLine], names: dict[int, str], labels: Labels) -> 
 
 def _name_classes(labels: Labels, names: dict[int, str]) -> None:
     if not names:
-        names = {key: str(key) for key in range(int(max(labels.boxes[1::8], default=-1)) + 1)}
+        names = {key: str(key) for key in range(int(labels.boxes["label"].max(initial=-1)) + 1)}
         labels.problems.add("noted", "classes named by number, for want of data.yaml or classes.txt", names.values())
     own_ids: dict[str, int | str] = {}
-    positions: dict[float, int] = {-1: -1}
+    positions = {}
     for key, written in names.items():
         name = clean_name(written) or str(key)
         if own_ids.setdefault(name, key) != key:
             labels.problems.add("repaired", "classes listed under two ids, merged", name)
         positions[key] = labels.add_class(name)
-    for at in range(1, len(labels.boxes), 8):
-        labels.boxes[at] = positions[labels.boxes[at]]
+    labels.renumber(positions)
     labels.category_ids["train"] = own_ids
 
 

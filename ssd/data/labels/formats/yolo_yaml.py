@@ -1,6 +1,5 @@
 """YOLO's data.yaml: the class names, and where the splits are."""
 
-import json
 import os
 import re
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from ssd.data.labels.formats.lists import read_class_list
 from ssd.data.labels.names import name_key, split_of
 from ssd.data.labels.problems import Problems
 from ssd.errors import UserError
-from ssd.files import MAX_YAML_BYTES, read_bytes, read_yaml, split_lines
+from ssd.files import MAX_YAML_BYTES, decoded, read_bytes, read_yaml, split_lines
 
 _DESCRIBES = re.compile(r"""(^[^\w\s]{0,4}|[{,]\s*["']?)(names|nc)["']?\s*:""")
 _NULLS = ("", "null", "~")
@@ -109,8 +108,7 @@ def _describes_data(path: Path) -> bool:
     is_usual_name = path.stem.lower() in ("data", "dataset")
     if path.stat().st_size > MAX_YAML_BYTES and not is_usual_name:
         return False
-    data = read_bytes(path, MAX_YAML_BYTES)
-    lines = split_lines(data.decode(json.detect_encoding(data), errors="replace"))
+    lines = split_lines(decoded(read_bytes(path, MAX_YAML_BYTES), "replace"))
     margin = min((len(line) - len(line.lstrip()) for line in lines if re.match(r"\s*\w", line)), default=0)
     return any(_DESCRIBES.search(line[margin:]) for line in lines)
 
