@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ssd.engine.training.callbacks import Callback, Event
     from ssd.errors import UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Callback", "Detection", "Detector", "Event", "UserError", "check_data", "evaluate", "export", "load_detector",
     "predict", "train",
