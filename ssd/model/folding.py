@@ -1,12 +1,14 @@
-"""Copies of a network that don't train: for the EMA, and with BatchNorm folded for inference."""
+"""Copies of a network, and changes to its BatchNorm layers that leave what it computes as it is."""
 
 import copy
 import logging
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ssd.model.backbones.resnet import NvidiaResNet
 from ssd.model.network import SSD
@@ -56,3 +58,32 @@ def for_inference(network: SSD) -> SSD:
         log.info(f"The BatchNorm layers of {network.spec.backbone} can't be folded, so they stay as they are.")
         folded.feature_extractor = plain.feature_extractor
     return folded
+
+
+@torch.no_grad()
+def adopt_statistics(network: SSD, batches: Iterable[Tensor]) -> None:
+    """Give each BatchNorm the statistics of these images, with a scale and a shift that keep its output.
+
+    Training normalises by each batch's own statistics. Only so does it start from the function that was pretrained.
+    """
+    norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
+    seen: dict[nn.Module, list[Tensor]] = defaultdict(list)
+
+    def note(norm: nn.Module, inputs: tuple[Tensor]) -> None:
+        seen[norm].append(torch.stack(torch.batch_norm_update_stats(inputs[0], None, None, 0.0)))
+
+    hooks = [norm.register_forward_pre_hook(note) for norm in norms]
+    was_training = network.training
+    for images in batches:
+        network.eval()(images)
+    network.train(was_training)
+    for norm, hook in zip(norms, hooks):
+        hook.remove()
+        means, variances = torch.stack(seen[norm]).unbind(1)
+        mean, variance = means.mean(dim=0), variances.mean(dim=0) + means.var(dim=0, correction=0)
+        assert norm.running_mean is not None and norm.running_var is not None
+        slope = norm.weight / (norm.running_var + norm.eps).sqrt()
+        norm.bias += slope * (mean - norm.running_mean)
+        norm.weight.copy_(slope * (variance + norm.eps).sqrt())
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance)

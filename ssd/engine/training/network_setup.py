@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -10,16 +11,20 @@ from torch import Tensor
 
 from ssd.boxes import sides
 from ssd.data.catalog import Catalog
-from ssd.data.loading.plan import Sharing, training_plans
+from ssd.data.loading.pixels import Job, render
+from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.data.tiles import Tiling
 from ssd.engine.datasets.catalogs import data_facts
 from ssd.engine.datasets.loaders import augmentation_of
 from ssd.engine.runtime.ranks import Ranks
+from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.storage.checkpoint_reader import load_file, weights_in
 from ssd.engine.training.resume import StartingPoint
 from ssd.model.anchors import anchor_shapes, fit_shapes, shape_iou
 from ssd.model.backbones import BACKBONES
 from ssd.model.backbones.base import Backbone
 from ssd.model.backbones.pretrained import WeightsInfo, describe_weights, named_weights, torchvision_weights
+from ssd.model.folding import adopt_statistics
 from ssd.model.network import SSD
 from ssd.settings.recipes import WeightsFacts
 from ssd.settings.resolution import SPEC_SETTINGS, for_backbone
@@ -29,6 +34,7 @@ from ssd.spec import AnchorShapes, ModelSpec
 log = logging.getLogger(__name__)
 ANCHOR_FITTING_SAMPLES = 1024
 ANCHOR_FITTING_BOXES = 20_000
+STATISTICS_BATCH, STATISTICS_BATCHES = 2, 16
 
 
 def spec_of(settings: ModelSettings, classes: tuple[str, ...]) -> ModelSpec:
@@ -124,3 +130,11 @@ def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettin
         log.info(
             f"The backbone starts from {name}: all {len(network.feature_extractor.state_dict())} tensors are loaded."
         )
+
+
+def adapt_to_images(network: SSD, images: Catalog, tiling: Tiling, runtime: Runtime) -> None:
+    """Set a pretrained detector's BatchNorm statistics from the training images. They don't depend on the seed."""
+    plans = training_plans(tiling.catalog, NO_AUGMENTATION, 0, Sharing(STATISTICS_BATCH))
+    job = Job(images, network.spec, runtime.device, STATISTICS_BATCH, workers=0)
+    runtime.place(network)
+    adopt_statistics(network, (render(job, tiling.in_source(plan))[0] for plan in islice(plans, STATISTICS_BATCHES)))

@@ -13,7 +13,13 @@ from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime
 from ssd.engine.storage.checkpoint import Progress
-from ssd.engine.training.network_setup import choose_model, load_first_weights, new_network, weights_facts
+from ssd.engine.training.network_setup import (
+    adapt_to_images,
+    choose_model,
+    load_first_weights,
+    new_network,
+    weights_facts,
+)
 from ssd.engine.training.resume import StartingPoint, check_same_run, comparable_progress
 from ssd.errors import UserError
 from ssd.model.network import SSD
@@ -88,6 +94,8 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
         check_batch_fits(network, runtime, s.batch_size, ranks.local_size, training=True)
         if ranks.is_first:  # the others get its weights, so only it downloads
             load_first_weights(network, start, s)
+            if start.initial and not start.resumed and spec.head == "yolox":
+                adapt_to_images(network, images, tiling, runtime)
     if s.pretrained or start.initial:
         s = recipe.for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
     return RunPlan(s, runtime, start, progress, network, images, tiling, sets, sharing, facts)

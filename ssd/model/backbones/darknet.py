@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -48,9 +49,31 @@ class ConvUnit(nn.Module):
         return F.silu(self.bn(self.conv(features)))
 
 
+class _StridedDepthwise(ConvUnit):
+    """On a CPU, oneDNN takes up to 40 times as long for its input's gradient in bf16 as in fp32."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if not (features.is_cpu and features.requires_grad and features.dtype == torch.bfloat16):
+            return super().forward(features)
+        with torch.autocast("cpu", enabled=False):
+            output = self.conv(features.float())
+        return F.silu(self.bn(output.to(features.dtype)))
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    """The parts' channels side by side. Their gradients are then slices, on which a CPU is five times as slow as on
+    dense copies."""
+    for part in parts:
+        if part.is_cpu and part.requires_grad and not torch.compiler.is_compiling():
+            layout = torch.contiguous_format if part.is_contiguous() else torch.channels_last
+            part.register_hook(partial(Tensor.contiguous, memory_format=layout))
+    return torch.cat(parts, dim=1)
+
+
 def spatial_unit(inputs: int, outputs: int, separable: bool, stride: int = 1) -> nn.Module:
     if separable:
-        return nn.Sequential(ConvUnit(inputs, inputs, 3, stride, groups=inputs), ConvUnit(inputs, outputs))
+        depthwise = ConvUnit if stride == 1 else _StridedDepthwise
+        return nn.Sequential(depthwise(inputs, inputs, 3, stride, groups=inputs), ConvUnit(inputs, outputs))
     return ConvUnit(inputs, outputs, 3, stride)
 
 
@@ -75,7 +98,7 @@ class CrossStage(nn.Module):
         self.blocks = nn.Sequential(*(Bottleneck(half, separable, residual) for _ in range(blocks)))
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.conv3(torch.cat([self.blocks(self.conv1(features)), self.conv2(features)], dim=1))
+        return self.conv3(joined([self.blocks(self.conv1(features)), self.conv2(features)]))
 
 
 class PoolingPyramid(nn.Module):

@@ -2,11 +2,10 @@
 
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ssd.model.backbones.darknet import ConvUnit, CrossStage, scale_of, spatial_unit
+from ssd.model.backbones.darknet import ConvUnit, CrossStage, joined, scale_of, spatial_unit
 from ssd.model.necks import MapSize, Neck
 from ssd.spec import ModelSpec
 
@@ -36,10 +35,10 @@ class PathAggregation(Neck):
             reduced.insert(0, self.reduce[level](features))
             enlarged = F.interpolate(reduced[0], scale_factor=2)
             columns, rows = self.map_sizes[level]
-            features = self.top_down[level](torch.cat([enlarged[:, :, :rows, :columns], maps[level]], dim=1))
+            features = self.top_down[level](joined([enlarged[:, :, :rows, :columns], maps[level]]))
         levels = [features]
         for shrink, stage, coarse in zip(self.shrink, self.bottom_up, reduced):
-            levels.append(stage(torch.cat([shrink(levels[-1]), coarse], dim=1)))
+            levels.append(stage(joined([shrink(levels[-1]), coarse])))
         return levels
 
 
