@@ -60,6 +60,14 @@ class Schedules:
     weight_decay: tuple[float, float | None]
     bn_momentum: tuple[float, float | None]
     ema_decay: tuple[float, float | None] | None
+    steps_per_epoch: int
+
+    def _ema_decay(self, epoch: float, start: float, end: float | None) -> float:
+        """Without an end it warms up, so that the average reaches back over only about a tenth of the steps so far."""
+        if end is not None:
+            return half_cosine(start, end, epoch / self.rate.epochs)
+        step = epoch * self.steps_per_epoch
+        return min(start, (step + 1) / (step + 10))
 
     def __call__(self, epoch: float) -> StepValues:
         share = epoch / self.rate.epochs
@@ -67,5 +75,5 @@ class Schedules:
             self.rate(epoch),
             half_cosine(*self.weight_decay, share),
             half_cosine(*self.bn_momentum, share),
-            half_cosine(*self.ema_decay, share) if self.ema_decay else None,
+            self._ema_decay(epoch, *self.ema_decay) if self.ema_decay else None,
         )

@@ -154,6 +154,7 @@ class AugmentationSettings(Strict):
     crop_min_scale: float = flag(0.3, "a crop's smallest side, as a share of the image's", gt=0, le=1)
     flip: bool = flag(True, "mirror left and right")
     flip_probability: Fraction = flag(0.5, "share of the images mirrored")
+    vertical_flip: bool = flag(False, "turn half of the samples upside down; for pictures taken from above")
     mosaic: Fraction = flag(0.0, "share of the samples that are made of four images")
     zoom_out: Fraction = flag(0.0, "share of the other samples that are shrunk onto a blank canvas")
     color: bool = flag(True, "random changes of colour", "--colour")
@@ -269,8 +270,8 @@ class ScheduleSettings(Strict):
     weight_decay_end: Amount | None = flag(None, "weight decay follows half a cosine to this")
     bn_momentum: Fraction = flag(0.1, "weight of a batch in BatchNorm's running statistics")
     bn_momentum_end: Fraction | None = flag(None, "BatchNorm's momentum follows half a cosine to this")
-    ema: Fraction | None = flag(None, "keep a moving average of the weights with this decay, and evaluate it")
-    ema_end: Fraction | None = flag(None, "the EMA's decay follows half a cosine to this")
+    ema: Fraction | None = flag(None, "keep and evaluate a moving average of the weights; its decay warms up to this")
+    ema_end: Fraction | None = flag(None, "instead of warming up, the EMA's decay follows half a cosine to this")
 
 
 class EvaluationSettings(Strict):

@@ -6,6 +6,7 @@ import numpy as np
 
 # The first draw of each stream. Changing one would change what a resumed run trains on.
 FLIP_AND_COLOUR_DRAWS = 0
+VERTICAL_FLIP_DRAW = 5
 CROP_DRAWS = 8
 LAYOUT_DRAWS = 1000
 MOSAIC_DRAWS = 1100

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssd.data.loading import torch_executor
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.pixels import Faults, Job
+from ssd.data.loading.pixels import Faults, Job, to_device
 from ssd.data.loading.plan import Plan
 from ssd.errors import UserError
 
@@ -66,6 +66,8 @@ def load(job: Job, plans: Iterator[Plan], decoding: Decoding, training: bool) ->
                 bad.report(
                     plan.images[piece], fault, "another takes its place" if training else "it is scored as blank"
                 )
+            if plan.upended is not None:
+                images = images.flip(2).where(to_device(plan.upended, images.device).view(-1, 1, 1, 1), images)
             if training and faults:
                 plan, images = _without_faulty_samples(Batch(plan, images), faults)
             yield Batch(plan, images)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ssd.boxes import iou
 from ssd.data.catalog import CROWD, Catalog, spans
-from ssd.data.loading.draws import CROP_DRAWS, FLIP_AND_COLOUR_DRAWS, epoch_order, keys_of, uniform
+from ssd.data.loading.draws import CROP_DRAWS, FLIP_AND_COLOUR_DRAWS, VERTICAL_FLIP_DRAW, epoch_order, keys_of, uniform
 from ssd.data.loading.layout import Layout
 
 # A crop must overlap every box by one of these; the last draw is "no crop".
@@ -35,6 +35,7 @@ class Augmentation:
     mosaic: float = 0.0  # the share of samples made of four images
     zoom_out: float = 0.0  # the share of the others that are shrunk
     input_size: tuple[int, int] = (300, 300)  # the pieces of those two lie on its whole pixels
+    vertical_flip: bool = False  # half of the samples are turned upside down
 
 
 NO_AUGMENTATION = Augmentation(False, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
@@ -54,6 +55,7 @@ class Plan:
     boxes: np.ndarray  # (samples, slots, 4): corner fractions of the sample; zero in unused slots
     labels: np.ndarray  # (samples, slots); 0 in unused slots
     places: np.ndarray | None = None  # (pieces, 5): the sample, in rising order; x, y, width, height in its pixels
+    upended: np.ndarray | None = None  # (samples,): those that are flipped vertically once their pieces are in place
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -76,7 +78,8 @@ class Plan:
         if self.places is not None:
             places = np.column_stack([np.repeat(np.arange(len(chosen)), counts), self.places[pieces, 1:]])
         of_pieces = self.images[pieces], self.windows[pieces], self.flips[pieces]
-        return Plan(*of_pieces, self.colours[chosen], self.boxes[chosen], self.labels[chosen], places)
+        upended = None if self.upended is None else self.upended[chosen]
+        return Plan(*of_pieces, self.colours[chosen], self.boxes[chosen], self.labels[chosen], places, upended)
 
 
 def _holds_centre(windows: np.ndarray, boxes: np.ndarray) -> np.ndarray:
@@ -163,7 +166,12 @@ def make_plan(catalog: Catalog, images: np.ndarray, keys: np.ndarray, augmentati
         origin, extent = np.tile(places[owners, 1:3], 2), np.tile(places[owners, 3:], 2)
         boxes, owners = (origin + boxes * extent) / (a.input_size * 2), places[owners, 0]
     windows = np.hstack([windows[:, :2], windows[:, 2:] - windows[:, :2]]).astype(np.int32)
-    return Plan(images, windows, flips, colours.astype(np.float32), *_padded(boxes, labels, owners, len(keys)), places)
+    upended = None
+    if a.vertical_flip:
+        upended = uniform(keys, VERTICAL_FLIP_DRAW, 1)[:, 0] < 0.5
+        boxes = np.where(upended[owners, None], boxes[:, [0, 3, 2, 1]] * [1, -1, 1, -1] + [0, 1, 0, 1], boxes)
+    boxes, labels = _padded(boxes, labels, owners, len(keys))
+    return Plan(images, windows, flips, colours.astype(np.float32), boxes, labels, places, upended)
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
         s.mosaic,
         s.zoom_out,
         spec.size,
+        s.vertical_flip,
     )
 
 

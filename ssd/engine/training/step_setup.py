@@ -127,4 +127,5 @@ def make_schedules(s: StepSettings, sharing: Sharing, images: int) -> Schedules:
         s.scheduler, peak, s.epochs, warmup_epochs, s.warmup_start, s.multistep, s.step_size, s.gamma, s.min_lr
     )
     ema = None if s.ema is None else (s.ema, s.ema_end)
-    return Schedules(rate, (s.weight_decay, s.weight_decay_end), (s.bn_momentum, s.bn_momentum_end), ema)
+    weight_decay, bn_momentum = (s.weight_decay, s.weight_decay_end), (s.bn_momentum, s.bn_momentum_end)
+    return Schedules(rate, weight_decay, bn_momentum, ema, sharing.steps(images))
