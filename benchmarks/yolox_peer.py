@@ -1,4 +1,4 @@
-"""Our YOLOX against the reference implementation, pixeltable-yolox: their outputs, and their training steps on a CPU."""
+"""Our YOLOX against its reference, pixeltable-yolox: their outputs, and their training steps on a CPU."""
 
 import argparse
 import importlib

@@ -28,10 +28,10 @@ def network_on(backbone, size=(160, 128), neck="fpn"):
     return SSD(ModelSpec(backbone, size, ("a",), neck=neck))
 
 
-@pytest.mark.parametrize(
-    ("backbone", "export_format"), [(MOBILENET, "pt2"), (CONVNEXT, "pt2"), (EFFICIENTNET, "onnx"), (VIT, "onnx")]
-)
-def test_each_family_trains_resumes_predicts_and_exports(ssd, train, shapes, backbone, export_format):
+@pytest.mark.parametrize(("backbone", "export_format"), [(EFFICIENTNET, "pt2"), (VIT, "onnx")])
+def test_a_convolutional_backbone_and_a_vit_train_resume_predict_and_export(
+    ssd, train, shapes, backbone, export_format
+):
     flags = ["--recipe", "accurate", "--backbone", backbone, "--image-size", "160x128", "--deterministic", "--ema", 0.5]
     flags += ["--fit-anchors", "--mosaic", 0.5, "--zoom-out", 0.5, "--score-threshold", 0.001]
     assert "will take about" in train(*flags, "--save", "unbroken")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import read_json
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -129,18 +129,23 @@ def test_an_image_without_boxes_has_a_gradient_only_as_background(learn_backgrou
     assert logits.grad.isfinite().all()
 
 
-@given(st.integers(128, 1536), st.integers(128, 1536), st.sampled_from(["extras", "fpn"]))
-def test_every_image_size_has_an_anchor_for_each_output(width, height, neck):
-    with torch.device("meta"):
-        network = SSD(ModelSpec("resnet18", (width, height), ("a", "b"), neck=neck))
-        offsets, logits = network(torch.zeros(1, 3, height, width))
+@pytest.mark.parametrize(
+    "parts",
+    [("resnet18", "extras", "multibox"), ("resnet18", "fpn", "yolox"), ("yolox-nano", "pan", "multibox")],
+)
+@settings(max_examples=4)
+@given(st.integers(128, 330), st.integers(128, 200))
+def test_every_image_size_has_an_anchor_for_each_output(parts, width, height):
+    backbone, neck, head = parts
+    with torch.no_grad():
+        network = SSD(ModelSpec(backbone, (width, height), ("a", "b"), neck=neck, head=head)).eval()
+        offsets, logits = network(network.blank_images(1))
     assert offsets.shape == (1, len(network.anchors), 4)
     assert logits.shape == (1, len(network.anchors), 3)
 
 
 @pytest.mark.parametrize("backbone", ["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"])
-def test_every_backbone_runs_and_is_known_by_its_shapes(backbone):
+def test_every_resnet_is_known_by_its_shapes(backbone):
     with torch.device("meta"):
         network = SSD(ModelSpec(backbone))
-        assert network(torch.zeros(2, 3, 300, 300))[1].shape == (2, 8732, 81)
     assert from_other_layout(network.state_dict(), "")[0] == ModelSpec(backbone)

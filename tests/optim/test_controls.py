@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,14 @@ from helpers import ROOT, callback_file, load, read_json, rows, write_shapes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ssd.cli import parse
-from ssd.data.loading.plan import NO_AUGMENTATION
+from ssd.data.loading.plan import NO_AUGMENTATION, Sharing
 from ssd.engine.datasets.loaders import augmentation_of
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
+from ssd.engine.training.step_setup import make_schedules
+from ssd.errors import UserError
 from ssd.optim.groups import parameter_groups
 from ssd.optim.optimizers import make_optimizer, restore_state, set_rates
+from ssd.settings.migrations import migrate
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
 
@@ -25,6 +29,11 @@ PEAK = 0.08 * 4 / 32
 
 def cosine(start, end, share):
     return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
+
+
+def schedules_of(flags):
+    """For three steps an epoch."""
+    return make_schedules(resolve(parse(f"--data any {flags}".split())), Sharing(4), 12)
 
 
 @pytest.mark.parametrize(
@@ -40,17 +49,30 @@ def cosine(start, end, share):
         ),
     ],
 )
-@pytest.mark.any_network
-def test_rate_schedules(train, flags, formula):
-    train(*HEADS_ONLY, "--epochs", 4, "--lr", 0.08, *flags.split())
-    assert [row["lr"] for row in rows()] == pytest.approx([formula(i) for i in range(12)])
+def test_rate_schedules(flags, formula):
+    schedules = schedules_of(f"--epochs 4 --lr 0.08 {flags}")
+    assert [schedules(i / 3).lr for i in range(12)] == pytest.approx([formula(i) for i in range(12)])
 
 
-def test_the_other_schedules(train):
+@pytest.mark.parametrize("steps", [60, 1200])
+def test_a_bare_ema_forgets_the_initial_weights_however_short_the_run(steps):
+    schedules = schedules_of(f"--epochs {steps // 3} --ema 0.99")
+    decays = [schedules(i / 3).ema_decay for i in range(steps)]
+    assert math.prod(decays) < 1e-5 and decays == sorted(decays)
+    assert decays[-1] == pytest.approx(0.99 if steps > 900 else 60 / 69)
+
+
+def test_a_stored_run_keeps_its_ema_without_a_warm_up():
+    stored = migrate({"settings_version": 2, "local_rank": None, "ema": 0.99, "ema_end": None}, "old.pt")
+    assert make_schedules(resolve(stored), Sharing(4), 12)(0).ema_decay == 0.99
+
+
+def test_a_run_follows_its_schedules(train):
     watch = callback_file("def on_step_end(self, e): print('momentum', e.network.additional_blocks[4][4].momentum)")
     flags = "--epochs 2 --wd 0.01 --weight-decay-end 0.1 --ema 0.9 --ema-end 1 --bn-momentum 0.5 --bn-momentum-end 0.01"
-    output = train(*HEADS_ONLY, *flags.split(), *watch)
-    for key, start, end in (("weight_decay", 0.01, 0.1), ("ema_decay", 0.9, 1), ("bn_momentum", 0.5, 0.01)):
+    output = train(*HEADS_ONLY, *flags.split(), "--scheduler", "cosine", "--lr", 0.08, *watch)
+    ends = {"lr": (PEAK, 0), "weight_decay": (0.01, 0.1), "ema_decay": (0.9, 1), "bn_momentum": (0.5, 0.01)}
+    for key, (start, end) in ends.items():
         assert [row[key] for row in rows()] == pytest.approx([cosine(start, end, i / 6) for i in range(6)])
     assert re.findall(r"momentum (0\S+)", output) == [str(row["bn_momentum"]) for row in rows()]
     held = {group["name"]: group["weight_decay"] for group in load()["optimizer"]["param_groups"]}
@@ -150,8 +172,10 @@ def test_optimizers_step_like_torchs_plain_ones(kind, plain):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_apex_on_request_says_what_is_missing(train):
-    assert "APEX" in train("--apex", status=2) or torch.cuda.is_available()
+def test_apex_on_request_says_what_is_missing(monkeypatch):
+    monkeypatch.setitem(sys.modules, "apex.optimizers", None)
+    with pytest.raises(UserError, match="needs NVIDIA's APEX"):
+        make_optimizer("sgd", parameter_groups(torch.nn.Linear(1, 1), 0.1, 0.9, 0.0), apex=True)
 
 
 @pytest.mark.any_network

@@ -56,16 +56,15 @@ def test_boxes_sit_on_their_objects(shapes, executor, cached):
     job, checked = job_for(shapes), set()
     if cached:
         job = replace(job, cache=ImageCache(job.catalog, cached_sizes(job.catalog, (128, 128), 0.8), 1))
-    for plan, pictures in batches(
-        job, executor, replace(NO_AUGMENTATION, crop=True, min_scale=0.3, flip_probability=0.5), 4
-    ):
+    augmentation = replace(NO_AUGMENTATION, crop=True, min_scale=0.3, flip_probability=0.5, vertical_flip=True)
+    for plan, pictures in batches(job, executor, augmentation, 4):
         for row, slot in zip(*np.nonzero(plan.labels == job.catalog.classes.index("square") + 1)):
             bright = np.pad(pictures[row].mean(axis=2) > 120, 8)
             x1, y1, x2, y2 = np.rint(plan.boxes[row, slot] * 128).astype(int) + 8
             assert bright[y1 + 3 : y2 - 3, x1 + 3 : x2 - 3].mean() > 0.99
             assert bright[y1 - 5 : y2 + 5, x1 - 5 : x2 + 5].sum() < 1.25 * (x2 - x1) * (y2 - y1)
-            checked.add((bool(plan.flips[row]), bool(plan.windows[row, :2].any())))
-    assert len(checked) == 4
+            checked |= {(plan.flips[row], plan.windows[row, :2].any()), ("upended", plan.upended[row])}
+    assert len(checked) == 6
 
 
 @both
