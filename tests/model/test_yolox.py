@@ -54,12 +54,6 @@ def test_the_larger_sizes_compute_what_the_reference_does(shared, name):
     torch.testing.assert_close(got, torch.tensor(RECORDED[name]), atol=2e-4, rtol=1e-4)
 
 
-def test_nano_scores_as_its_reference_does(ssd, shared, nano_file):
-    data = ["--data", shared / "data/coco-sample", "--loader", "torch", "--num-workers", 0]
-    ssd("--mode", "evaluation", "--checkpoint", nano_file, *data, "--no-amp", "--no-cuda", "--save", "run")
-    assert read_json("run/summary.json")["mAP"] == pytest.approx(0.410, abs=0.01)
-
-
 def test_the_size_of_the_stored_filters_does_not_matter_and_dead_ones_do_no_harm(nano_file):
     weights, unit = load(nano_file)["model"], "backbone.backbone.dark3.0.pconv."
     for part in ("conv.weight", "bn.running_mean", "bn.running_var"):
@@ -136,7 +130,7 @@ def test_it_trains_on_tiles_resumes_exactly_and_predicts(ssd, nano_file):
     write_shapes("data", train=2, val=1)
     flags = ["--recipe", "accurate", "--load-from", nano_file, "--data", "data", "--image-size", 128, "--tile", 256]
     flags += ["--epochs", 2, "--bs", 2, "--seed", 1, "--deterministic", "--no-cuda", "--loader", "torch"]
-    flags += ["--num-workers", 0, "--vertical-flip", "--ema", 0.999]
+    flags += ["--num-workers", 0, "--vertical-flip", "--ema", 0.999, "--score-threshold", 1e-6]
     ssd(*flags, "--save", "unbroken")
     ssd(*flags, "--save", "run", *signal_at(0), status=143)
     ssd("--resume", "--save", "run", "--no-cuda", "--num-workers", 0)
@@ -145,13 +139,14 @@ def test_it_trains_on_tiles_resumes_exactly_and_predicts(ssd, nano_file):
     assert read_json("found/detections.json")
 
 
-@pytest.mark.parametrize("export_format", ["onnx", "onnx-plain", "pt2"])
-def test_each_export_agrees_with_the_checkpoint(ssd, shared, nano_file, export_format):
-    """An export is written only if it does."""
-    flags = ["--data", shared / "data/coco-sample", "--loader", "torch", "--num-workers", 0]
-    flags = flags if export_format == "onnx" else ["--image-size", "170x130"]
-    ssd("--mode", "export", "--checkpoint", nano_file, "--export-format", export_format, *flags, "--save", "out")
+def test_nano_scores_as_its_reference_does_as_a_checkpoint_and_as_onnx(ssd, shared, nano_file):
+    data = ["--data", shared / "data/coco-sample", "--loader", "torch", "--num-workers", 0]
+    ssd("--mode", "export", "--checkpoint", nano_file, *data, "--save", "out")
     summary = read_json("out/summary.json")
-    assert summary["verified"]
-    if export_format == "onnx":
-        assert summary["mAP"] == pytest.approx(0.410, abs=0.01)
+    assert [summary["checkpoint_mAP"], summary["mAP"]] == pytest.approx([0.410, 0.410], abs=0.01)
+
+
+@pytest.mark.parametrize("export_format", ["onnx-plain", "pt2"])
+def test_the_other_exports_agree_with_the_checkpoint_at_a_size_that_no_stride_divides(ssd, nano_file, export_format):
+    flags = ["--checkpoint", nano_file, "--image-size", "170x130", "--score-threshold", 1e-4]
+    assert "Run on test pictures" in ssd("--mode", "export", *flags, "--export-format", export_format, "--save", "out")
