@@ -37,7 +37,7 @@ modes (--mode):
 
 examples:
   ssd --mode check-data --data my-photos
-  ssd --data my-photos --recipe accurate --save runs/mine
+  ssd --data my-photos --save runs/mine
   ssd --resume --save runs/mine
   ssd --mode predict --checkpoint runs/mine/best.pt --input new-photos
   torchrun --nproc-per-node 8 -m ssd.main --data /data/coco"""

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from helpers import LIGHT, ROOT, TINY, write_shapes
 from hypothesis import HealthCheck, settings
 
 from ssd.main import main
+from ssd.model.published import PUBLISHED
 
 SHARED = Path(os.environ.get("SSD_SHARED", ROOT.parent / "shared"))
 
@@ -29,6 +31,9 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")))
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("SSD_MODELS", raising=False)
+        for name, model in PUBLISHED.items():  # so that no test reaches for the makers' servers
+            patch.setitem(PUBLISHED, name, replace(model, url=f"file:///nowhere/{model.file_name}"))
         yield
 
 

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parent.parent
 TINY = [
     "--backbone", "resnet18", "--image-size", "128", "--no-pretrained", "--batch-size", "4", "--epochs", "1",
     "--seed", "1", "--log-interval", "1", "--no-cuda", "--precision", "fp32", "--num-workers", "1",
-    "--head-init", "background",
+    "--head-init", "background", "--recipe", "reference",
 ]  # fmt: skip
 LIGHT = ["--backbone", "test_resnet"]  # less work than TINY's ResNet-18, and smaller checkpoints
 

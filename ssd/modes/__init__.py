@@ -54,8 +54,9 @@ def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False
             settings = resolve(read_values())
         if placement.note:
             log.info(placement.note)
-        for warning in idle_settings(settings):
-            log.warning(warning)
+        if settings.mode != "training":  # whose plan warns, once it knows the recipe
+            for warning in idle_settings(settings):
+                log.warning(warning)
         if settings.mode in _ON_ONE_RANK and not ranks.is_first:
             return {}
         if settings.mode not in _WITHOUT_TORCH:

@@ -17,6 +17,7 @@ from ssd.engine.inference.prediction import DetectionsFile, Pictures, Result
 from ssd.engine.inference.prelabels import Prelabels
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.signals import StopRequest
+from ssd.engine.storage.named_models import with_coco_detector
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.errors import Stopped, UserError
 from ssd.settings.schema import Settings
@@ -65,7 +66,7 @@ def _write_prelabels(prelabels: Prelabels, s: Settings, folder: RunFolder) -> di
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     if not settings.input:
         raise UserError("--mode predict needs pictures. Name an image, a video, a folder or a pattern with --input.")
-    model, s = trained_model(settings, ranks)
+    model, s = trained_model(settings if settings.checkpoint else with_coco_detector(settings), ranks)
     folder = RunFolder(s)
     inputs, classes = Inputs(settings.input, s.frame_stride, folder.owns), model.spec.classes
     _check_inputs(inputs, s)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ssd.settings.schema import Settings
-from ssd.spec import IMAGE_SIDES, ImageSize
+from ssd.spec import IMAGE_SIDES, YOLOX_NAMES, ImageSize
 
 DETR_WEIGHTS = "facebook/detr-resnet-50"
 _ADAMW_COSINE = {
@@ -36,11 +36,24 @@ class WeightsFacts:
     has_batch_norm: bool = True
 
 
+def coco_detectors(on_gpu: bool) -> tuple[str, ...]:
+    """The published detectors that suit a device, best first."""
+    return ("yolox-s", "yolox-nano") if on_gpu else ("yolox-nano",)
+
+
 class Recipe:
     """This base is `reference`. The `for_...` methods are called in their order, and change only unchosen settings."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     says_expected_time = False
+
+    def variant(self, backbone: str) -> "Recipe":
+        """The recipe that applies to this backbone."""
+        return self
+
+    def detectors(self, s: Settings, on_gpu: bool) -> tuple[str, ...]:
+        """The published detectors that a new run may start from, best first. YOLOX has no weights but those."""
+        return (s.backbone,) if s.pretrained and s.backbone in YOLOX_NAMES and not s.backbone_path else ()
 
     def resnet_weights(self, backbone: str) -> str | None:
         """The weights for one of NVIDIA's ResNets. None stands for torchvision's."""
@@ -93,12 +106,22 @@ class Finetune(Recipe):
 
 
 class Accurate(Finetune):
+    """Its own values are for a pretrained backbone under a new pyramid."""
+
     defaults = Finetune.defaults | {"neck": "fpn"}
     says_expected_time = True
     LONGER_SIDE_ON_CPU, LONGER_SIDE_ON_GPU = (320, 448), (512, 768)
     SMALL_BOX_PIXELS = 64
     RATE_PER_SCALE = 17.0  # the last stage's rate multiple, over the root mean square of its weights
     FIRST_STAGE_RATE = 0.2  # what layer decay leaves of the backbone's rate after all its stages
+
+    def variant(self, backbone: str) -> Recipe:
+        return AccurateFromDetector() if backbone in YOLOX_NAMES else self
+
+    def detectors(self, s: Settings, on_gpu: bool) -> tuple[str, ...]:
+        parts = "backbone", "neck", "head", "backbone_weights", "backbone_path", "torchvision_weights_version"
+        names_a_network = any(s.chosen(name) and getattr(s, name) for name in parts)
+        return super().detectors(s, on_gpu) if names_a_network or not s.pretrained else coco_detectors(on_gpu)
 
     def resnet_weights(self, backbone: str) -> str | None:
         return DETR_WEIGHTS if backbone == "resnet50" else super().resnet_weights(backbone)
@@ -130,4 +153,21 @@ class Accurate(Finetune):
         return s.with_defaults(layer_decay=layer_decay, backbone_lr_mult=float(f"{multiple:.2g}"))
 
 
+class AccurateFromDetector(Accurate):
+    """`accurate` on a whole pretrained detector, in which only the classes' last layer is new."""
+
+    defaults = Finetune.defaults | {"mosaic": 0.5, "ema": 0.99}
+
+    def length(self, s: Settings, on_gpu: bool) -> tuple[int, int]:
+        return (6000, 150) if on_gpu else (2200, 60)
+
+    def for_weights(self, s: Settings, weights: WeightsFacts) -> Settings:
+        """A detector's filters are all given one size when it is loaded, so no rate depends on theirs."""
+        return s.with_defaults(layer_decay=0.7)
+
+
 RECIPES: dict[str, Recipe] = {"reference": Recipe(), "finetune": Finetune(), "accurate": Accurate(), "demo": Demo()}
+
+
+def recipe_of(settings: Settings) -> Recipe:
+    return RECIPES[settings.recipe].variant(settings.backbone)

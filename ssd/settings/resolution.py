@@ -20,13 +20,14 @@ from typing import Any
 from ssd.errors import UserError
 from ssd.files import is_onnx
 from ssd.settings.config_file import read_config
-from ssd.settings.recipes import RECIPES
+from ssd.settings.recipes import RECIPES, recipe_of
 from ssd.settings.schema import ModelSettings, Settings
 from ssd.settings.validation import flag_name, validate
 from ssd.spec import NVIDIA_RESNETS, YOLOX_NAMES, ModelSpec, size_text
 
 log = logging.getLogger(__name__)
 COUNTED_DETECTIONS_PER_BOX = 5
+NVIDIA_LABELS = "annotations/instances_train2017.json"
 # A resume restores a checkpoint's settings, except those that belong to one start on one machine, and those
 # (callbacks, URLs, output paths) by which a stranger's file could run code or write elsewhere.
 NOT_RESTORED = frozenset({
@@ -47,12 +48,24 @@ def given_values(config: str | os.PathLike[str] | None, flags: Mapping[str, Any]
     return (read_config(config) if config is not None else {}) | dict(flags)
 
 
+def _is_nvidias_layout(data: list[str]) -> bool:
+    path = os.path.expanduser(data[0]) if len(data) == 1 else ""
+    return bool(path) and (path.endswith(NVIDIA_LABELS) or os.path.isfile(os.path.join(path, NVIDIA_LABELS)))
+
+
+def _default_recipe(s: Settings) -> str:
+    if s.mode == "training" and s.data is None:
+        return "demo"
+    trains = s.mode in ("training", "download-weights")
+    return "accurate" if trains and not _is_nvidias_layout(s.data_paths) else "reference"
+
+
 def resolve(given: Mapping[str, Any]) -> Settings:
     s = validate(given)
-    s = s.with_defaults(recipe="demo" if s.mode == "training" and s.data is None else "reference")
+    s = s.with_defaults(recipe=_default_recipe(s))
     if s.recipe not in RECIPES:
         raise UserError(f"--recipe can't be {s.recipe!r}. Choose from {', '.join(RECIPES)}.")
-    s = _with_weights(s.with_defaults(**RECIPES[s.recipe].defaults))
+    s = _with_weights(s.with_defaults(**recipe_of(s).defaults))
     if s.tile and s.mode == "training":  # without the cache, each window would decode its large image anew
         s = s.with_defaults(cache_images=True)
     if s.chosen("eval_interval"):
@@ -72,7 +85,7 @@ def _with_weights(s: Settings) -> Settings:
     if s.load_from or (s.chosen("torchvision_weights_version") and s.backbone in NVIDIA_RESNETS):
         return s
     is_timms = s.backbone not in NVIDIA_RESNETS  # whose name stands for its default weights too
-    return s.with_defaults(backbone_weights=s.backbone if is_timms else RECIPES[s.recipe].resnet_weights(s.backbone))
+    return s.with_defaults(backbone_weights=s.backbone if is_timms else recipe_of(s).resnet_weights(s.backbone))
 
 
 def for_backbone(settings: Settings, backbone: str) -> Settings:
@@ -100,17 +113,30 @@ def _refuse_other_network(settings: Settings, spec: ModelSpec, source: str, name
 
 def for_resumed_run(settings: Settings, stored: Mapping[str, Any], spec: ModelSpec, source: str) -> Settings:
     """A run continues with its own settings, except those that the user gives anew."""
+    if not stored and spec.backbone in YOLOX_NAMES:
+        raise UserError(f"{source} holds a detector, but no run to continue. Give it with --load-from instead.")
     restored = {name: value for name, value in stored.items() if name not in NOT_RESTORED}
-    settings = resolve(_values_of(spec, SPEC_SETTINGS) | restored | settings.given())
+    nvidias = {"recipe": "reference"} | _values_of(spec, SPEC_SETTINGS)  # whose files store no settings
+    settings = resolve(nvidias | restored | settings.given())
     _refuse_other_network(settings, spec, source, (*_NETWORK, "image_size", "tile"))
     return settings
 
 
-def for_run_from_weights(settings: Settings, spec: ModelSpec, source: str) -> Settings:
-    """--load-from takes the checkpoint's network, and none of its run's settings."""
-    settings = resolve(_values_of(spec, (*_NETWORK, "image_size", "tile")) | settings.given())
+def for_run_from_weights(settings: Settings, stored: Mapping[str, Any], spec: ModelSpec, source: str) -> Settings:
+    """--load-from takes the checkpoint's network and its run's recipe, and none of that run's other settings."""
+    taken = _values_of(spec, (*_NETWORK, "tile"))
+    if stored or spec.backbone not in YOLOX_NAMES:  # a published YOLOX works at any size, so a recipe may choose one
+        taken["image_size"] = spec.image_size
+    if "recipe" in stored and settings.data:
+        taken["recipe"] = stored["recipe"]
+    settings = resolve(taken | settings.given()).with_defaults(image_size=spec.image_size)
     _refuse_other_network(settings, spec, source, _NETWORK)
     return settings
+
+
+def with_model(settings: Settings, flag: str, name: str) -> Settings:
+    """Record a published model that was chosen for the user, as if `flag` had named it."""
+    return settings.model_copy(update={flag: name})
 
 
 def with_seed(settings: Settings, drawn: int) -> Settings:

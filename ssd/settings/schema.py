@@ -119,7 +119,7 @@ class RunSettings(Strict):
     """Run"""
 
     mode: Mode = flag("training", "what to do")
-    recipe: str = flag("reference", "a set of defaults; on your own data, use accurate")
+    recipe: str = flag("reference", "a set of defaults; without it, training on your own data takes accurate")
     save: str | None = flag(None, "the run's folder; by default a new one under runs/")
     seed: Count | None = flag(None, "the random seed; without it, one is drawn and printed", "-s", lt=2**63)
     deterministic: bool = flag(False, "give identical weights for the same seed, data and machine")
@@ -182,7 +182,7 @@ class ModelSettings(Strict):
         le=2**16,
     )
     fit_anchors: bool = flag(False, "fit the anchors' shapes to the training boxes")
-    pretrained: bool = flag(True, "start the backbone from ImageNet weights")
+    pretrained: bool = flag(True, "start from pretrained weights")
     torchvision_weights_version: Literal["IMAGENET1K_V1", "IMAGENET1K_V2", "DEFAULT"] = flag(
         "IMAGENET1K_V2", "torchvision's weights; ResNet-18 and 34 have V1 only"
     )
@@ -299,10 +299,10 @@ class CheckpointSettings(Strict):
     """Checkpoints"""
 
     checkpoint: str | None = flag(
-        None, "a file or URL to resume from, evaluate, predict with or export; a .onnx export can be run too"
+        None, "a file, URL or published model (yolox-s) to resume from, evaluate, predict with or export"
     )
     resume: bool = flag(False, "continue from last.pt in --save; start afresh if there is none")
-    load_from: str | None = flag(None, "start a new run from these weights, also with other classes")
+    load_from: str | None = flag(None, "start a new run from this file or published model, also with other classes")
     checkpoint_interval: Count = flag(0, "also write last.pt every N steps; 0 is off")
     keep_last: Count | None = flag(None, "keep only the newest N of the epoch_N.pt files")
     sync_to: str | None = flag(None, "copy the run's folder to this URL (s3://, gs://, oss://) in the background")

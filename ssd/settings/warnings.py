@@ -52,14 +52,17 @@ USED_IN_MODE = {
     "predict": _TRAINED_MODEL | _RUNNING | _DRAWING | {"eval_batch_size", "write_labels", "tile"},
     "export": _TRAINED_MODEL | _SCORING_AN_EXPORT | _EXPORTING | {"tile"},
     "compare": {"runs"},
-    "download-weights": _WEIGHTS | {"recipe"},
+    "download-weights": _WEIGHTS | {"recipe", "data", "load_from", "checkpoint", "cuda", "pretrained", "neck", "head"},
     "self-test": _DEVICE | {"compile"},
 }  # fmt: skip
 
 
-def idle_settings(settings: Settings) -> list[str]:
-    """A warning for each setting that the user changed and that can have no effect."""
-    s = settings
+def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
+    """A warning for each setting that the user changed and that can have no effect.
+
+    Where a checkpoint has added to the settings, `given` holds them as they were before.
+    """
+    given = given or s
     unused = _names(*TOPICS) - USED_IN_MODE[s.mode] - _EVERY_MODE
     reasons = {name: f"in --mode {s.mode}" for name in s.plain() if name in unused}
     from_checkpoint = "beside --load-from" if s.load_from else "beside --checkpoint"
@@ -105,11 +108,11 @@ def idle_settings(settings: Settings) -> list[str]:
     ]
     reasons = {name: reason for names, idle, reason in conditions if idle for name in names} | reasons
     # A whole config.yaml may be given to any mode, so only what differs from its recipe's value is worth a warning.
-    recipe = s.recipe if "recipe" not in unused or written_by_a_run(s.given()) else "reference"
+    recipe = s.recipe if "recipe" not in unused or written_by_a_run(given.given()) else "reference"
     backbone = {"backbone": s.backbone} if "backbone" not in unused else {}
     defaults = resolve({"recipe": recipe} | backbone)
     return [
         f"{flag_name(name)} has no effect {reason}."
         for name, reason in reasons.items()
-        if s.chosen(name) and getattr(s, name) not in (getattr(defaults, name), None)
+        if given.chosen(name) and getattr(s, name) not in (getattr(defaults, name), None)
     ]

@@ -11,13 +11,15 @@ from ssd import __version__
 from ssd.cli import build_parser, parse
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.errors import UserError
+from ssd.model.published import PUBLISHED
 from ssd.settings import migrations
 from ssd.settings.migrations import stored_form
-from ssd.settings.recipes import RECIPES, DataFacts, WeightsFacts
+from ssd.settings.recipes import RECIPES, DataFacts, WeightsFacts, recipe_of
 from ssd.settings.reference import reference_page
-from ssd.settings.resolution import resolve
+from ssd.settings.resolution import for_resumed_run, for_run_from_weights, resolve
 from ssd.settings.schema import Mode
 from ssd.settings.warnings import idle_settings
+from ssd.spec import ModelSpec
 
 
 def settings(line):
@@ -37,7 +39,7 @@ def test_the_reference_recipe_is_nvidias():
         "data_layout": "channels_last", "benchmark_warmup": 20, "benchmark_iterations": 20, "log_interval": 20,
         "torchvision_weights_version": "IMAGENET1K_V2", "score_threshold": 0.05, "max_detections": 200,
     }  # fmt: skip
-    assert expected.items() <= settings("--data coco").plain().items()
+    assert expected.items() <= settings("--recipe reference").plain().items()
 
 
 def test_a_command_line_for_nvidias_trainer():
@@ -56,10 +58,60 @@ def test_no_flag_is_one_that_torchrun_takes():
     assert not {"--log", "--run", "--max", "--start", "--local"} & set(build_parser()._option_string_actions)
 
 
-def test_the_default_recipe():
-    assert [settings(line).recipe for line in ("", "--data x", "--mode benchmark-training", "--lr 1")] == [
-        "demo", "reference", "reference", "demo",
-    ]  # fmt: skip
+@pytest.mark.parametrize(
+    ("line", "recipe"),
+    [
+        ("", "demo"),
+        ("--data mine", "accurate"),
+        ("--data coco", "reference"),
+        ("--data coco/annotations/instances_train2017.json", "reference"),
+        ("--data coco mine", "accurate"),
+        ("--mode download-weights", "accurate"),
+        ("--mode download-weights --data coco", "reference"),
+        ("--mode benchmark-training --data mine", "reference"),
+    ],
+)
+def test_the_default_recipe(line, recipe):
+    Path("coco/annotations").mkdir(parents=True)
+    Path("coco/annotations/instances_train2017.json").touch()
+    assert settings(line).recipe == recipe
+
+
+def test_a_checkpoint_brings_its_recipe_along():
+    mine, spec = settings("--data mine --multistep 3"), ModelSpec()
+    second = for_run_from_weights(mine, {"recipe": "reference"}, spec, "")
+    assert second.optimizer == "sgd" and idle_settings(second, mine) == [] != idle_settings(mine)
+    assert for_run_from_weights(settings("--data x --recipe demo"), {"recipe": "finetune"}, spec, "").recipe == "demo"
+    assert for_run_from_weights(mine, {}, spec, "").recipe == "accurate"
+    assert for_resumed_run(mine, {}, spec, "a file of NVIDIA's").recipe == "reference"
+
+
+def test_only_a_published_yolox_gets_a_size_from_the_data():
+    def size(stored, spec):
+        s = for_run_from_weights(settings("--data mine"), stored, spec, "")
+        return recipe_of(s).for_data(s, DataFacts(400, 16 / 9, 0.02), 1, False).image_size
+
+    nano = PUBLISHED["yolox-nano"].spec
+    assert size({}, nano)[0] > size({}, nano)[1] and size({"recipe": "accurate"}, nano) == 416
+    assert size({}, ModelSpec()) == 300
+
+
+@pytest.mark.parametrize(
+    ("line", "on_gpu", "first_choice"),
+    [
+        ("", False, ("yolox-nano",)),
+        ("", True, ("yolox-s",)),
+        ("--backbone yolox-m --recipe finetune", False, ("yolox-m",)),
+        ("--backbone resnet50", False, ()),
+        ("--backbone-weights resnet18.a1_in1k", False, ()),
+        ("--neck fpn", False, ()),
+        ("--no-pretrained", False, ()),
+        ("--recipe finetune", False, ()),
+    ],
+)
+def test_accurate_starts_from_a_detector_unless_a_network_is_named(line, on_gpu, first_choice):
+    s = settings(f"--data mine {line}")
+    assert recipe_of(s).detectors(s, on_gpu)[:1] == first_choice
 
 
 def test_a_flag_beats_the_file_which_beats_the_recipe():
@@ -162,7 +214,7 @@ def test_finetunes_backbone_rate_follows_the_size_of_the_weights(scale, factor):
         ("--recipe accurate --backbone resnet18", ("resnet18", "fpn", "resnet18.a1_in1k")),
         ("--recipe finetune --backbone convnext_tiny", ("convnext_tiny", "fpn", "convnext_tiny")),
         ("--data x --backbone-weights convnext_tiny.in12k", ("convnext_tiny", "fpn", "convnext_tiny.in12k")),
-        ("--data x --backbone resnet34", ("resnet34", "extras", None)),
+        ("--recipe reference --backbone resnet34", ("resnet34", "extras", None)),
     ],
 )
 def test_the_backbone_its_neck_and_its_weights_imply_each_other(line, expected):

@@ -35,6 +35,7 @@ def test_a_mode_reads_every_setting_that_it_takes_without_a_warning(ssd, trained
         "benchmark-training": [*TINY, *data, *quick, "--backbone", "test_resnet"],
         "benchmark-inference": [*model, *data, *quick],
         "check-data": data,
+        "download-weights": ["--recipe", "reference"],
         "compare": ["--runs", trained],
         "predict": [*model, "--input", shapes / "val"],
         "export": [*model, *data, "--export-format", "pt2", "--no-export-nms"],

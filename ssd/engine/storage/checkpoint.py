@@ -66,7 +66,8 @@ class Checkpoint:
         figures = [
             f"{name} {self.progress.metrics[name]:.4f}" for name in ("mAP", "AP50") if name in self.progress.metrics
         ]
-        return f"{self.source}: {', '.join([self.spec.describe(), self.progress.describe(), *figures])}"
+        progress = [self.progress.describe()] if self.progress.iteration else []
+        return f"{self.source}: {', '.join([self.spec.describe(), *progress, *figures])}"
 
     def network(self, use_ema: bool = True, **changes: Any) -> SSD:
         network = SSD(replace(self.spec, **changes))

@@ -1,5 +1,6 @@
 """Reading a checkpoint safely: ours, NVIDIA's, YOLOX's, or a bare state dict."""
 
+import difflib
 import io
 import pickle
 import re
@@ -15,11 +16,12 @@ from torch import Tensor
 
 from ssd.engine.storage.checkpoint import Checkpoint, Progress
 from ssd.engine.storage.migrations import FORMAT_VERSION, migrate_checkpoint
+from ssd.engine.storage.named_models import located
 from ssd.engine.storage.remote import fetch, is_url
 from ssd.errors import UserError, brief, without_secrets
 from ssd.files import is_onnx
 from ssd.model.network import may_fit
-from ssd.model.published import from_other_layout
+from ssd.model.published import PUBLISHED, from_other_layout
 from ssd.settings.migrations import migrate
 from ssd.spec import IMAGE_SIDES, ModelSpec
 
@@ -35,6 +37,8 @@ def read_location(location: str, flag: str) -> bytes:
     name, path = without_secrets(location), Path(location).expanduser()
     if not is_url(location) and not path.is_file():
         remedy = f"Name a file in it, such as {path / 'best.pt'}." if path.is_dir() else "Check the path."
+        if close := difflib.get_close_matches(location.lower(), PUBLISHED, n=1):
+            remedy += f" Did you mean the published model {close[0]}?"
         raise UserError(f"{flag} {name} is {'a folder' if path.is_dir() else 'not there'}. {remedy}")
     return fetch(location, flag) if is_url(location) else path.read_bytes()
 
@@ -86,6 +90,7 @@ def weights_in(content: dict[str, Any]) -> dict[str, Tensor]:
 
 
 def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
+    location = located(location)
     content, source = load_file(location, flag), without_secrets(location)
     version = content.get("format_version", 0)
     if not isinstance(version, int) or version > FORMAT_VERSION:

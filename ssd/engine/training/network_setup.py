@@ -18,15 +18,24 @@ from ssd.engine.datasets.catalogs import data_facts
 from ssd.engine.datasets.loaders import augmentation_of
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
+from ssd.engine.storage.checkpoint import serialised
 from ssd.engine.storage.checkpoint_reader import load_file, weights_in
+from ssd.engine.storage.named_models import first_available, in_models_folder
 from ssd.engine.training.resume import StartingPoint
+from ssd.errors import UserError
 from ssd.model.anchors import anchor_shapes, fit_shapes, shape_iou
 from ssd.model.backbones import BACKBONES
 from ssd.model.backbones.base import Backbone
-from ssd.model.backbones.pretrained import WeightsInfo, describe_weights, named_weights, torchvision_weights
+from ssd.model.backbones.pretrained import (
+    WeightsInfo,
+    describe_weights,
+    named_weights,
+    torchvision_release,
+    torchvision_weights,
+)
 from ssd.model.folding import adopt_statistics
 from ssd.model.network import SSD
-from ssd.settings.recipes import WeightsFacts
+from ssd.settings.recipes import WeightsFacts, recipe_of
 from ssd.settings.resolution import SPEC_SETTINGS, for_backbone
 from ssd.settings.schema import ModelSettings, Settings
 from ssd.spec import AnchorShapes, ModelSpec
@@ -49,11 +58,34 @@ def new_network(settings: ModelSettings, spec: ModelSpec, seed: int | None) -> S
     return network
 
 
-def _weights_info(settings: ModelSettings) -> WeightsInfo | None:
+def choose_detector(s: Settings, on_gpu: bool) -> tuple[str | None, str]:
+    """The published detector that a new run starts from, if any; and why, if that is not the recipe's first choice."""
+    name, faults = first_available(recipe_of(s).detectors(s, on_gpu))
+    if not faults:
+        return name, ""
+    if s.chosen("backbone"):  # so the user named it
+        raise UserError(faults[0])
+    other = name or f"the backbone of {s.backbone_weights}, which is slower and less accurate"
+    log.warning(fallback := f"{' '.join(faults)} Meanwhile, training starts from {other}.")
+    return name, fallback
+
+
+def _file_name(s: ModelSettings) -> str:
+    """What the backbone's weights are called in the folder of SSD_MODELS."""
+    if s.backbone_weights:
+        return f"{s.backbone_weights.replace('/', '--')}.pt"
+    return torchvision_release(s.backbone, s.torchvision_weights_version).url.rpartition("/")[2]
+
+
+def _weights_info(s: ModelSettings) -> WeightsInfo | None:
     """None stands for ImageNet's usual normalisation, and a backbone that the settings name."""
-    if settings.backbone_weights and settings.backbone_weights != settings.backbone and not settings.backbone_path:
-        return describe_weights(settings.backbone_weights) if settings.pretrained else None
-    return None if settings.backbone in BACKBONES else describe_weights(settings.backbone, "--backbone")
+    if not s.backbone_weights or s.backbone_weights == s.backbone or s.backbone_path:
+        return None if s.backbone in BACKBONES else describe_weights(s.backbone, "--backbone")
+    if not s.pretrained:
+        return None
+    kept = in_models_folder(_file_name(s))
+    info = kept and load_file(str(kept), "SSD_MODELS:").get("info")
+    return WeightsInfo(*info) if info else describe_weights(s.backbone_weights)
 
 
 def model_for_weights(settings: Settings, ranks: Ranks) -> tuple[Settings, ModelSpec]:
@@ -97,14 +129,20 @@ def choose_model(s: Settings, start: StartingPoint, catalog: Catalog, ranks: Ran
     return s, spec
 
 
-def pretrained_weights(settings: ModelSettings) -> tuple[Mapping[str, Tensor], str]:
+def _pretrained_weights(s: ModelSettings) -> tuple[Mapping[str, Tensor], str]:
     """The backbone's weights, and what to call them."""
-    if settings.backbone_path:
-        return weights_in(load_file(settings.backbone_path, "--backbone-path")), settings.backbone_path
-    if name := settings.backbone_weights:
+    if path := s.backbone_path or in_models_folder(_file_name(s)):
+        return weights_in(load_file(str(path), "--backbone-path")), str(path)
+    if name := s.backbone_weights:
         return named_weights(name), name if "/" in name else f"timm's {name}"
-    weights = torchvision_weights(settings.backbone, settings.torchvision_weights_version)
-    return weights, f"torchvision's {settings.backbone}"
+    return torchvision_weights(s.backbone, s.torchvision_weights_version), f"torchvision's {s.backbone}"
+
+
+def backbone_file(s: Settings, ranks: Ranks) -> tuple[str, str, memoryview]:
+    """The backbone's name, and the name and content of the file from which it starts without the internet."""
+    s, spec = model_for_weights(s, ranks)
+    content = {"state_dict": dict(_pretrained_weights(s)[0]), "info": (s.backbone, spec.mean, spec.std)}
+    return s.backbone, _file_name(s), serialised(content)
 
 
 def weights_facts(backbone: Backbone) -> WeightsFacts:
@@ -125,7 +163,7 @@ def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettin
             f"{len(kept)} of {len(network.spec.classes)} classes keep their head rows: {', '.join(kept[:10]) or 'none'}"
         )
     elif settings.pretrained:
-        weights, name = pretrained_weights(settings)
+        weights, name = _pretrained_weights(settings)
         network.feature_extractor.load_pretrained(weights, name)
         log.info(
             f"The backbone starts from {name}: all {len(network.feature_extractor.state_dict())} tensors are loaded."

@@ -1,6 +1,7 @@
 """Everything about a training run that is settled before it begins."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ssd.data.catalog import Catalog
@@ -13,8 +14,11 @@ from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime
 from ssd.engine.storage.checkpoint import Progress
+from ssd.engine.storage.checkpoint_reader import read_checkpoint
+from ssd.engine.storage.named_models import published_file
 from ssd.engine.training.network_setup import (
     adapt_to_images,
+    choose_detector,
     choose_model,
     load_first_weights,
     new_network,
@@ -24,10 +28,12 @@ from ssd.engine.training.resume import StartingPoint, check_same_run, comparable
 from ssd.errors import UserError
 from ssd.model.network import SSD
 from ssd.settings import resolution
-from ssd.settings.recipes import RECIPES
+from ssd.settings.recipes import recipe_of
 from ssd.settings.schema import Settings
 from ssd.settings.validation import flag_name
+from ssd.settings.warnings import idle_settings
 
+log = logging.getLogger(__name__)
 MAY_DIFFER_BY_NODE = resolution.NOT_RESTORED | {
     "data", "images", "train_split", "val_split", "test_split", "backbone_path", "loader", "tensorboard",
 }  # fmt: skip
@@ -51,8 +57,21 @@ def _settings_at(start: StartingPoint, given: Settings) -> Settings:
     if resumed := start.resumed:
         given = resolution.for_resumed_run(given, resumed.settings, resumed.spec, resumed.source)
     elif initial := start.initial:
-        given = resolution.for_run_from_weights(given, initial.spec, initial.source)
+        given = resolution.for_run_from_weights(given, initial.settings, initial.spec, initial.source)
     return resolution.with_seed(given, start.seed)
+
+
+def _from_detector(
+    s: Settings, start: StartingPoint, on_gpu: bool, ranks: Ranks
+) -> tuple[Settings, StartingPoint, str]:
+    """A run without a checkpoint starts from its recipe's detector, if it has one. The text records a fallback."""
+    if start.resumed or start.initial:
+        return s, start, start.resumed.content.get("run", {}).get("start_fallback", "") if start.resumed else ""
+    name, fallback = ranks.from_first(lambda: choose_detector(s, on_gpu))
+    if name:
+        start = replace(start, initial=ranks.from_first(lambda: read_checkpoint(str(published_file(name)))))
+        s = _settings_at(start, resolution.with_model(s, "load_from", name))
+    return s, start, fallback
 
 
 def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
@@ -67,18 +86,21 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     with ranks.together():
         s = _settings_at(start, given)
         paths = s.data_paths or [str(demo_set())]
-    recipe, runtime = RECIPES[s.recipe], start_runtime(s, ranks, s.deterministic)
-
+    runtime = start_runtime(s, ranks, s.deterministic)
     data = read_shared(reading_of(s, paths), ("train", "val"), ranks)
+    s, start, fallback = _from_detector(s, start, runtime.on_gpu, ranks)
+    for warning in idle_settings(s, given):
+        log.warning(warning)
+
     images = data.split("train").for_training(s.background_images)
     tiling = training_tiling(images, s)
     catalog = tiling.catalog
-    s = recipe.for_data(s, data_facts(catalog), ranks.size, runtime.on_gpu)
+    s = recipe_of(s).for_data(s, data_facts(catalog), ranks.size, runtime.on_gpu)
     _require_same_on_all_nodes(s, ranks)
     sharing = Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
     facts: dict[str, Any] = {
         "labels": data.labels_fingerprint, "catalog": catalog.fingerprint(), "images": len(catalog),
-        "world_size": ranks.size, "global_batch": sharing.global_batch,
+        "world_size": ranks.size, "global_batch": sharing.global_batch, "start_fallback": fallback,
     }  # fmt: skip
     if start.resumed:
         check_same_run(start.resumed, s, catalog.classes, facts)
@@ -97,5 +119,5 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
             if start.initial and not start.resumed and spec.head == "yolox":
                 adapt_to_images(network, images, tiling, runtime)
     if s.pretrained or start.initial:
-        s = recipe.for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
+        s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
     return RunPlan(s, runtime, start, progress, network, images, tiling, sets, sharing, facts)

@@ -34,7 +34,7 @@ from ssd.evaluation.voc import VOC_FIGURES
 from ssd.model.folding import copy_of
 from ssd.model.network import SSD
 from ssd.settings.migrations import stored_form
-from ssd.settings.recipes import RECIPES
+from ssd.settings.recipes import recipe_of
 
 log = logging.getLogger(__name__)
 TIMED_PASSES, TIMED_IMAGES_ON_A_CPU = 3, 2
@@ -100,11 +100,11 @@ class Trainer:
         log.info(
             f"Device: {self.runtime.device.type} x {self.ranks.size}, {self.runtime.precision}. Folder: {folder.path}"
         )
-        if RECIPES[s.recipe].says_expected_time:
+        if recipe_of(s).says_expected_time:
             seconds = self.images_per_rank * _seconds_per_image(self.step.state.network, self.runtime, s.batch_size)
             log.info(
                 f"Training will take about {duration(seconds)} (h:mm:ss), without evaluation. To shorten it, give "
-                "fewer --epochs, a smaller --image-size or a lighter --backbone, such as mobilenetv3_large_100."
+                "fewer --epochs or a smaller --image-size."
             )
         rows = [
             [g.name, len(g.parameters), f"{sum(p.numel() for p in g.parameters.values()):,}",
@@ -159,6 +159,8 @@ class Trainer:
         keep_what_would_be_replaced(self.plan.start, progress, folder, mirror)
         folder.write_config(s)
         facts: dict[str, Any] = {"recipe": s.recipe, "world_size": self.ranks.size, "seed": s.seed}
+        if fallback := self.plan.facts["start_fallback"]:
+            facts["start_fallback"] = fallback
         if self.plan.start.resumed:
             facts["resumed_at"] = progress.iteration
         writer = CheckpointWriter(folder, s.keep_last, mirror.nudge if mirror else lambda: None)

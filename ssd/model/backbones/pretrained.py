@@ -11,8 +11,8 @@ from torch import Tensor
 from ssd.errors import UserError, brief
 
 _OFFLINE_REMEDY = (
-    "Fetch them on a machine with internet (--mode download-weights) and give the file with "
-    "--backbone-path, or train from scratch with --no-pretrained."
+    "Fetch them on a machine with internet (--mode download-weights, with SSD_MODELS set), or train from scratch with "
+    "--no-pretrained."
 )
 
 
@@ -101,9 +101,13 @@ def named_weights(name: str) -> dict[str, Tensor]:
         return timm.create_model(name, pretrained=True).state_dict()
 
 
-def torchvision_weights(backbone: str, version: str) -> Mapping[str, Tensor]:
+def torchvision_release(backbone: str, version: str) -> torchvision.models.WeightsEnum:
     versions = torchvision.models.get_model_weights(backbone).__members__
-    weights = versions.get(version, versions["IMAGENET1K_V1"])
+    return versions.get(version, versions["IMAGENET1K_V1"])
+
+
+def torchvision_weights(backbone: str, version: str) -> Mapping[str, Tensor]:
+    weights = torchvision_release(backbone, version)
     try:
         return weights.get_state_dict(progress=False, check_hash=True, weights_only=True)
     except (OSError, RuntimeError) as error:

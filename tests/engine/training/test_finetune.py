@@ -21,7 +21,7 @@ FINETUNE = ["--recipe", "finetune"]
 
 def test_each_part_gets_its_rate():
     network = SSD(ModelSpec("resnet18", 128, ("a",)))
-    settings = resolve({"data": "any", "backbone_lr_mult": 8, "backbone_bn_lr_mult": 3, "head_lr_mult": 0.3})
+    settings = resolve({"recipe": "reference", "backbone_lr_mult": 8, "backbone_bn_lr_mult": 3, "head_lr_mult": 0.3})
     groups = make_step(settings, network, Runtime(torch.device("cpu")), Ranks(Placement()), 0).state.groups
     ratios = {parameter: group.lr_ratio for group in groups for parameter in group.parameters.values()}
     for module in network.feature_extractor.modules():

@@ -108,14 +108,10 @@ def test_backbone_weights_from_a_file(train):
     assert "plain resnet34" in wrong
 
 
-def test_weights_that_cannot_be_downloaded(shapes, tmp_path):
-    from helpers import python
-
-    env = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
-    output = python(
-        "-m", "ssd.main", "--data", shapes, "--recipe", "finetune", "--backbone", "resnet18", env=env, status=2
-    )
-    assert "--no-pretrained" in output and "Traceback" not in output
+def test_weights_that_cannot_be_downloaded(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert "--no-pretrained" in train("--recipe", "finetune", "--pretrained", status=2)
 
 
 def test_weights_fetched_beforehand(ssd, train):
