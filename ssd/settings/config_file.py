@@ -32,14 +32,15 @@ def _named_values(content: dict[str, Any]) -> dict[str, Any]:
                 continue
             value = "null" if key in ("no_ema", "no_tile") else "false"
             key = key[3:]
-        values[names.get(key, key)] = value
+        name = names.get(key, key)
+        values[name] = None if value in YAML_NULLS and (value or name not in _NEVER_BLANK) else value
     return values
 
 
 def _shaped(name: str, value: Any) -> Any:
-    """YAML's null becomes nothing, and a single value a list where the setting takes one."""
+    """Nothing becomes an empty list, and a single value a list of one, where the setting takes one."""
     kind = typing.get_origin(Settings.model_fields[name].annotation) if name in Settings.model_fields else None
-    if value is None or (value in YAML_NULLS and (value or name not in _NEVER_BLANK)):
+    if value is None:
         return kind() if kind in (list, dict) else None
     return [value] if kind is list and isinstance(value, str) else value
 

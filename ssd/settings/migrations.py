@@ -28,11 +28,12 @@ def _from_version_1(values: Values, ranks: int) -> Values:
 
 
 def _from_version_2(values: Values, ranks: int) -> Values:
-    """Version 2 scaled the `lr` of a parameter rule linearly, where it scaled the run's own by the square root. And its
-    EMA had no warm-up, as one with a schedule has none now."""
-    if written_by_a_run(values) and values.get("ema_end") is None:
-        values = values | {"ema_end": values.get("ema")}
-    if not (written_by_a_run(values) and values.get("lr_scaling") == "sqrt" and values.get("param_rules")):
+    """Version 2's EMA did not warm up, and it scaled a rule's `lr` linearly even where the run's went by the root."""
+    if not written_by_a_run(values):
+        return values
+    if values.get("ema_end") is None:
+        values = values | {"ema_end": values.get("ema")}  # a decay with a schedule has no warm-up
+    if values.get("lr_scaling") != "sqrt" or not values.get("param_rules"):
         return values
     s = validate({name: values[name] for name in ("batch_size", "accumulate", "param_rules") if name in values})
     factor = math.sqrt(s.batch_size * s.accumulate * ranks / REFERENCE_BATCH)
