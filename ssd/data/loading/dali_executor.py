@@ -3,7 +3,9 @@
 import itertools
 import logging
 import os
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -23,6 +25,10 @@ from ssd.errors import brief
 log = logging.getLogger(__name__)
 # Each failure costs a new pipeline, so after this many the next decoder takes over.
 MAX_FAILED_BATCHES = 3
+# The threads that check files mostly wait for the disk, so their number is not tied to the cores.
+CHECKING_THREADS = 16
+FILES_PER_CHECK = 16
+BATCHES_CHECKED_AHEAD = 2
 
 
 @cache
@@ -41,18 +47,35 @@ def _is_intact(path: str, size: int) -> bool:
         return False
 
 
-def _suits_dali(job: Job, plan: Plan) -> np.ndarray:
-    """Marks the samples whose pieces all suit DALI. The others go to Pillow, which can also say what is wrong."""
+def _pieces_for_dali(job: Job, images: np.ndarray) -> np.ndarray:
     catalog = job.catalog
     if job.cache:
-        suits = job.cache.held[plan.images]
-    else:
-        intact = [_is_intact(catalog.path(image), catalog.file_sizes[image]) for image in plan.images]
-        suits = np.array(intact) & ~catalog.pillow_only[plan.images]
-    return np.bincount(plan.samples[~suits], minlength=len(plan)) == 0
+        return job.cache.held[images]
+    intact = [_is_intact(catalog.path(image), catalog.file_sizes[image]) for image in images]
+    return np.array(intact) & ~catalog.pillow_only[images]
 
 
-def _rows(job: Job, plan: Plan) -> Rows:
+def with_rows_for_dali(job: Job, plans: Iterator[Plan]) -> Iterator[tuple[Plan, np.ndarray]]:
+    """Each plan, with the samples marked whose pieces all suit DALI. Pillow takes the rest, and says what is wrong.
+
+    The files are checked ahead in threads, which also brings them into the page cache just before DALI reads them.
+    """
+
+    def finished(plan: Plan, checks: list[Future[np.ndarray]]) -> tuple[Plan, np.ndarray]:
+        suits = np.concatenate([check.result() for check in checks])
+        return plan, np.bincount(plan.samples[~suits], minlength=len(plan)) == 0
+
+    pending: deque[tuple[Plan, list[Future[np.ndarray]]]] = deque()
+    with ThreadPoolExecutor(CHECKING_THREADS, "check") as pool:
+        for plan in plans:
+            parts = np.split(plan.images, range(FILES_PER_CHECK, len(plan.images), FILES_PER_CHECK))
+            pending.append((plan, [pool.submit(_pieces_for_dali, job, part) for part in parts]))
+            if len(pending) > BATCHES_CHECKED_AHEAD:
+                yield finished(*pending.popleft())
+        yield from itertools.starmap(finished, pending)
+
+
+def pipeline_inputs(job: Job, plan: Plan) -> Rows:
     if job.cache:
         sources = [job.cache.window(image, window) for image, window in zip(plan.images, plan.windows)]
     else:
@@ -100,7 +123,7 @@ def _next_images(job: Job, pipeline: Any, plan: Plan) -> Tensor:
 
 def run_alone(job: Job, plans: list[Plan], decoder: str) -> Iterator[Tensor]:
     """The plans through DALI, with no help from Pillow."""
-    pipeline = build_pipeline(job, (_rows(job, plan) for plan in plans), decoder)
+    pipeline = build_pipeline(job, (pipeline_inputs(job, plan) for plan in plans), decoder)
     return (_next_images(job, pipeline, plan) for plan in plans)
 
 
@@ -130,7 +153,7 @@ def _through_dali(
     """Each plan comes with the rows that suit DALI, of which it has at least one."""
     while (decoder := decoding.decoder) != PILLOW:
         upcoming, ahead = itertools.tee(upcoming)
-        pipeline = build_pipeline(job, (_rows(job, plan.rows(suits)) for plan, suits in ahead), decoder)
+        pipeline = build_pipeline(job, (pipeline_inputs(job, plan.rows(suits)) for plan, suits in ahead), decoder)
         for plan, suits in upcoming:
             try:
                 images = _next_images(job, pipeline, plan.rows(suits))
@@ -149,8 +172,7 @@ def _through_dali(
 
 def execute(job: Job, plans: Iterator[Plan], decoding: Decoding) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
     # A pipeline ends before a batch that has nothing for it: it would otherwise look ahead without end.
-    sorted_rows = ((plan, _suits_dali(job, plan)) for plan in plans)
-    for has_rows, stretch in itertools.groupby(sorted_rows, lambda item: item[1].any()):
+    for has_rows, stretch in itertools.groupby(with_rows_for_dali(job, plans), lambda item: item[1].any()):
         if has_rows:
             yield from _through_dali(job, stretch, decoding)
         else:

@@ -121,8 +121,10 @@ def test_the_gpu_graphs_build_and_serialise(job, decoder):
 def test_dali_failing_on_every_batch_changes_the_decoder_once(job, monkeypatch, caplog):
     Path("junk.jpg").write_text("DALI is sent this file, while Pillow reads the real ones")
     junk = torch.tensor(list(b"junk.jpg"), dtype=torch.uint8).numpy()
-    rows, build, built = dali_executor._rows, dali_executor.build_pipeline, []
-    monkeypatch.setattr(dali_executor, "_rows", lambda job, plan: rows(job, plan)._replace(sources=[junk] * len(plan)))
+    rows, build, built = dali_executor.pipeline_inputs, dali_executor.build_pipeline, []
+    monkeypatch.setattr(
+        dali_executor, "pipeline_inputs", lambda job, plan: rows(job, plan)._replace(sources=[junk] * len(plan))
+    )
     monkeypatch.setattr(dali_executor, "build_pipeline", lambda *a: built.append(a[-1]) or build(*a))
     decoding, wanted = Decoding("cpu-window"), plans(job, 9)
     got = list(loader.load(job, iter(wanted), decoding, training=True))
