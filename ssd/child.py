@@ -18,6 +18,12 @@ class ChildResult(NamedTuple):
     detail: str  # the last line that the child printed, or how it ended
     timed_out: bool = False
 
+    @property
+    def is_inconclusive(self) -> bool:
+        """It says that the machine is busy, and nothing about the child's work."""
+        signs = "out of memory", "busy or unavailable", "sigkill", "sigterm", "sigint"
+        return self.timed_out or any(sign in self.detail.lower() for sign in signs)
+
 
 def kill_with_descendants(pid: int) -> None:
     with suppress(psutil.NoSuchProcess):

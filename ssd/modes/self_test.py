@@ -4,9 +4,9 @@ import logging
 from typing import Any
 
 from ssd.console import show_table
-from ssd.engine.benchmark.self_test import FAILED, run_checks
+from ssd.engine.benchmark.self_test import FAILED, PASSED, SKIPPED, run_checks
 from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import start_runtime
+from ssd.engine.runtime.runtime import choose_runtime
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.errors import UserError
 from ssd.settings.schema import Settings
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    folder, runtime = RunFolder(settings), start_runtime(settings, ranks)
+    folder, runtime = RunFolder(settings), choose_runtime(settings, ranks)
     facts = runtime.summary()
     log.info("Environment: " + ", ".join(f"{name} {value}" for name, value in facts["environment"].items()))
     checks = run_checks(settings, runtime)
@@ -28,5 +28,9 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
             f"A default path fails on this machine: {'; '.join(f'{c.name} ({c.detail})' for c in broken)}. "
             f"Attach {folder.file('summary.json')} to a bug report. docs/gpu.md has the flags that avoid each path."
         )
+    if not any(check.status == PASSED for check in checks):
+        raise UserError("No path could be tried, so nothing is known of this machine. Try again when it is idle.")
+    if untried := [check.name for check in checks if check.status == SKIPPED and check.is_default]:
+        log.warning(f"These default paths could not be tried: {', '.join(untried)}. Try again on an idle machine.")
     log.info(f"Every default path that could be tried works. See {folder.file('summary.json')}")
     return summary

@@ -25,8 +25,6 @@ from ssd.gpus import installed_gpus
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 90.0
 _LIBRARIES = ("nvidia-dali", "nvidia-nvimgcodec", "nvidia-nvjpeg", "torch")
-# These say that the machine is busy, and nothing about the decoder.
-_PASSING_TROUBLES = ("out of memory", "busy or unavailable", "sigkill", "sigterm", "sigint")
 
 
 def probe_arguments(decoder: str, device: torch.device) -> list[str]:
@@ -50,7 +48,7 @@ def probe(decoder: str, device: torch.device, seconds: float = PROBE_SECONDS, an
             return ChildResult(**json.loads(path.read_text()))
         log.info(f"Trying the decoder {decoder} in a child process. The result is kept for later runs.")
     result = run_python(probe_arguments(decoder, device), seconds)
-    if not result.timed_out and not any(trouble in result.detail.lower() for trouble in _PASSING_TROUBLES):
+    if not result.is_inconclusive:
         with suppress(OSError):  # without a cache, the next run probes again
             path.parent.mkdir(parents=True, exist_ok=True)
             write_json(path, result._asdict())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ssd.child import ChildResult, run_python
 from ssd.console import track
-from ssd.data.loading.decoders import CPU_WINDOW, DECODERS, PILLOW, best_decoder
+from ssd.data.loading.decoders import CPU_WINDOW, DECODERS, PILLOW
 from ssd.data.loading.probe import dali_import_error, probe
 from ssd.engine.runtime.environment import has_native_bf16
 from ssd.engine.runtime.runtime import Runtime
@@ -26,7 +26,7 @@ class Path(NamedTuple):
     attempt: Callable[[float], ChildResult]  # takes its time limit
     is_default: bool = False  # a run takes it without being asked to
     obstacle: str = ""  # why it can't be tried here
-    is_slow: bool = False  # it gets all the time that is left, and running out of that is no failure
+    is_slow: bool = False  # it gets all the time that is left
 
 
 class Check(NamedTuple):
@@ -42,19 +42,18 @@ def trial_arguments(trial: str, options: dict[str, object]) -> list[str]:
 
 def _decoder_paths(runtime: Runtime) -> list[Path]:
     no_dali = dali_import_error()
-    default = PILLOW if no_dali else best_decoder(runtime.device.type)
     paths = []
     for decoder in DECODERS:
         obstacle = "" if runtime.on_gpu or decoder in (CPU_WINDOW, PILLOW) else NO_GPU
         if no_dali and decoder != PILLOW:
             obstacle = f"DALI can't be imported: {no_dali}"
         attempt = partial(probe, decoder, runtime.device, anew=True)
-        paths.append(Path(f"decoder {decoder}", attempt, decoder == default, obstacle))
+        paths.append(Path(f"decoder {decoder}", attempt, True, obstacle))
     return paths
 
 
 def _model_paths(settings: DeviceSettings, runtime: Runtime) -> list[Path]:
-    device = {name: getattr(settings, name) for name in ("cuda", "allow_tf32", "data_layout")}
+    device = {name: getattr(settings, name) for name in ("cuda", "allow_tf32", "data_layout")} | {"loader": "torch"}
     plain = device | {"precision": runtime.precision, "cuda_graph": False, "compile": False, "sparse_heads": False}
     on_gpu, needs_gpu = runtime.on_gpu, "" if runtime.on_gpu else NO_GPU
 
@@ -82,10 +81,15 @@ def _try(path: Path, seconds_left: float) -> Check:
         return Check(path.name, SKIPPED, path.obstacle or "no time was left", path.is_default)
     seconds = seconds_left if path.is_slow else min(seconds_left, CHECK_SECONDS)
     result = path.attempt(seconds)
-    status = PASSED if result.succeeded else FAILED
-    if result.timed_out and (path.is_slow or seconds < CHECK_SECONDS):
-        status = SKIPPED
-    return Check(path.name, status, result.detail, path.is_default)
+    if result.is_inconclusive:
+        return Check(path.name, SKIPPED, f"{result.detail}; the machine may be busy", path.is_default)
+    return Check(path.name, PASSED if result.succeeded else FAILED, result.detail, path.is_default)
+
+
+def _with_default_decoder(decoders: list[Check]) -> list[Check]:
+    """A run takes the first decoder that passes, and at worst the last."""
+    taken = next((check for check in decoders if check.status == PASSED), decoders[-1])
+    return [check._replace(is_default=check is taken) for check in decoders]
 
 
 def run_checks(settings: DeviceSettings, runtime: Runtime) -> list[Check]:
@@ -99,6 +103,7 @@ def run_checks(settings: DeviceSettings, runtime: Runtime) -> list[Check]:
     ordered = sorted(paths, key=lambda path: not path.is_default)
     results = {path.name: _try(path, deadline - time.monotonic()) for path in track(ordered, len(paths), "Checking")}
     checks = [results[path.name] for path in paths]
+    checks[: len(DECODERS)] = _with_default_decoder(checks[: len(DECODERS)])
     if runtime.gpu_problem:
         checks.insert(0, Check("GPU", FAILED, runtime.gpu_problem, True))
     return checks

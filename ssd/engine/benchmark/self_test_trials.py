@@ -40,6 +40,7 @@ SMALL_RUN = {"recipe": "finetune", "backbone": "resnet18", "image_size": 128, "b
 VALUES = StepValues(lr=1e-3, weight_decay=0.05, bn_momentum=0.1, ema_decay=None)
 TIMED_SECONDS = 1.0
 LEARNING_STEPS = 5
+MOST_STEPS = 25  # fp16 skips the first ones, while its loss scale settles
 
 
 class Trials:
@@ -67,7 +68,11 @@ class Trials:
 
     def _learns(self, step: Step) -> str:
         batches = itertools.repeat(self.batch)
-        losses = [float(step(batches, VALUES).total) for _ in range(LEARNING_STEPS + 20 * step.state.scales_loss)]
+        losses: list[float] = []
+        while len(losses) - step.state.skipped_steps < LEARNING_STEPS:
+            if len(losses) == MOST_STEPS:
+                raise RuntimeError("its gradients are not finite")
+            losses.append(float(step(batches, VALUES).total))
         if not losses[-1] < losses[0]:
             raise RuntimeError(f"the loss does not fall: {losses[0]:.3f}, then {losses[-1]:.3f}")
         return self._speed(lambda: step(batches, VALUES))

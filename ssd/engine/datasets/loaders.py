@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 def agree_on_decoder(loader: str, runtime: Runtime, ranks: Ranks) -> Decoding:
     """If one rank has to fall back, all do. A node that was given --loader torch speaks only for itself."""
     with ranks.together():
-        decoding = choose_decoder(loader, runtime.device)
+        decoding = runtime.gpu_decoding or choose_decoder(loader, runtime.device)
     choices = [choice for choice in ranks.gather(None if loader == "torch" else decoding) if choice]
     with ranks.together():
         for other in choices:

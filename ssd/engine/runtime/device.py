@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 
 import torch
 
@@ -16,12 +17,14 @@ _REMEDY = "scripts/run.sh installs the builds that suit the driver; docs/gpu.md 
 
 
 def _lacks_kernels() -> bool:
-    """A build for CUDA 13 lists a V100 as available, and then fails on its first kernel."""
-    oldest = min(
-        (int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")), default=0
-    )
+    """torch lists a GPU as available that is too old or too new for its build, and then fails on the first kernel."""
     major, minor = torch.cuda.get_device_capability(0)
-    return 10 * major + minor < oldest
+    targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    # Machine code (sm) runs on later GPUs of its own generation, and PTX (compute) on any later GPU.
+    return bool(targets) and not any(
+        (int(generation), int(revision)) <= (major, minor) and (kind == "compute" or int(generation) == major)
+        for kind, generation, revision in targets
+    )
 
 
 def gpu_problem() -> str:
@@ -62,5 +65,4 @@ def device_of_rank(settings: DeviceSettings, ranks: Ranks) -> torch.device:
         index = 0  # srun gave each task its own GPU
     if index >= count:
         raise UserError(f"Local rank {index} has no GPU: this node shows {count}. Lower --nproc-per-node.")
-    torch.cuda.set_device(index)
     return torch.device("cuda", index)

@@ -13,7 +13,9 @@ import psutil
 import torch
 
 from ssd.data.catalog import Catalog
+from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.pixels import Job
+from ssd.data.loading.probe import choose_decoder
 from ssd.engine.runtime.device import device_of_rank, gpu_problem
 from ssd.engine.runtime.environment import environment, has_native_bf16
 from ssd.engine.runtime.launch import core_numbers, usable_cores
@@ -32,6 +34,7 @@ class Runtime:
     layout: torch.memory_format = torch.channels_last
     workers: int = 1
     gpu_problem: str = ""  # why the run is on the CPU although the machine has a GPU
+    gpu_decoding: Decoding | None = None
 
     @property
     def on_gpu(self) -> bool:
@@ -94,6 +97,13 @@ def _keep_freed_memory() -> None:
         libc.mallopt(mmap_max, 0)
 
 
+def choose_runtime(settings: DeviceSettings, ranks: Ranks) -> Runtime:
+    """This leaves the GPU unopened, so that a child process can still have it in exclusive-process mode."""
+    device = device_of_rank(settings, ranks)
+    layout = torch.channels_last if settings.data_layout == "channels_last" else torch.contiguous_format
+    return Runtime(device, _precision(settings, device), layout, gpu_problem=gpu_problem() if settings.cuda else "")
+
+
 def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = False) -> Runtime:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -102,17 +112,18 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
     torch.backends.cudnn.benchmark = not deterministic
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.allow_tf32
     with ranks.together():
-        device = device_of_rank(settings, ranks)
-    ranks.connect(device)
-    if settings.cuda_graph and device.type != "cuda":
-        log.warning("--cuda-graph has no effect without a GPU.")
+        runtime = choose_runtime(settings, ranks)
+        if runtime.on_gpu:  # the decoders are tried in child processes, before this one opens the GPU
+            runtime = replace(runtime, gpu_decoding=choose_decoder(settings.loader, runtime.device))
+            torch.cuda.set_device(runtime.device)
+        elif settings.cuda_graph:
+            log.warning("--cuda-graph has no effect without a GPU.")
+    ranks.connect(runtime.device)
     mine = platform.node(), core_numbers()
     sharing = ranks.gather(mine).count(mine)  # srun may have given each task cores of its own
     cores = max(usable_cores() // sharing, 1)
-    if device.type == "cpu":
+    if not runtime.on_gpu:
         _keep_freed_memory()
         if ranks.size > 1:
             torch.set_num_threads(cores)  # torchrun would leave each rank a single thread
-    layout = torch.channels_last if settings.data_layout == "channels_last" else torch.contiguous_format
-    problem = gpu_problem() if settings.cuda else ""
-    return Runtime(device, _precision(settings, device), layout, min(settings.num_workers, cores), problem)
+    return replace(runtime, workers=min(settings.num_workers, cores))

@@ -38,12 +38,25 @@ def test_a_gpu_that_torch_cannot_use_is_named_with_the_remedy(train, nvidia_smi,
     assert gpu_problem() == ""
 
 
-@pytest.mark.parametrize(("capability", "usable"), [((7, 0), False), ((7, 5), True), ((12, 1), True)])
-def test_a_gpu_older_than_the_builds_kernels(monkeypatch, capability, usable):
-    facts = {"is_available": True, "get_device_capability": capability, "get_device_name": "V100"}
-    for name, value in (facts | {"get_arch_list": ["sm_75", "sm_90a", "sm_120", "compute_120"]}).items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    assert (gpu_problem() == "") == usable
+CUDA_12_6 = "sm_50 sm_60 sm_70 sm_75 sm_80 sm_86 sm_90"
+CUDA_13 = "sm_75 sm_80 sm_86 sm_90a sm_100 sm_120 compute_120"
+
+
+@pytest.mark.parametrize(
+    ("build", "usable", "unusable"),
+    [
+        (CUDA_12_6, [(7, 0), (8, 9), (9, 0)], [(10, 0), (12, 0)]),
+        (CUDA_13, [(7, 5), (10, 3), (13, 0)], [(7, 0), (11, 0)]),
+    ],
+)
+def test_a_gpu_that_is_too_old_or_too_new_for_the_build(monkeypatch, build, usable, unusable):
+    def problem(capability):
+        facts = {"is_available": True, "get_device_capability": capability, "get_device_name": "GPU"}
+        for name, value in (facts | {"get_arch_list": build.split()}).items():
+            monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
+        return gpu_problem()
+
+    assert not any(map(problem, usable)) and all(map(problem, unusable))
 
 
 @pytest.mark.parametrize(
