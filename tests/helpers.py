@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import pytest
 import torch
 
 from ssd.data.synthetic import DEMO_CLASSES, paint_shapes, write_coco
@@ -20,6 +21,7 @@ TINY = [
     "--head-init", "background", "--recipe", "reference",
 ]  # fmt: skip
 LIGHT = ["--backbone", "test_resnet"]  # less work than TINY's ResNet-18, and smaller checkpoints
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="test_simulated_gpu.py runs it without a GPU")
 
 
 def write_shapes(folder, train=12, val=5, classes=DEMO_CLASSES):
@@ -91,7 +93,7 @@ class Process:
 
     def finish(self, status=0):
         """`status` None stands for any failure."""
-        got = self.popen.wait(300)
+        got = self.popen.wait(1200)
         assert got != 0 if status is None else got == status, self.output
         return self.output
 

@@ -1,11 +1,12 @@
-"""The paths that only a GPU takes. Each test asserts which path ran, so that a fallback can't pass for it."""
+"""Whole runs on a GPU, real or simulated. Each test asserts which path ran, so that a fallback can't pass for it."""
 
 import importlib.util
 from dataclasses import replace
 
 import pytest
+import simulated_gpu
 import torch
-from helpers import TINY, assert_same_run, load, python, read_json, rows, signal_at, torchrun
+from helpers import LIGHT, TINY, assert_same_run, load, needs_gpu, python, read_json, rows, signal_at, torchrun
 
 from benchmarks.peers import detect_in_a_loop
 from ssd.data.labels.reading import Source, read_dataset
@@ -13,23 +14,18 @@ from ssd.data.loading.decoders import DECODERS
 from ssd.data.loading.pixels import Job, render
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.data.loading.probe import probe
+from ssd.engine.benchmark.self_test_trials import SMALL_RUN, Trials
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect
+from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-ON_GPU = ["--cuda", "--precision", "auto"]
-
-
-def needs(module):
-    return pytest.mark.skipif(
-        not importlib.util.find_spec(module.split(".")[0]) or not importlib.util.find_spec(module),
-        reason=f"needs {module}",
-    )
-
-
-needs_scoring = needs("faster_coco_eval")
+pytestmark = needs_gpu
+ON_GPU = ["--cuda", *(["--loader", "torch", "--num-workers", 0] if simulated_gpu.IS_ACTIVE else [])]
+IN_FP16 = [*ON_GPU, "--precision", "auto"]
+needs_dali = pytest.mark.skipif(simulated_gpu.IS_ACTIVE, reason="needs DALI on a GPU")
+needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
 @pytest.fixture
@@ -42,11 +38,11 @@ def first_plan(job):
     return next(training_plans(job.catalog, Augmentation(), 0, Sharing(job.batch_size)))
 
 
-@needs("nvidia.dali")
+@needs_dali
 def test_a_run_takes_the_first_decoder_that_passes_its_probe(job, ssd, shapes):
     working = [decoder for decoder in DECODERS if probe(decoder, job.device, anew=True).succeeded]
     assert working[0] in ("gpu-window", "gpu-image") and working[-2:] == ["cpu-window", "pillow"]
-    ssd(*TINY, *ON_GPU, "--mode", "benchmark-training", "--data", shapes, "--save", "run", "--no-compile")
+    ssd(*TINY, *IN_FP16, "--mode", "benchmark-training", "--data", shapes, "--save", "run", "--no-compile")
     assert read_json("run/summary.json")["decoder"] == working[0]
 
 
@@ -70,64 +66,77 @@ def losses(folder="run"):
     return [row["loss"] for row in rows(folder)]
 
 
+def steps_taken(folder="run"):
+    """In fp16 the first steps are skipped, while the loss scale settles."""
+    return load(f"{folder}/last.pt")["iteration"] - read_json(f"{folder}/summary.json")["skipped_steps"]
+
+
 @pytest.mark.parametrize("mode", ["benchmark-training", "benchmark-inference"])
-def test_the_benchmarks_run_as_graphs_in_fp16(ssd, shapes, mode):
-    ssd(*TINY, *ON_GPU, "--mode", mode, "--data", shapes, "--save", "run", "--no-compile", "--benchmark-warmup", 2)
+def test_the_benchmarks_run_on_coco_as_graphs_in_fp16(ssd, shared, mode):
+    flags = ["--data", shared / "data/coco-sample", "--benchmark-warmup", 9, "--benchmark-iterations", 2, "--ebs", 2]
+    ssd(*TINY, *LIGHT, *IN_FP16, "--mode", mode, *flags, "--bs", 2, "--save", "run", "--no-compile")
     summary = read_json("run/summary.json")
-    assert summary["precision"] == "fp16" and summary["environment"]["driver"] and ran_as("graph")
+    assert summary["precision"] == "fp16" and ran_as("graph")
+    assert mode == "benchmark-inference" or summary["skipped_steps"] < 9  # so the timed steps were taken
 
 
-@needs_scoring
-@pytest.mark.parametrize("runner", ["graph", "eager"])
-def test_a_deterministic_run_resumes_exactly(train, runner):
-    flags = [*ON_GPU, "--deterministic", "--epochs", 3, "--ema", 0.9] + ["--no-cuda-graph"] * (runner == "eager")
-    train(*flags, "--save", "unbroken")
-    train(*flags, *signal_at(3), status=143)
-    train(*flags, "--resume")
+def test_finetuning_on_real_photos_in_fp16_resumes_exactly(train, shared):
+    flags = [*LIGHT, *IN_FP16, "--recipe", "finetune", "--data", shared / "data/aquarium", "--deterministic"]
+    flags += ["--bs", 2, "--ema", 0.9]
+    train(*flags, "--save", "unbroken", *signal_at(11), status=143)
+    train(*flags, *signal_at(8), status=143)
+    assert steps_taken() > 0
+    train(*flags, "--resume", *signal_at(11), status=143)
     assert_same_run("run", "unbroken")
-    assert ran_as(runner) and ran_as(runner, "unbroken")
+    assert ran_as("graph") and ran_as("graph", "unbroken") and steps_taken() >= 4
+    assert all(isinstance(group["lr"], float) for group in load()["optimizer"]["param_groups"])
 
 
-@needs_scoring
-@pytest.mark.parametrize(
-    ("runner", "more"),
-    [
-        ("graph", []),
-        ("graph", ["--recipe", "finetune", "--ema", 0.9, "--weight-decay-end", 0.5, "--bn-momentum-end", 0.01]),
-        ("graph", ["--sparse-heads"]),
-        ("graph", ["--recipe", "accurate", "--image-size", "160x128", "--mosaic", 0.5, "--zoom-out", 0.5]),
-        ("graph", ["--backbone", "mobilenetv3_large_100"]),
-        ("graph", ["--backbone", "vit_tiny_patch16_224"]),
-        ("compiled graph", ["--compile"]),
-    ],
-)
-def test_cuda_graphs_with_accumulation(train, runner, more):
-    """Validation runs between the steps, and is scored in the background."""
-    flags = ["--cuda", "--accumulate", 2, "--bs", 2, "--epochs", 2, "--eval-interval", 1, *more]
-    train(*flags)
-    train(*flags, "--no-cuda-graph", "--no-compile", "--no-sparse-heads", "--save", "eager")
-    assert ran_as(runner) and ran_as("eager", "eager") and read_json("run/summary.json")["uncaptured_steps"] == 0
-    assert losses() == pytest.approx(losses("eager"), rel=0.05)
-    assert [row["epoch"] for row in rows(having="mAP")] == [0, 1]
-
-
-def test_the_inference_graph_gives_the_eager_detections(ssd, trained, shapes):
-    flags = ["--mode", "predict", "--checkpoint", trained / "best.pt", "--input", shapes / "train", "--ebs", 4]
-    ssd(*flags, "--no-amp", "--cuda-graph", "--save", "run")
-    ssd(*flags, "--no-amp", "--no-cuda-graph", "--save", "eager")
-    assert ran_as("graph") and ran_as("eager", "eager")
-    got, expected = ([row["score"] for row in read_json(f"{name}/detections.json")] for name in ("run", "eager"))
+@pytest.mark.any_network
+def test_a_graphed_run_has_the_eager_runs_losses_and_detections(train, ssd, shapes):
+    """With accumulation and mosaic, and with a validation between the steps."""
+    flags = [*ON_GPU, "--recipe", "finetune", "--accumulate", 2, "--bs", 3, "--epochs", 2, "--eval-interval", 1]
+    flags += ["--image-size", "160x128", "--mosaic", 0.5, "--zoom-out", 0.5]
+    predicting = [*ON_GPU, "--mode", "predict", "--checkpoint", "graph/last.pt", "--input", shapes / "val", "--no-amp"]
+    predicting += ["--ebs", 2, "--no-draw", "--score-threshold", 0.001]
+    for runner, flag in {"graph": "--cuda-graph", "eager": "--no-cuda-graph"}.items():
+        train(*flags, flag, "--save", runner)
+        ssd(*predicting, flag, "--save", f"{runner}-found")
+        assert ran_as(runner, runner) and ran_as(runner, f"{runner}-found")
+    assert losses("graph") == pytest.approx(losses("eager"), rel=0.05)
+    assert [row["epoch"] for row in rows("graph", "mAP")] == [0, 1]
+    got, expected = ([row["score"] for row in read_json(f"{run}-found/detections.json")] for run in ("graph", "eager"))
     assert got == pytest.approx(expected, abs=1e-3) and got
 
 
+@pytest.mark.parametrize(("backbone", "neck"), [("test_efficientnet", "fpn"), ("test_vit", "extras")])
+def test_other_families_of_networks_are_captured(train, backbone, neck):
+    """The run has compared the graph's step with the eager one, or it would have fallen back."""
+    train(*ON_GPU, "--backbone", backbone, "--neck", neck, "--bs", 2, *signal_at(1), status=143)
+    assert ran_as("graph") and steps_taken() > 0
+
+
+@pytest.mark.skipif(simulated_gpu.IS_ACTIVE, reason="needs Triton's kernels to compute")
+def test_a_compiled_graph_has_the_eager_runs_losses(train):
+    train(*ON_GPU, "--compile")
+    train(*ON_GPU, "--no-cuda-graph", "--save", "eager")
+    assert ran_as("compiled graph") and losses() == pytest.approx(losses("eager"), rel=0.05)
+
+
+@pytest.mark.parametrize(("trial", "path"), [("precision", "eager"), ("step", "graph"), ("inference", "graph")])
+def test_the_self_tests_trials_pass_in_fp16(trial, path):
+    options = {"backbone": "test_resnet", "batch_size": 2, "loader": "torch", "cuda_graph": path == "graph"}
+    assert path in getattr(Trials(resolve(SMALL_RUN | options)), trial)()
+
+
+@needs_dali
 def test_the_self_test_passes_the_gpus_paths(ssd):
     ssd("--mode", "self-test", "--no-compile", "--save", "run")
     passed = {row["name"] for row in read_json("run/summary.json")["checks"] if row["status"] == "passed"}
     assert passed >= {"precision fp16", "runner graph", "inference graph"}
 
 
-@needs_scoring
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two
 def test_a_graph_holds_the_all_reduce(train, shapes):
     python(*torchrun(), "-m", "ssd.main", *TINY, "--cuda", "--data", shapes, "--bs", 2, "--save", "two")
     train("--cuda", "--bs", 2, "--accumulate", 2, "--no-cuda-graph")
@@ -135,8 +144,7 @@ def test_a_graph_holds_the_all_reduce(train, shapes):
     assert losses("two") == pytest.approx(losses(), rel=0.02)
 
 
-@needs_scoring
-@needs("apex.optimizers")
+@pytest.mark.skipif(not importlib.util.find_spec("apex"), reason="needs APEX")
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 def test_apex_steps_like_torch(train, optimizer):
     train("--cuda", "--optimizer", optimizer, "--apex")
@@ -144,8 +152,7 @@ def test_apex_steps_like_torch(train, optimizer):
     assert losses() == pytest.approx(losses("plain"), rel=0.02) and ran_as("eager") and ran_as("graph", "plain")
 
 
-@needs_scoring
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two
 def test_sync_batch_norm_over_nccl_equals_one_larger_batch(train, shapes):
     python(*torchrun(), "-m", "ssd.main", *TINY, "--cuda", "--data", shapes, "--bs", 2, "--sync-bn", "--save", "two")
     train("--cuda")

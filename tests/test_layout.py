@@ -70,7 +70,7 @@ def test_the_dali_graphs_import_nothing_from_ssd():
 
 def test_every_folder_of_tests_mirrors_one_of_the_source():
     for folder in {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").rglob("test_*.py")}:
-        assert str(folder) in ("release", "benchmarks") or (ROOT / "ssd" / folder).is_dir()
+        assert str(folder) in ("release", "benchmarks", "simulated_gpu") or (ROOT / "ssd" / folder).is_dir()
 
 
 def test_a_test_that_skips_although_the_shared_folder_is_there_fails():

@@ -27,7 +27,7 @@ Outputs = tuple[Tensor, Tensor]  # offsets and logits
 
 def _require_same_outputs(got: Outputs, expected: Outputs) -> None:
     for part, plain in zip(got, expected):
-        if not (part.float() - plain).norm() <= 0.05 * plain.float().norm():
+        if not (part.float() - plain).norm().item() <= 0.05 * plain.float().norm().item():
             raise RuntimeError("its outputs differ from the eager network's")
 
 

@@ -19,6 +19,7 @@ class GraphPool:
     @contextmanager
     def own_stream(self) -> Iterator[None]:
         """CUDA can't capture the default stream, and what is to be captured must warm up where it will run."""
+        torch.cuda.empty_cache()  # what torch has cached for one stream can't serve another
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             yield

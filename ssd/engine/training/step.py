@@ -78,10 +78,11 @@ class Step:
         return self.runner
 
     def summary(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"skipped_steps": int(self.state.skipped_steps)}
         if self.runner is None:
-            return {}
+            return facts
         objective = self.runner.objective
-        facts: dict[str, Any] = {"runner": self.runner.name, "runner_fallbacks": self.fallbacks}
+        facts |= {"runner": self.runner.name, "runner_fallbacks": self.fallbacks}
         is_sparse = objective.network.head.sparse_backward and not objective.compiled
         return facts | {"compiled": objective.compiled, "sparse_heads": is_sparse}
 

@@ -183,7 +183,7 @@ class Trainer:
 
         outcome = None if stopped else recorder.outcome
         failure = failure_of(outcome, self.step.state, progress.iteration) if outcome else ""
-        facts |= {"skipped_steps": int(self.step.state.skipped_steps)} | ({"failure": failure} if failure else {})
+        facts |= {"failure": failure} if failure else {}
         facts |= {"finished": not (stopped or failure)} | self.decoding.summary() | self.runtime.summary()
         summary = folder.write_summary(facts)
         if stopped:

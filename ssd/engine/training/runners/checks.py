@@ -33,7 +33,8 @@ class Runner(Protocol):
 
 
 def require_close(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
-    if not (got.float() - expected.float()).norm() <= tolerance * expected.float().norm():
+    difference, size = (got.float() - expected.float()).norm().item(), expected.float().norm().item()
+    if not difference <= tolerance * size:
         raise RuntimeError(f"it differs from the plain path in its {what}")
 
 

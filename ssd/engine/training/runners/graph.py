@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-import torch
 from torch import Tensor
 
 from ssd.data.loading.loader import Batch
@@ -34,7 +33,6 @@ class GraphRunner:
 
     def capture(self, batches: list[Batch], values: StepValues) -> None:
         """It takes real steps first, so that cuDNN, the optimizer, the scaler and DDP do what they do only once."""
-        torch.cuda.empty_cache()  # what torch has cached for the default stream can't serve the graph's
         layout = self.state.runtime.layout
         self._inputs = [
             StepInput(images.clone(memory_format=layout), self.objective.match(plan)) for plan, images in batches

@@ -1,0 +1,78 @@
+"""What a training run asks of a GPU: memory, launches and synchronisations, counted on the simulated one.
+
+PYTHONPATH=tests python -m simulated_gpu benchmarks.gpu_costs
+"""
+
+import json
+import tempfile
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from simulated_gpu.operators import Counts, peak_bytes, reset_peak, without_values
+
+import ssd
+from ssd.data.synthetic import paint_shapes, write_coco
+from ssd.spec import COCO_CLASSES
+
+CROWD = 1000
+
+
+class Counting(ssd.Callback):
+    at_steps: ClassVar[list[Counts]] = []
+
+    def on_step_start(self, event: ssd.Event) -> None:
+        self.at_steps.append(Counts.now())
+
+
+def write_crowded_set(folder: Path, train: int, val: int) -> None:
+    """One of its training images has 1,000 boxes."""
+    write_coco(folder, paint_shapes, COCO_CLASSES, train, val)
+    labels = json.loads((folder / "train.json").read_text())
+    corners = np.random.default_rng(0).uniform(0, 170, (CROWD, 2)).tolist()
+    labels["annotations"] += [{"image_id": 0, "category_id": 1, "bbox": [x, y, 20, 20]} for x, y in corners]
+    (folder / "train.json").write_text(json.dumps(labels))
+
+
+def _train(data: Path, **settings: Any) -> dict[str, Any]:
+    run = {"recipe": "reference", "pretrained": False, "seed": 1, "epochs": 1, "keep_last": 0, "log_interval": 100}
+    run |= {"loader": "torch", "num_workers": 0, "compile": False}
+    with tempfile.TemporaryDirectory() as folder, without_values():
+        reset_peak()
+        return ssd.train(data=str(data), save=folder, **run | settings)
+
+
+def peak_memory(data: Path, **settings: Any) -> dict[str, Any]:
+    """Of a whole run at batch 128, with the crowded image uncropped, and with its validation."""
+    summary = _train(data, **{"backbone": "resnet50", "batch_size": 128, "crop": False} | settings)
+    return {"runner": summary["runner"], "driver": peak_bytes(), "reported": summary["peak_memory_bytes"]}
+
+
+def step_costs(data: Path, **settings: Any) -> dict[str, Any]:
+    """The most that one step of the loop takes at batch 8, with the torch loader's work on the GPU."""
+    Counting.at_steps.clear()
+    summary = _train(data, batch_size=8, callbacks=[f"{__name__}:Counting"], **settings)
+    # The first step captures the graph, and is logged.
+    steps = [np.subtract(after, before) for before, after in pairwise(Counting.at_steps[1:])]
+    return {"runner": summary["runner"]} | dict(zip(Counts._fields, np.max(steps, axis=0).tolist()))
+
+
+def main() -> None:
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        large, small = Path(scratch, "large"), Path(scratch, "small")
+        write_crowded_set(large, train=256, val=320)  # enough batches for the validation's own graph
+        for graph in (None, False):
+            results[f"peak bytes, --cuda-graph {graph}"] = peak_memory(
+                large, cuda_graph=graph, epochs=2, eval_interval=1
+            )
+        write_coco(small, paint_shapes, COCO_CLASSES, 48, 8)
+        for matching in ("iou", "task-aligned"):
+            results[f"a step, --matching {matching}"] = step_costs(small, backbone="resnet18", matching=matching)
+    for name, result in results.items():
+        print(f"{name}: {result}")
+
+
+if __name__ == "__main__":
+    main()
