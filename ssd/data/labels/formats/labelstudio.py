@@ -63,7 +63,7 @@ def _tasks(path: Path) -> list[Record]:
 def _images(task: Record) -> dict[str, list[str]]:
     """A task's images, by the keys that the project's configuration chose. A key may hold the pages of a document."""
     data, images, stems = as_dict(task.get("data")) or task, {}, set()
-    for key, value in [("image", data.get("image")), *data.items()]:
+    for key, value in ({"image": None} | data).items():
         urls = [url for url in as_list(value) or [value] if isinstance(url, str)]
         paths = [unquote(re.sub(r"^[^?]*\?d=", "", url).partition("?")[0]) for url in urls]
         if paths and all(path.lower().endswith(IMAGE_ENDINGS) for path in paths):

@@ -6,6 +6,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -71,9 +72,13 @@ def as_list(value: object) -> list[Any]:
 
 
 def first_of(record: dict[str, Any], *keys: str) -> Any:
-    return next((record[key] for key in keys if record.get(key) is not None), None)
+    for key in keys:
+        if record.get(key) is not None:
+            return record[key]
+    return None
 
 
+@lru_cache(maxsize=4096)
 def clean_name(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).replace("\0", "").split())
 
@@ -89,4 +94,4 @@ def number(value: object) -> float:
 
 
 def is_set(flag: object) -> bool:
-    return str(flag).strip().lower() in ("1", "1.0", "true", "yes")
+    return bool(flag) and str(flag).strip().lower() in ("1", "1.0", "true", "yes")
