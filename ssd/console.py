@@ -150,16 +150,18 @@ class TrainingBar:
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
     """The first `text_columns` are aligned to the left, and the others, which hold numbers, to the right."""
-    from rich.cells import cell_len
+    from rich.console import Console
+    from rich.table import Table
 
-    lines = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines)]
-    for line in lines:
-        cells = []
-        for column, (cell, width) in enumerate(zip(line, widths)):
-            padding = " " * (width - cell_len(cell))
-            cells.append(cell + padding if column < text_columns else padding + cell)
-        log.info("  " + "  ".join(cells).rstrip())
+    table = Table(box=None, padding=(0, 0, 0, 2))
+    for column, name in enumerate(header):
+        table.add_column(name, justify="left" if column < text_columns else "right")
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    # Never cut or wrapped, and sent through the log, which the other ranks keep silent.
+    console = Console(width=10**6, markup=False, emoji=False, highlight=False)
+    for line in console.render_lines(table, pad=False):
+        log.info("".join(segment.text for segment in line).rstrip())
 
 
 def figure(value: float) -> str:

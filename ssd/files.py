@@ -6,6 +6,8 @@ import json
 import math
 import os
 import re
+import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -59,12 +61,27 @@ def as_bytes(content: str | bytes | memoryview) -> bytes | memoryview:
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
-def write_whole(path: Path, content: str | bytes | memoryview) -> None:
-    """Readers see the old content or the new, also after a kill or a power cut."""
-    with scratch_for(path) as scratch:
+def write_whole(path: Path, content: str | bytes | memoryview, is_cache: bool = False) -> None:
+    """Readers see the old content or the new. A cache has several writers, and need not outlast a power cut."""
+    with scratch_for(path, uuid.uuid4().hex if is_cache else "ssd") as scratch:
         scratch.write_bytes(as_bytes(content))
-        flush_to_disk(scratch)
+        if not is_cache:
+            flush_to_disk(scratch)
         scratch.replace(path)
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that then takes the place of `folder`, in the cache. The caller holds a lock for it."""
+    scratch = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
+    try:
+        scratch.mkdir()
+        yield scratch
+        shutil.rmtree(folder, ignore_errors=True)
+        scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def finite(value: Any) -> Any:
@@ -93,7 +110,8 @@ def matching(pattern: Path) -> list[Path]:
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
     try:
-        if (size := path.stat().st_size) > limit:
+        size = path.stat().st_size
+        if size > limit:
             raise UserError(f"{path} has {size >> 20:,} MiB; the limit for such a file is {limit >> 20:,}. Split it.")
         return path.read_bytes()
     except OSError as error:

@@ -1,15 +1,15 @@
 """Generated data sets: simple shapes for the demo, and COCO-like JPEGs for the benchmarks."""
 
 import json
-import shutil
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import platformdirs
+from filelock import FileLock
 from PIL import Image, ImageDraw
 
+from ssd.files import filling
 from ssd.spec import COCO_CLASSES
 
 DEMO_CLASSES = ("circle", "square", "triangle")
@@ -72,15 +72,10 @@ def _cached(name: str, paint: Painter, classes: Sequence[str], train: int, val: 
     """Generate the set once per machine. Change `name` if the images change, since a resumed run checks its data."""
     folder = platformdirs.user_cache_path("ssd-dali", ensure_exists=True) / name
     if not folder.exists():
-        scratch = Path(tempfile.mkdtemp(dir=folder.parent))
-        try:
-            write_coco(scratch, paint, classes, train, val)
-            scratch.rename(folder)
-        except OSError:
-            if not folder.exists():  # otherwise another process was quicker
-                raise
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        with FileLock(folder.with_name(f".{name}.lock")):
+            if not folder.exists():  # another process may have been quicker
+                with filling(folder) as scratch:
+                    write_coco(scratch, paint, classes, train, val)
     return folder
 
 

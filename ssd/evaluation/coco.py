@@ -15,6 +15,7 @@ FIGURES = (
     "AR_large",
 )  # fmt: skip
 IGNORED_AREA = 1e11
+AT_IOU_50, AT_IOU_75 = 0, 5  # places among the ten thresholds
 
 
 @dataclass(frozen=True)
@@ -106,17 +107,15 @@ def score(
     truth = [image._replace(labels=np.searchsorted(scored, image.labels) + 1) for image in truth]
     found = [_of_classes(image, scored) for image in found]
     tables = _accumulate(_as_coco(truth, len(scored)), _as_coco(found, len(scored)), evaluator, cap)
-    precision = np.asarray(tables["precision"])[..., -1]  # IoU, recall, class, size
-    recall = np.asarray(tables["recall"])  # IoU, class, size, cap
+    precision, *precision_by_size = np.moveaxis(np.asarray(tables["precision"])[..., -1], 3, 0)  # IoU, recall, class
+    recall, *recall_by_size = np.moveaxis(np.asarray(tables["recall"]), (2, 3), (0, 1))  # cap, IoU, class
     parts = [
-        precision[..., 0], precision[0, ..., 0], precision[5, ..., 0],
-        *(precision[..., size] for size in (1, 2, 3)),
-        *(recall[:, :, 0, limit] for limit in range(3)),
-        *(recall[:, :, size, -1] for size in (1, 2, 3)),
+        precision, precision[AT_IOU_50], precision[AT_IOU_75], *precision_by_size,
+        *recall, *(by_cap[-1] for by_cap in recall_by_size),
     ]  # fmt: skip
     class_ap, class_ap50 = dict.fromkeys(classes, -1.0), dict.fromkeys(classes, -1.0)
     curves = np.full((len(classes), precision.shape[1]), -1.0)
     for at, label in enumerate(scored.tolist()):
-        name, own = classes[label - 1], precision[:, :, at, 0]
-        class_ap[name], class_ap50[name], curves[label - 1] = _mean(own), _mean(own[0]), own[0]
+        name, own = classes[label - 1], precision[:, :, at]
+        class_ap[name], class_ap50[name], curves[label - 1] = _mean(own), _mean(own[AT_IOU_50]), own[AT_IOU_50]
     return Scores(dict(zip(FIGURES, map(_mean, parts), strict=True)), class_ap, class_ap50, curves)

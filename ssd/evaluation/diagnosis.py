@@ -47,7 +47,8 @@ def _assign(truth: Truth, found: Found, any_class: bool = False) -> np.ndarray:
         own[excused.any(axis=1)] = IGNORED
         overlap = overlap * ((same_class | any_class) & is_free)
         for at in np.flatnonzero((overlap >= HIT_IOU).any(axis=1)):
-            if overlap[at, box := overlap[at].argmax()] >= HIT_IOU:
+            box = overlap[at].argmax()
+            if overlap[at, box] >= HIT_IOU:
                 own[at], overlap[:, box], is_free[box] = box, 0, False
     return result
 

@@ -61,7 +61,9 @@ def _of_image(image: int, truth: Truth, found: Found, matches: np.ndarray, least
             if not (iou(box, found.boxes[is_listed]) >= HIT_IOU).any():
                 is_listed[at] = True
                 yield LabelError("missing_box", image, box.tolist(), 0, label, score)
-        elif (wrong := _mislabelled_box(at, truth, found, least)) is not None and wrong not in doubted:
+            continue
+        wrong = _mislabelled_box(at, truth, found, least)
+        if wrong is not None and wrong not in doubted:
             doubted.add(wrong)
             yield LabelError("wrong_class", image, truth.boxes[wrong].tolist(), int(truth.labels[wrong]), label, score)
 

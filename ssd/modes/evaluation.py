@@ -13,9 +13,8 @@ from ssd.engine.datasets.pixel_range import in_models_range
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.inference.loading import model_of, trained_file
 from ssd.engine.inference.predictor import Inference
-from ssd.engine.reports.evaluation_page import evaluation_view
+from ssd.engine.reports.evaluation_page import evaluation_view, score_facts
 from ssd.engine.reports.label_errors import write_label_errors
-from ssd.engine.reports.score_facts import score_facts
 from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.dllogger import DLLog

@@ -24,6 +24,7 @@ _PLACES = np.array([
     (0, 0, 0, 0), (1, -1, 0, 0), (0, 0, 1, -1), (1, -1, 1, -1),  # in the corners
     (1, 0, 0, 0), (0, -1, 0, 0), (1, 0, 1, -1), (0, -1, 1, -1),  # beside
 ])  # fmt: skip
+_BOX_SHARES, _LABEL_SHARES = _PLACES[:, [0, 2]], _PLACES[:, [1, 3]]  # (a, c) and (b, d)
 
 TextWidth = Callable[[str, int], float]  # of a text at a font size
 
@@ -81,7 +82,7 @@ class _Room:
         sides, box = np.array([width, height]), self._boxes[:, at]
         if (sides > self._size).any():
             return None
-        corners = (box[:2] + _PLACES[:, ::2] * (box[2:] - box[:2]) + _PLACES[:, 1::2] * sides).round()
+        corners = (box[:2] + _BOX_SHARES * (box[2:] - box[:2]) + _LABEL_SHARES * sides).round()
         corners = np.minimum(np.maximum(corners, 0), self._size - sides)
         places = np.concatenate([corners, corners + sides], axis=1)[:, None]
         region = np.concatenate([corners.min(axis=0), corners.max(axis=0) + sides])

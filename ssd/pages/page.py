@@ -128,24 +128,7 @@ def _template() -> "Template":
     return environment.get_template("report.html")
 
 
-def render_page(
-    title: str,
-    facts: Mapping[str, Any],
-    *,
-    rows: Sequence[Mapping[str, Any]] = (),
-    seconds: Mapping[str, float] | None = None,
-    batch: Sequence[Picture] = (),
-    evaluation: EvaluationView | None = None,
-    data: DataView | None = None,
-    comparison: ComparisonView | None = None,
-) -> str:
-    return _template().render(
-        title=title,
-        facts=facts,
-        charts=plots.curves(rows),
-        seconds=seconds,
-        batch=batch,
-        evaluation=evaluation,
-        data=data,
-        comparison=comparison,
-    )
+def render_page(title: str, facts: Mapping[str, Any], rows: Sequence[Mapping[str, Any]] = (), **parts: object) -> str:
+    """`rows` are a training's log. The `parts` are the sections that report.html can show."""
+    absent = dict.fromkeys(("evaluation", "data", "comparison", "batch", "seconds"))
+    return _template().render(absent | parts, title=title, facts=facts, charts=plots.curves(rows))

@@ -13,17 +13,8 @@ if TYPE_CHECKING:
 
 MAX_POINTS = 4000
 _COLOURS = (
-    "#1f77b4",
-    "#ff7f0e",
-    "#2ca02c",
-    "#d62728",
-    "#9467bd",
-    "#8c564b",
-    "#e377c2",
-    "#7f7f7f",
-    "#bcbd22",
-    "#17becf",
-)
+    "#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf",
+)  # fmt: skip
 _DASHES = ("-", "--", ":", "-.")
 
 
@@ -81,7 +72,7 @@ def _draw_lines(lines: tuple[Line, ...], x_label: str) -> str:
 
 
 def curves(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """A training run's. Rows that an earlier release wrote lack the loss's parts."""
+    """A training run's. Each chart takes the rows that have a value for it."""
     charts = {}
     for title, x_key, x_label, keys in (
         ("Loss", "iteration", "step", ["loss"]),
@@ -89,7 +80,8 @@ def curves(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
         ("Learning rate", "iteration", "step", ["lr"]),
         ("Validation", "epoch", "epoch", ["mAP", "AP50"]),
     ):
-        if points := [row for row in rows if row.get(keys[0]) is not None]:
+        points = [row for row in rows if all(row.get(key) is not None for key in keys)]
+        if points:
             x = [point[x_key] for point in points]
             lines = [Line(key, x, [point[key] for point in points], at) for at, key in enumerate(keys)]
             charts[title] = line_chart(lines, x_label)
@@ -99,9 +91,9 @@ def curves(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 def box_sizes(sides: np.ndarray, anchors: np.ndarray) -> str:
     """Both are (n, 2) widths and heights in the network's input pixels."""
     axes = _axes("width at the network's input (px)", "height (px)", (5.2, 4.2))
-    sides = sides[:: len(sides) // MAX_POINTS + 1]
-    axes.scatter(sides[:, 0], sides[:, 1], s=6, alpha=0.3, linewidths=0, label="boxes")
-    axes.scatter(anchors[:, 0], anchors[:, 1], s=30, marker="x", color="black", linewidths=1, label="anchors")
+    shown = sides[:: len(sides) // MAX_POINTS + 1]
+    axes.scatter(*shown.T, s=6, alpha=0.3, linewidths=0, label="boxes")
+    axes.scatter(*anchors.T, s=30, marker="x", color="black", linewidths=1, label="anchors")
     axes.set(xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")

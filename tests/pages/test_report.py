@@ -7,7 +7,7 @@ from pathlib import Path
 
 import lxml.html
 import pytest
-from helpers import TINY, write_shapes
+from helpers import LIGHT, TINY, write_shapes
 from PIL import Image
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -44,20 +44,10 @@ def test_a_training_report(trained):
 
 def test_names_stay_text(ssd):
     write_shapes("<b>data", classes=NAMES)
-    ssd(*TINY, "--data", "<b>data", "--save", "run")
+    ssd(*TINY, *LIGHT, "--data", "<b>data", "--save", "run")
     ssd("--mode", "check-data", "--data", "<b>data", "--save", "checked")
-    ssd(
-        "--mode",
-        "predict",
-        "--checkpoint",
-        "run/last.pt",
-        "--input",
-        "<b>data/val",
-        "--score-threshold",
-        0,
-        "--draw-threshold",
-        0,
-    )
+    everything = ["--score-threshold", 0, "--draw-threshold", 0]
+    ssd("--mode", "predict", "--checkpoint", "run/last.pt", "--input", "<b>data/val", *everything)
     ssd("--mode", "compare", "--runs", "run", "<b>data", "--save", "compared")
     for folder in ("run", "compared", "checked"):
         page, headings = rendered(f"{folder}/report.html")
@@ -68,6 +58,6 @@ def test_names_stay_text(ssd):
 def test_a_report_with_80_classes(ssd, shared, nvidia_checkpoint):
     flags = ["--checkpoint", nvidia_checkpoint("resnet18"), "--data", shared / "data/coco-sample", "--image-size", 128]
     ssd("--mode", "evaluation", *flags, "--save", "out")
-    page, _ = rendered("out/report.html")
+    page = lxml.html.parse("out/report.html")
     assert len(page.xpath("//polygon")) > 30
     assert len(page.xpath("//table[@class='confusion']//thead//span")) == 32

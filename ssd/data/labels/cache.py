@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from ssd.errors import UserError
-from ssd.files import write_json
+from ssd.files import filling, write_json, write_whole
 
 MAX_BYTES = 512 * 2**30
 # Photos hardly shrink, and labels by about twenty times. Small files may have shrunk by any factor.
@@ -131,16 +131,9 @@ def filled_once(kind: str, sources: Sequence[Path], fill: Callable[[Path], list[
         files = home / f".{folder.name}.files"
         listing = _read_record(files)
         if not (record and listing) or any(_file_facts(f"{folder}{name}") != old for name, old in listing.items()):
-            scratch = home / f".{stem}.partial"
-            shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
-            try:
-                scratch.mkdir()
+            with filling(folder) as scratch:
                 record = {"sources": origins, "warnings": fill(scratch)}
                 write_json(files, _listing(scratch))
-                shutil.rmtree(folder, ignore_errors=True)
-                scratch.rename(folder)
-            finally:
-                shutil.rmtree(scratch, ignore_errors=True)
         if record.get("stamp") != stamp:
             write_json(record_path, record | {"stamp": stamp})
         if stem in _in_use:
@@ -158,7 +151,5 @@ def stored_image(kind: str, content: bytes, name: str) -> str:
         path = home / digest[:24] / (safe_name(name) or "image")
         if not (path.is_file() and path.stat().st_size == len(content)):
             path.parent.mkdir(exist_ok=True)
-            scratch = path.with_name(f".{os.getpid()}.partial")  # several runs may read one data set at once
-            scratch.write_bytes(content)
-            scratch.replace(path)
+            write_whole(path, content, is_cache=True)
         return path.relative_to(home).as_posix()

@@ -57,7 +57,7 @@ def reading_as_trained(settings: Settings, origin: Origin) -> Settings:
 def warn_of_trained_images(name: str, catalog: Catalog, origin: Origin) -> None:
     if origin.trained_images is not None:
         trained = int(torch.isin(image_digests(catalog), origin.trained_images).sum())
-    else:  # exports, and the first release's checkpoints, keep only a fingerprint of the whole split
+    else:  # an export keeps only a fingerprint of the whole split
         as_trained = catalog.for_training(bool(origin.settings.get("background_images")))
         trained = len(as_trained) if as_trained.fingerprint() == origin.catalog_fingerprint else 0
     if trained:

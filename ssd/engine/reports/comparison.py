@@ -21,7 +21,8 @@ def read_runs(names: Sequence[str]) -> tuple[list[RunRecord], dict[str, str]]:
     runs, skipped, seen = [], {}, dict[str, str]()
     for name in dict.fromkeys(names):
         try:
-            if (first := seen.setdefault(os.path.realpath(os.path.expanduser(name)), name)) != name:
+            first = seen.setdefault(os.path.realpath(os.path.expanduser(name)), name)
+            if first != name:
                 raise UserError(f"It is the same folder as {first}. Name each run once.")
             runs.append(read_run(name))
         except UserError as error:

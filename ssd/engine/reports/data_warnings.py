@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ssd.boxes import iou, sides
+from ssd.boxes import iou
 from ssd.data.catalog import CROWD, PLAIN, Catalog
 from ssd.data.labels.problems import Problem
 from ssd.data.labels.reading import DataSet
@@ -22,14 +22,15 @@ def listed(names: Sequence[str]) -> str:
 def _twins(catalog: Catalog) -> np.ndarray:
     """For each box, another of its image in nearly the same place, or -1. Of each pair only one is marked."""
     owners, boxes = catalog.owners, catalog.boxes
-    order = np.lexsort((boxes[:, 1], boxes[:, 0], owners))
-    furthest_left_edge = boxes[:, 0] + (1 - SAME_BOX_IOU) * sides(boxes)[:, 0]
+    left, top, right, _ = boxes.T
+    order = np.lexsort((top, left, owners))
+    furthest_left_edge = left + (1 - SAME_BOX_IOU) * (right - left)
     twins = np.full(len(boxes), -1)
     # From left to right, a box need only meet the next few. All pairs would be quadratic in a crowded image.
     searching, step = np.arange(len(boxes)), 1
     while len(searching := searching[searching + step < len(boxes)]):
         own, other = order[searching], order[searching + step]
-        near = (owners[own] == owners[other]) & (boxes[other, 0] <= furthest_left_edge[own])
+        near = (owners[own] == owners[other]) & (left[other] <= furthest_left_edge[own])
         same = near & (iou(boxes[own], boxes[other]) >= SAME_BOX_IOU)
         twins[own[same]] = other[same]
         searching, step = searching[near & ~same], step + 1
@@ -97,7 +98,8 @@ def classes_missing_from_a_split(splits: Sequence[str], counts: dict[str, list[i
     warnings = []
     for column, split in enumerate(splits):
         is_labelled = any(row[column] for row in counts.values())
-        if is_labelled and (names := [name for name, row in counts.items() if any(row) and not row[column]]):
+        names = [name for name, row in counts.items() if any(row) and not row[column]]
+        if is_labelled and names:
             effect = "can't be learnt" if split == "train" else "go unscored there"
             warnings.append(f"Classes missing from the {split} split, which {effect}: {listed(names)}.")
     return warnings

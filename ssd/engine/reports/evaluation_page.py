@@ -1,8 +1,12 @@
-"""What a report shows of an evaluation: the classes, their confusion, telling images and likely label errors."""
+"""What the report and the summary say of an evaluation: the classes, their confusion, and telling images."""
+
+import hashlib
+import json
+from typing import Any
 
 import numpy as np
 
-from ssd.data.catalog import PLAIN
+from ssd.data.catalog import PLAIN, Catalog
 from ssd.engine.inference.evaluator import Evaluation
 from ssd.engine.inference.prediction import found_marks
 from ssd.engine.reports.label_errors import label_error_groups
@@ -52,3 +56,24 @@ def evaluation_view(evaluation: Evaluation, with_label_errors: bool = True) -> E
         worst=list(map(pair, worst)),
         label_errors=label_error_groups(evaluation) if with_label_errors else [],
     )
+
+
+def scored_data_digest(catalog: Catalog) -> str:
+    """Unlike the catalog's fingerprint, it does not depend on the order of the images, boxes or classes."""
+    images = []
+    for image, (size, file_size) in enumerate(zip(catalog.sizes.tolist(), catalog.file_sizes.tolist())):
+        truth = catalog.truth(image)
+        names = [catalog.classes[label - 1] for label in truth.labels.tolist()]
+        boxes = sorted(zip(names, truth.boxes.astype(float).round(2).tolist(), truth.ignored.tolist()))
+        images.append(hashlib.sha256(json.dumps([size, file_size, boxes]).encode()).digest())
+    return hashlib.sha256(b"".join(sorted(images))).hexdigest()
+
+
+def score_facts(evaluation: Evaluation) -> dict[str, Any]:
+    catalog, points = evaluation.catalog, evaluation.diagnosis.class_points
+    thresholds = {catalog.classes[label - 1]: point.threshold for label, point in points.items()}
+    return {
+        "class_AP": evaluation.scores.class_ap,
+        "class_thresholds": dict.fromkeys(catalog.classes) | thresholds,
+        "scored_data": {"images": len(catalog), "boxes": len(catalog.boxes), "digest": scored_data_digest(catalog)},
+    }

@@ -40,7 +40,7 @@ class ScoredData(_Stored):
 
 
 class Summary(_Stored):
-    """The keys of summary.json that a comparison shows. An unfinished run has none, and an older one not all."""
+    """The keys of summary.json that a comparison shows. Any may be absent."""
 
     finished: bool | None = None
     failure: str | None = None
@@ -105,7 +105,8 @@ def _own_file(folder: Path, mode: str, name: str) -> Path | None:
 
 
 def _summary_in(folder: Path, mode: str) -> Summary:
-    if not (path := _own_file(folder, mode, "summary.json")):
+    path = _own_file(folder, mode, "summary.json")
+    if not path:
         return Summary()
     try:
         content = json.loads(read_bytes(path))
@@ -121,15 +122,14 @@ def _summary_in(folder: Path, mode: str) -> Summary:
 
 def _numbers(line: bytes) -> Row | None:
     """A value that was not finite is left out."""
-    with suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(line), dict):
-            with suppress(OverflowError):
-                return {key: x for key, x in row.items() if isinstance(x, int | float) and math.isfinite(x)}
+    with suppress(ValueError, RecursionError, OverflowError, AttributeError):
+        return {key: x for key, x in json.loads(line).items() if isinstance(x, int | float) and math.isfinite(x)}
     return None
 
 
 def _rows_in(folder: Path, mode: str) -> list[Row]:
-    if not (path := _own_file(folder, mode, METRICS)):
+    path = _own_file(folder, mode, METRICS)
+    if not path:
         return []
     with path.open("rb") as file:
         rows = [_numbers(line) for line in file if line.endswith(b"\n")]  # a live run may be in the middle of one

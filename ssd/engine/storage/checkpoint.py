@@ -82,7 +82,8 @@ class Checkpoint:
         names = self.content.get("optimizer_parameters") or nvidia_parameter_order(self.weights)
         numbers = [number for group in stored["param_groups"] for number in group["params"]]
         moments = {name: stored["state"][number] for name, number in zip(names, numbers) if number in stored["state"]}
-        if "step" in (group := stored["param_groups"][0]):  # APEX's Adam counts steps by group, torch's by parameter
+        group = stored["param_groups"][0]
+        if "step" in group:  # APEX's Adam counts steps by group, torch's by parameter
             moments = {name: {"step": torch.tensor(float(group["step"]))} | state for name, state in moments.items()}
         fits = all(
             not isinstance(value, Tensor) or not value.dim() or value.shape == self.weights[name].shape

@@ -6,9 +6,12 @@ from typing import Any
 Content = dict[str, Any]
 
 
-def _name_the_neck(content: Content) -> Content:
-    """Version 1 had only NVIDIA's extra blocks and anchors."""
-    return content | {"spec": content.get("spec", {}) | {"neck": "extras", "anchor_shapes": None}}
+def _from_version_1(content: Content) -> Content:
+    """It had only NVIDIA's extra blocks and anchors, and knew its validation data only by the settings that name it."""
+    return content | {
+        "spec": content.get("spec", {}) | {"neck": "extras", "anchor_shapes": None},
+        "run": content.get("run", {}) | {"validation_settings": ["val_split", "val_sets"]},
+    }
 
 
 def _from_version_2(content: Content) -> Content:
@@ -16,7 +19,7 @@ def _from_version_2(content: Content) -> Content:
     return content | {"spec": content.get("spec", {}) | {"head": "multibox", "pixel_range": "full"}}
 
 
-MIGRATIONS: list[Callable[[Content], Content]] = [_name_the_neck, _from_version_2]  # from version 1 to 2, and so on
+MIGRATIONS: list[Callable[[Content], Content]] = [_from_version_1, _from_version_2]  # from version 1 to 2, and so on
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

@@ -19,7 +19,7 @@ from ssd.engine.storage.run_folder import (
     RECORDS,
     TRACKER_IDS,
     RunFolder,
-    is_from_epoch_on,
+    epoch_of,
     surplus_epochs,
 )
 from ssd.errors import UserError, brief
@@ -78,9 +78,10 @@ class Mirror:
         self, target: Path, read_position: ReadPosition, local: RunPosition | None
     ) -> RunPosition | None:
         names = [name for name in self._copy.sizes() if CHECKPOINT_NAME.fullmatch(name)]
-        for name in sorted(names, key=lambda name: (name == LAST, len(name), name), reverse=True):
+        for name in sorted(names, key=lambda name: (name == LAST, epoch_of(name)), reverse=True):
             self._copy.download(name, target)
-            if not (remote := read_position(target)):
+            remote = read_position(target)
+            if not remote:
                 log.warning(f"{self.url}/{name} is damaged.")
             elif local and local.run != remote.run:
                 raise UserError(
@@ -131,7 +132,7 @@ class Mirror:
             names = self._copy.sizes()
             with self._scratch() as scratch:
                 remote = None if self._is_compared else self._download_newest(scratch, read_position, start)
-            kept = [name for name in names if name in _NEEDED_TO_RESUME or is_from_epoch_on(name, start.progress[0])]
+            kept = [name for name in names if name in _NEEDED_TO_RESUME or epoch_of(name) >= start.progress[0]]
             if not remote or remote.progress <= start.progress:
                 kept = [BEST] if BEST in names and not keeps_best else []
             if kept:
@@ -170,12 +171,13 @@ class Mirror:
             paths = filter(ledger.is_plain_file, side_files.union(ledger.paths()))
             stamps = {path.relative_to(here).as_posix(): stamp_of(path) for path in paths}
             changed = [name for name in stamps if stamps[name] != self._copied.get(name)]
-            backlog = sorted(name for name in changed if name.startswith("epoch_"))
+            backlog = sorted(name for name in changed if epoch_of(name) >= 0)
             urgent = [name for name in _NEEDED_TO_RESUME if name in changed]
             # last.pt is read first and sent after the log, so that the log there always reaches that checkpoint.
             last = read(LAST) if LAST in changed else None
             for name in [*urgent, *sorted(set(changed) - {*urgent, *backlog}), *backlog[:1]]:
-                if (content := last if name == LAST else read(name)) is not None:
+                content = last if name == LAST else read(name)
+                if content is not None:
                     self._copy.send(name, content)
                 self._copied[name] = stamps[name]
             if len(backlog) <= 1:

@@ -117,7 +117,8 @@ class RemoteFolder:
 
     def remove(self, name: str) -> None:
         """Only a file that is as a run sent it."""
-        if (digest := self._digest(name)) and digest in self.recorded.get(name, []):
+        digest = self._digest(name)
+        if digest and digest in self.recorded.get(name, []):
             self._storage.rm_file(f"{self._root}/{name}")
             del self.recorded[name]
 

@@ -47,15 +47,15 @@ def _files_under(path: Path) -> Iterator[Path]:
         yield path
 
 
+def epoch_of(name: str) -> int:
+    """The N of epoch_N.pt, and -1 for any other name."""
+    found = re.fullmatch(r"epoch_(\d+)\.pt", name)
+    return int(found[1]) if found else -1
+
+
 def surplus_epochs(names: Iterable[str], keep: int, done: float = math.inf) -> list[str]:
     """The epoch_N.pt files but for the newest `keep`. Those from `done` on are an earlier attempt's, and stay."""
-    epochs = {int(found[1]): found[0] for name in names if (found := re.fullmatch(r"epoch_(\d+)\.pt", name))}
-    return [epochs[epoch] for epoch in sorted(epochs, reverse=True) if epoch < done][keep:]
-
-
-def is_from_epoch_on(name: str, epoch: int) -> bool:
-    found = re.fullmatch(r"epoch_(\d+)\.pt", name)
-    return bool(found and int(found[1]) >= epoch)
+    return sorted((name for name in names if 0 <= epoch_of(name) < done), key=epoch_of, reverse=True)[keep:]
 
 
 def _refuse_inside_data(path: Path, data: str) -> None:
@@ -68,7 +68,8 @@ def _refuse_inside_data(path: Path, data: str) -> None:
 def _is_written_config(path: Path) -> bool:
     """Whether this is a config.yaml exactly as a run writes it."""
     with suppress(UserError, yaml.YAMLError, RecursionError):
-        values = yaml.safe_load(content := read_bytes(path, MAX_YAML_BYTES))
+        content = read_bytes(path, MAX_YAML_BYTES)
+        values = yaml.safe_load(content)
         return isinstance(values, dict) and written_by_a_run(values) and _config_text(values).encode() == content
     return False
 
@@ -256,9 +257,9 @@ class RunFolder:
     def write_config(self, settings: Settings) -> None:
         # Without these, --config on this file starts a new run and does not collide with this one.
         cleared = {"save": None, "resume": False, "sync_to": None, "json_summary": None, "local_rank": None}
-        values = stored_form(settings) | cleared
-        self.write(self.file("config.yaml"), _config_text(values))
-        self._config = _config_text(values)
+        text = _config_text(stored_form(settings) | cleared)
+        self.write(self.file("config.yaml"), text)
+        self._config = text
 
     def write_summary(self, facts: dict[str, Any]) -> dict[str, Any]:
         summary = finite({"mode": self.mode, "folder": str(self.path)} | facts)

@@ -11,15 +11,14 @@ from typing import Any
 from ssd.console import TrainingBar
 from ssd.data.loading.loader import Batch
 from ssd.engine.inference.evaluator import Outcome
-from ssd.engine.reports.evaluation_page import evaluation_view
-from ssd.engine.reports.score_facts import score_facts
+from ssd.engine.reports.evaluation_page import evaluation_view, score_facts
 from ssd.engine.reports.training_page import batch_pictures, run_facts
 from ssd.engine.storage.checkpoint import Progress
 from ssd.engine.storage.dllogger import DLLog
 from ssd.engine.storage.metrics_log import MetricsLog
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.engine.training.callbacks import Callback, Event, listens, notify
-from ssd.engine.training.trackers.starting import start_trackers
+from ssd.engine.training.trackers import start_trackers
 from ssd.errors import brief
 from ssd.model.losses.base import Losses
 from ssd.model.network import SSD

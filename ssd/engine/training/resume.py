@@ -12,7 +12,7 @@ from ssd.engine.storage.checkpoint_reader import DamagedCheckpoint, read_checkpo
 from ssd.engine.storage.metrics_log import refuse_foreign_log
 from ssd.engine.storage.mirror import Mirror, RunPosition
 from ssd.engine.storage.remote import is_url
-from ssd.engine.storage.run_folder import BEST, LAST, METRICS, RunFolder, is_from_epoch_on
+from ssd.engine.storage.run_folder import BEST, LAST, METRICS, RunFolder, epoch_of
 from ssd.engine.training.state import TrainState
 from ssd.errors import UserError, without_secrets
 from ssd.optim.optimizers import restore_state
@@ -39,7 +39,7 @@ class StartingPoint:
 def _newest_good(folder: RunFolder) -> Checkpoint | None:
     """last.pt; failing that, the further of best.pt and the newest epoch that can be read."""
     names = {path.name for path in folder.checkpoints()}
-    epochs = sorted(names - {LAST, BEST}, key=lambda name: (len(name), name), reverse=True)
+    epochs = sorted(names - {LAST, BEST}, key=epoch_of, reverse=True)
     good: list[Checkpoint] = []
     for name in [name for name in (LAST, BEST, *epochs) if name in names]:
         try:
@@ -97,7 +97,7 @@ def _continued_in_place(location: str, folder: RunFolder) -> StartingPoint:
             position = _read_position(path)
             is_later = not position or position.run != start.run or position.progress > start.progress
         else:
-            is_later = is_from_epoch_on(path.name, checkpoint.progress.epoch)
+            is_later = epoch_of(path.name) >= checkpoint.progress.epoch
         if is_later and path.resolve() != Path(location).expanduser().resolve():
             later.append(path)
     if folder.path / BEST not in later:
@@ -134,15 +134,11 @@ def keep_what_would_be_replaced(
 
 def comparable_progress(resumed: Checkpoint, settings: Settings, validation: str) -> Progress:
     """The best result stays only if new scores compare with it. `validation` is the deciding set's fingerprint."""
-    now = settings.plain()
-    changed = [flag_name(name) for name in _SCORING_SETTINGS if resumed.settings.get(name, now[name]) != now[name]]
-    # The first release kept no such fingerprint, so there the flags are all there is to go by.
-    if stored := resumed.content.get("run", {}).get("validation"):
-        changed += ["the validation data"] if stored != validation else []
-    else:
-        changed += [
-            flag_name(name) for name in ("val_split", "val_sets") if resumed.settings.get(name, now[name]) != now[name]
-        ]
+    now, run = settings.plain(), resumed.content.get("run", {})
+    deciding = (*_SCORING_SETTINGS, *run.get("validation_settings", ()))
+    changed = [flag_name(name) for name in deciding if resumed.settings.get(name, now[name]) != now[name]]
+    if run.get("validation", validation) != validation:
+        changed.append("the validation data")
     if not changed or resumed.progress.best_value is None:
         return replace(resumed.progress)
     log.warning(f"The best result is counted anew, because of a change in {' and '.join(changed)}.")
@@ -177,7 +173,7 @@ def find_starting_point(settings: CheckpointSettings, folder: RunFolder, mirror:
 
 def check_same_run(checkpoint: Checkpoint, settings: Settings, classes: tuple[str, ...], run: dict[str, Any]) -> None:
     """Refuse other data, and say what else differs. `run` holds this run's values of the checkpoint's `run` key."""
-    stored = checkpoint.content.get("run", run)
+    stored = run | checkpoint.content.get("run", {})
     same_classes = (
         classes == checkpoint.spec.classes if checkpoint.is_ours else len(classes) == len(checkpoint.spec.classes)
     )

@@ -17,11 +17,10 @@ from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.runtime.signals import GRACE_SECONDS, StopRequest
-from ssd.engine.storage.checkpoint_writer import CheckpointWriter
 from ssd.engine.storage.mirror import Mirror
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.engine.training.callbacks import Callback, TensorBoard, load_callback
-from ssd.engine.training.checkpointer import Checkpointer
+from ssd.engine.training.checkpointer import Checkpointer, CheckpointWriter
 from ssd.engine.training.divergence import DivergenceGuard, failure_of, warn_if_nothing_was_learnt
 from ssd.engine.training.loop import Loop
 from ssd.engine.training.recorder import FirstRankRecorder, Recorder

@@ -13,9 +13,8 @@ from PIL import Image
 from ssd.boxes import Found
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.engine.inference.evaluator import Evaluation
-from ssd.engine.reports.evaluation_page import evaluation_view
+from ssd.engine.reports.evaluation_page import evaluation_view, score_facts, scored_data_digest
 from ssd.engine.reports.label_errors import write_label_errors
-from ssd.engine.reports.score_facts import score_facts, scored_data_digest
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.evaluation.coco import score
 from ssd.evaluation.diagnosis import diagnose

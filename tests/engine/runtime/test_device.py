@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, read_json
+from helpers import LIGHT, ROOT, read_json
 
 import ssd as api
 from ssd.engine.runtime.device import gpu_problem
@@ -31,7 +31,7 @@ def nvidia_smi(monkeypatch, tmp_path):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which torch finds no GPU")
 def test_a_gpu_that_torch_cannot_use_is_named_with_the_remedy(train, nvidia_smi, monkeypatch):
     nvidia_smi("Tesla T4, 470.82.01\\n")
-    output = train("--cuda", "--freeze", "^feature")
+    output = train(*LIGHT, "--cuda")
     assert "Warning: This machine has a GPU, but the CPU is used" in output and "docs/gpu.md" in output
     assert "Tesla T4" in read_json("run/summary.json")["gpu_problem"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -1,4 +1,4 @@
-"""Real torchrun, on the loopback interface. A "node" is a launcher with a folder of its own."""
+"""Real torchrun, on the loopback interface. A "node" is a rank with a folder of its own."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
+    LIGHT,
     ROOT,
     TINY,
     Process,
@@ -32,28 +33,23 @@ from ssd.model.folding import for_inference
 from ssd.model.network import SSD
 from ssd.spec import ModelSpec
 
-FLAGS = [*TINY, "--bs", 2, "--epochs", 2, "--deterministic", "--ema", 0.9, "--checkpoint-interval", 1, "--save", "run"]
+SMALL = [*TINY, *LIGHT]
+FLAGS = [*SMALL, "--bs", 2, "--epochs", 2, "--deterministic", "--ema", 0.9, "--save", "run"]
 SLOW = "def on_step_end(self, e): time.sleep(0.3)"
 
 
 @contextmanager
-def nodes(*flags, restarts=0, second=(), launcher=None):
-    port = free_port()
+def nodes(*flags, restarts=0, second=()):
+    """torchrun is needed only to restart them. Otherwise they get its environment, which spares two processes."""
+    port, started = free_port(), []
     with ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                Process(
-                    *(launcher or torchrun(1, 2, node, port, restarts)),
-                    "-m",
-                    "ssd.main",
-                    *flags,
-                    *(second if node else ()),
-                    cwd=f"node{node}",
-                    env={"OMP_NUM_THREADS": "1"},
-                )
-            )
-            for node in (0, 1)
-        ]
+        for node, own in enumerate([(), second]):
+            launcher = torchrun(1, 2, node, port, restarts) if restarts else []
+            place = {"RANK": str(node), "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+            env = {"OMP_NUM_THREADS": "1"} | ({} if restarts else place)
+            process = Process(*launcher, "-m", "ssd.main", *flags, *own, cwd=f"node{node}", env=env)
+            started.append(stack.enter_context(process))
+        yield started
 
 
 @pytest.fixture
@@ -94,19 +90,8 @@ def test_two_ranks_train_like_one_with_both_batches(train, unbroken):
 
 
 def test_sigterm_then_another_number_of_ranks(train, shapes):
-    with Process(
-        *torchrun(),
-        "-m",
-        "ssd.main",
-        *FLAGS,
-        "--data",
-        shapes,
-        "--loader",
-        "torch",
-        "--checkpoint-interval",
-        0,
-        *callback_file(SLOW),
-    ) as run:
+    flags = [*FLAGS, "--data", shapes, "--loader", "torch", *callback_file(SLOW)]
+    with Process(*torchrun(), "-m", "ssd.main", *flags) as run:
         run.wait_for("step 0:")
         run.popen.send_signal(signal.SIGTERM)
         output = run.finish(None)
@@ -118,7 +103,8 @@ def test_sigterm_then_another_number_of_ranks(train, shapes):
 
 
 def test_two_nodes_restart_after_a_kill_and_end_like_an_unbroken_run(two_copies, unbroken):
-    with nodes(*FLAGS, "--data", "data", "--resume", *callback_file(SLOW), restarts=3) as (first, second):
+    flags = [*FLAGS, "--data", "data", "--resume", "--checkpoint-interval", 1, *callback_file(SLOW)]
+    with nodes(*flags, restarts=3) as (first, second):
         first.wait_for("step 2:")
         second.children()[0].kill()
         assert "Another rank died" in first.finish()
@@ -130,19 +116,8 @@ def test_two_nodes_restart_after_a_kill_and_end_like_an_unbroken_run(two_copies,
 
 def test_two_nodes_score_every_image_once(two_copies, ssd, trained):
     shutil.copy(trained / "last.pt", "node0")
-    flags = [
-        "--mode",
-        "evaluation",
-        "--checkpoint",
-        "last.pt",
-        "--data",
-        "data",
-        "--save",
-        "run",
-        "--no-cuda",
-        "--ebs",
-        1,
-    ]
+    flags = ["--mode", "evaluation", "--checkpoint", "last.pt", "--data", "data", "--save", "run", "--ebs", 1]
+    flags += ["--no-cuda"]
     with nodes(*flags) as launchers:
         for launcher in launchers:
             launcher.finish()
@@ -156,7 +131,7 @@ def test_two_nodes_score_every_image_once(two_copies, ssd, trained):
 
 def test_two_nodes_count_each_image_once_in_the_benchmark(two_copies):
     flags = ["--mode", "benchmark-training", "--benchmark-warmup", 1, "--benchmark-iterations", 3, "--data", "data"]
-    with nodes(*TINY, *flags, "--save", "run") as launchers:
+    with nodes(*SMALL, *flags, "--save", "run") as launchers:
         (fps,) = re.findall(r"Training performance = ([\d.]+) FPS", "".join(node.finish() for node in launchers))
     summary = read_json("node0/run/summary.json")
     assert float(fps) == pytest.approx(3 * 4 * 2 / summary["seconds"], rel=1e-3)
@@ -177,7 +152,7 @@ def test_a_mistake_on_one_node_ends_both_with_the_cause(two_copies, second, says
 
 
 def test_a_fault_in_mid_run_reaches_the_other_node(two_copies):
-    with nodes(*FLAGS, "--data", "data", "--epochs", 30, "--checkpoint-interval", 0) as (first, second):
+    with nodes(*FLAGS, "--data", "data", "--epochs", 30) as (first, second):
         first.wait_for("step 0:")
         shutil.rmtree("node1/data/train")
         assert re.search("Rank 1 on .* failed: 4 images have gone bad", first.finish(None))
@@ -187,7 +162,7 @@ def test_a_fault_in_mid_run_reaches_the_other_node(two_copies):
 def test_tasks_started_by_srun_are_ranks_of_one_run(shapes):
     job = {"SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_NNODES": "1", "MASTER_PORT": str(free_port())}
     tasks = [job | {"SLURM_PROCID": str(task), "SLURM_LOCALID": str(task)} for task in (0, 1)]
-    arguments = ["-m", "ssd.main", *TINY, "--data", shapes]
+    arguments = ["-m", "ssd.main", *SMALL, "--data", shapes]
     with Process(*arguments, env=tasks[0]) as first, Process(*arguments, env=tasks[1]) as second:
         assert "Done" in first.finish() and "Done" not in second.finish()
     (folder,) = Path("runs").iterdir()
@@ -215,24 +190,22 @@ def test_slurms_environment(monkeypatch):
 
 
 def test_the_batch_script_requeues_and_resumes(shapes):
-    """SLURM's two commands are stand-ins; the script, torchrun and the signal are real."""
+    """SLURM's commands are stand-ins; the script, torchrun and the signal are real."""
     Path("bin").mkdir()
-    Path("bin/srun").write_text('#!/bin/bash\nwhile [[ $1 == --* ]]; do shift; done\nSLURM_NODEID=0 exec "$@"\n')
-    Path("bin/scontrol").write_text(
-        '#!/bin/bash\nif [[ $1 == show ]]; then echo 127.0.0.1; else echo "scontrol $*"; fi\n'
-    )
-    Path("bin/scancel").write_text('#!/bin/bash\nkill -TERM "$(cat step.pid)"\n')
-    Path("bin/srun").write_text(
-        Path("bin/srun").read_text().replace("SLURM_NODEID", "echo $$ > step.pid\nSLURM_NODEID")
-    )
-    for path in Path("bin").iterdir():
-        path.chmod(0o755)
+    stand_ins = {
+        "srun": 'while [[ $1 == --* ]]; do shift; done; echo $$ > step.pid; SLURM_NODEID=0 exec "$@"',
+        "scontrol": 'if [[ $1 == show ]]; then echo 127.0.0.1; else echo "scontrol $*"; fi',
+        "scancel": 'kill -TERM "$(cat step.pid)"',
+    }
+    for name, line in stand_ins.items():
+        Path("bin", name).write_text(f"#!/bin/bash\n{line}\n")
+        Path("bin", name).chmod(0o755)
     env = {
         "PATH": os.pathsep.join([str(Path("bin").resolve()), str(Path(sys.executable).parent), os.environ["PATH"]]),
         "SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_JOB_NODELIST": "n1", "RANKS_PER_NODE": "1",
         "MASTER_PORT": str(free_port()),
     }  # fmt: skip
-    command = ["bash", ROOT / "scripts/slurm.sbatch", *TINY, "--data", shapes, "--epochs", 2, *callback_file(SLOW)]
+    command = ["bash", ROOT / "scripts/slurm.sbatch", *SMALL, "--data", shapes, "--epochs", 2, *callback_file(SLOW)]
     shell = ["-c", "import os, sys; os.execvp('bash', sys.argv[1:])", *command]
     with Process(*shell, env=env) as job:
         job.wait_for("step 0:")

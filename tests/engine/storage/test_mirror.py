@@ -71,8 +71,8 @@ def storage(monkeypatch):
     storage.stop()
 
 
-def local_files():
-    return {path.name: path.read_bytes() for path in Path("run").glob("[!.]*")}
+def local_files(folder="run"):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*") if path.is_file()}
 
 
 def test_a_run_continues_on_a_new_machine(ssd, train, storage, shapes):
@@ -112,15 +112,7 @@ def test_a_failed_final_copy_is_reported_and_made_up_for(train, storage):
     assert storage.files() == local_files()
 
 
-def test_a_stale_local_run_does_not_overwrite_a_newer_copy(train, tmp_path):
-    url = (tmp_path / "copy").as_uri()
-    train(*FLAGS, "--sync-to", url, *signal_at(0), status=143)
-    train(*FLAGS, "--sync-to", url, "--resume", "--save", "other", *signal_at(4), status=143)
-    train(*FLAGS, "--sync-to", url, "--resume")
-    assert read_json("copy/summary.json")["resumed_at"] == 5
-
-
-def test_nor_does_it_after_an_outage_at_the_start(train, storage, monkeypatch):
+def test_a_stale_local_run_does_not_overwrite_a_newer_copy_even_after_an_outage(train, storage, monkeypatch):
     train(*FLAGS, "--sync-to", storage.url, *signal_at(0), status=143)
     train(*FLAGS, "--sync-to", storage.url, "--resume", "--save", "other", *signal_at(4), status=143)
     newer = storage.files()
@@ -129,6 +121,8 @@ def test_nor_does_it_after_an_outage_at_the_start(train, storage, monkeypatch):
     recover_and_stop = callback_file("def on_step_end(self, e): end_outage(); os.kill(os.getpid(), signal.SIGTERM)")
     assert "is ahead" in train(*FLAGS, "--sync-to", storage.url, "--resume", *recover_and_stop, status=2)
     assert storage.files() == newer
+    train(*FLAGS, "--sync-to", storage.url, "--resume")
+    assert read_json("run/summary.json")["resumed_at"] == 5
     train(*FLAGS, "--seed", 2, "--save", "third", *signal_at(0), status=143)
     assert "another run" in train("--save", "third", "--sync-to", storage.url, "--resume", status=2)
 
@@ -138,13 +132,14 @@ def test_a_url_with_a_password_is_refused_without_showing_it(ssd, storage):
     assert "environment" in output and "dummy" not in output
 
 
-def test_going_back_keeps_the_later_files_of_the_copy_too(train, storage):
-    train(*FLAGS, "--keep-last", 2, "--sync-to", storage.url)
-    before = storage.files()
-    train("--checkpoint", "run/epoch_0.pt", "--epochs", 2, "--lr", 0, "--sync-to", storage.url)
-    kept = {name.partition("/")[2]: content for name, content in storage.files().items() if "replaced-" in name}
+def test_going_back_keeps_the_later_files_of_the_copy_too(train, tmp_path):
+    url = (tmp_path / "copy").as_uri()
+    train(*FLAGS, "--keep-last", 2, "--sync-to", url)
+    before = local_files("copy")
+    train("--checkpoint", "run/epoch_0.pt", "--epochs", 2, "--lr", 0, "--sync-to", url)
+    kept = local_files(next(Path("copy").glob("replaced-*")))
     assert kept == {name: before[name] for name in ("best.pt", "epoch_1.pt", "last.pt", "metrics.jsonl")}
-    assert storage.files()["last.pt"] == Path("run/last.pt").read_bytes() != before["last.pt"]
+    assert Path("copy/last.pt").read_bytes() == Path("run/last.pt").read_bytes() != before["last.pt"]
 
 
 @pytest.mark.parametrize("more", [[], ["--resume"]])

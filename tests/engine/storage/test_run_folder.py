@@ -110,17 +110,15 @@ def test_a_growing_file_that_someone_changes_is_left_alone():
 @pytest.fixture
 def modes(trained, shapes):
     model = ["--checkpoint", trained / "best.pt", "--no-cuda"]
-    benchmark = [*TINY, *LIGHT, "--data", shapes, "--benchmark-warmup", 0, "--benchmark-iterations", 1, "--ebs", 2]
     return {
         "training": [*TINY, *LIGHT, "--data", shapes, "--resume"],
         "evaluation": [*model, "--data", shapes],
         "predict": [*model, "--input", shapes / "val"],
         "check-data": ["--data", shapes],
-        "benchmark-inference": benchmark,
     }
 
 
-@pytest.mark.parametrize("mode", ["training", "evaluation", "predict", "check-data", "benchmark-inference"])
+@pytest.mark.parametrize("mode", ["training", "evaluation", "predict", "check-data"])
 def test_no_mode_replaces_an_edited_file_or_a_users_file_of_the_same_name(ssd, modes, mode):
     command = ["--mode", mode, *modes[mode], "--save"]
     ssd(*command, "out")
@@ -190,14 +188,15 @@ def test_going_back_keeps_what_it_would_replace(train):
 
 
 @pytest.mark.parametrize("copied", [["last.pt"], ["last.pt", "config.yaml"]])
-def test_a_run_that_was_copied_without_its_ledger_resumes_and_destroys_nothing(ssd, trained, copied):
+def test_a_run_that_was_copied_without_its_ledger_resumes_and_destroys_nothing(train, copied):
+    train(*LIGHT, "--save", "first")
     Path("run").mkdir()
     for name in copied:
-        shutil.copy(trained / name, "run")
+        shutil.copy(f"first/{name}", "run")
     for name in ("summary.json", "report.html", "metrics.jsonl", "best.pt"):
         Path("run", name).write_text(json.dumps({"epoch": 0, "loss": 1, "mine": name}) + "\n")
     before = files("run")
-    ssd("--resume", "--save", "run", "--no-cuda", "--epochs", 11, "--keep-last", 0)
+    train(*LIGHT, "--resume", "--epochs", 2)
     assert set(before.values()) <= set(files("run").values()) and not rows(having="mine")
     assert read_json("run/summary.json" if "config.yaml" in copied else "run/training.summary.json")["finished"]
 

@@ -2,14 +2,13 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import LIGHT, ROOT, TINY, Process, callback_file, load, read_json, rows, write_shapes
+from helpers import LIGHT, ROOT, callback_file, load, read_json, rows, write_shapes
 
 import ssd as package
 
@@ -21,7 +20,7 @@ def assert_strict_json(folder):
 
 
 def test_a_run_that_diverges_fails_with_the_remedy(train):
-    assert "--learning-rate" in train("--lr", 1000, "--bs", 6, status=2).splitlines()[-1]
+    assert "--learning-rate" in train(*LIGHT, "--lr", 1000, "--bs", 6, status=2).splitlines()[-1]
     assert_strict_json("run")
 
 
@@ -100,14 +99,3 @@ def test_a_closed_standard_output_changes_nothing(shapes, flags):
     done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=os.environ | {"PYTHONUNBUFFERED": ""})
     os.close(writing)
     assert done.returncode == 0 and b"Broken" not in done.stderr
-
-
-def test_sigterm_to_every_process_as_slurm_sends_it(shapes):
-    slow = callback_file("def on_step_end(self, e): time.sleep(0.3)")
-    flags = [*TINY, *LIGHT, "--data", shapes, "--loader", "torch", "--epochs", 9, "--save", "run", *slow]
-    with Process("-m", "ssd.main", *flags) as process:
-        process.wait_for("step 0:")
-        for pid in [*(worker.pid for worker in process.children()), process.popen.pid]:
-            os.kill(pid, signal.SIGTERM)
-        assert "Traceback" not in process.finish(143)
-    assert load()["iteration"] == len(rows()) > 0

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from helpers import (
+    LIGHT,
     TINY,
     Process,
     assert_same_run,
@@ -21,19 +22,8 @@ from helpers import (
     write_shapes,
 )
 
-RICH = [
-    "--epochs",
-    2,
-    "--deterministic",
-    "--optimizer",
-    "adamw",
-    "--scheduler",
-    "cosine",
-    "--ema",
-    0.9,
-    "--eval-interval",
-    1,
-]
+RICH = ["--epochs", 2, "--deterministic", "--optimizer", "adamw", "--scheduler", "cosine", "--ema", 0.9]
+RICH += ["--eval-interval", 1]
 
 
 @pytest.mark.parametrize("loader", ["dali", "torch"])
@@ -52,6 +42,7 @@ def test_a_stopped_run_ends_like_an_unbroken_one(ssd, train, loader):
     assert read_json("run/summary.json")["mAP"] == read_json("unbroken/summary.json")["mAP"]
 
 
+@pytest.mark.any_network
 def test_the_grad_scaler_is_resumed(train):
     flags = ["--precision", "fp16", "--freeze", "^feature", "--head-init", "xavier", "--bs", 1, "--data", "data"]
     write_shapes("data", train=3, val=1)
@@ -68,14 +59,16 @@ def test_kills_at_random_moments():
     assert result["identical"] and len(result["kinds"]) == 4 and not result["set_aside"]
 
 
-def test_ctrl_c_saves_and_prints_the_command_that_continues(shapes):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_to_every_process_saves_and_prints_the_command_that_continues(ssd, shapes, number):
     slow = callback_file("def on_step_end(self, e): time.sleep(0.3)")
-    with Process("-m", "ssd.main", *TINY, "--data", shapes, "--loader", "torch", "--epochs", 2, *slow) as process:
-        process.wait_for("step 1:")
-        os.killpg(process.popen.pid, signal.SIGINT)  # as a terminal does, to the workers too
-        output = process.finish(130)
+    with Process("-m", "ssd.main", *TINY, *LIGHT, "--data", shapes, "--loader", "torch", "--epochs", 2, *slow) as run:
+        run.wait_for("step 0:")
+        os.killpg(run.popen.pid, number)  # as a terminal and SLURM do, to the workers too
+        output = run.finish(128 + number)
     assert "Traceback" not in output
-    assert "Resuming" in python(*shlex.split(output.partition("To continue:\n")[2])[1:])
+    command = shlex.split(output.partition("To continue:\n")[2])
+    assert command[1:3] == ["-m", "ssd.main"] and "Resuming" in ssd(*command[3:])
     (folder,) = Path("runs").iterdir()
     assert [row["iteration"] for row in rows(folder)] == list(range(6))
 
@@ -121,6 +114,7 @@ def test_a_damaged_last_checkpoint_is_named_and_passed_over(train):
     assert "No checkpoint in run can be read" in train(*RICH, "--resume", status=2)
 
 
+@pytest.mark.any_network
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train):
     train()
     before, limits = Path("run/last.pt").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -173,25 +167,12 @@ def test_evaluations_leave_no_threads_files_or_tensors_behind(train, loader):
     watch = callback_file(
         "def on_evaluation_end(self, e):\n"
         "    import gc, psutil\n"
-        "    if e.epoch in (2, 7):\n"
+        "    if e.epoch in (1, 6):\n"
         "        gc.collect(); me = psutil.Process()\n"
         "        tensors = sum(type(o) is torch.Tensor for o in gc.get_objects())\n"
         "        print('held', me.num_threads(), me.num_fds(), tensors, len(me.children()))"
     )
-    output = train(
-        "--epochs",
-        8,
-        "--bs",
-        12,
-        "--eval-interval",
-        1,
-        "--freeze",
-        "^(feature|add)",
-        "--keep-last",
-        0,
-        "--loader",
-        loader,
-        *watch,
-    )
+    flags = ["--epochs", 7, "--bs", 12, "--eval-interval", 1, "--freeze", "^(feature|add)", "--keep-last", 0]
+    output = train(*flags, "--loader", loader, *watch)
     early, late = ([int(n) for n in line.split()[1:]] for line in output.splitlines() if line.startswith("held"))
     assert all(after <= before + 4 for before, after in zip(early, late)), (early, late)

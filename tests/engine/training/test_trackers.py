@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from helpers import callback_file, read_json, rows, signal_at
 
+pytestmark = pytest.mark.any_network
 QUICK = ["--freeze", "^(feature|additional)", "--keep-last", 0, "--loader", "torch", "--num-workers", 0]
 
 
@@ -60,7 +61,6 @@ def on_evaluation_start(self, event):
     self.rename('gone', 'metrics')"""
 
 
-@pytest.mark.any_network
 def test_mlflow_follows_a_run_through_a_signal_and_an_outage(train, shapes):
     flags = [*QUICK, "--mlflow", "--val-sets", f"night (2)={shapes}"]
     train(*flags, *signal_at(1), status=143)
