@@ -8,7 +8,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.peers import plain_outputs
-from ssd.engine.inference.predictor import Inference
+from ssd.engine.inference.torch_model import TorchModel
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import start_runtime
@@ -39,14 +39,14 @@ def main() -> None:
     arguments = parser.parse_args()
     runtime = start_runtime(resolve({"precision": arguments.precision}), Ranks(Placement()))
     networks = {text: _network(text, arguments.classes) for text in arguments.networks}
-    models = {text: Inference(network, runtime, cuda_graph=None) for text, network in networks.items()}
+    models = {text: TorchModel(network, runtime, cuda_graph=None) for text, network in networks.items()}
     seconds: dict[str, list[float]] = {text: [] for text in networks}
     for _ in range(arguments.rounds):
         for text, model in models.items():
             images = model.network.blank_images(1).normal_()
-            model(images)  # the other networks have emptied the caches
+            model.found(model.run(images))  # the other networks have emptied the caches
             began = time.perf_counter()
-            model(images)
+            model.found(model.run(images))
             runtime.synchronize()
             seconds[text].append(time.perf_counter() - began)
     print(f"| Network | GFLOPs | Parameters | Median latency, {runtime.precision} |\n|---|---|---|---|")

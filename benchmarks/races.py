@@ -23,7 +23,8 @@ from ssd.data.loading.loader import load
 from ssd.data.loading.pixels import Job, to_device
 from ssd.data.loading.plan import Augmentation, Sharing, evaluation_plans, training_plans
 from ssd.data.loading.probe import choose_decoder
-from ssd.engine.inference.predictor import Inference, in_pixels
+from ssd.detection.model import in_pixels
+from ssd.engine.inference.torch_model import TorchModel, as_found
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
@@ -191,16 +192,16 @@ def inference(track: Track) -> dict[str, Any]:
     """At a large batch on a GPU, ours is compiled in parts: whole, the compiler would drop the unused outputs."""
     size, runtime = track.settings.eval_batch_size, track.runtime
     runtime.place(network := SSD(track.spec).eval())
-    model = Inference(network, runtime, cuda_graph=runtime.on_gpu)
+    model = TorchModel(network, runtime, cuda_graph=runtime.on_gpu)
     network = peers.plain(network)
-    images, sizes = next(_batches(track.job(size))).images, np.ones((size, 2))
+    images = next(_batches(track.job(size))).images
     if runtime.on_gpu and size > 1:
         model.network.predict = torch.compile(model.network.predict)  # type: ignore[method-assign]
         model.network.feature_extractor.compile()
     _detect_like_a_trained_model(model.network, *trained_like_outputs(track, size, 10)[:2])
 
     def ours() -> None:
-        in_pixels(model(images)[1], sizes)
+        model.found(model.run(images))
 
     def eager() -> None:
         with torch.no_grad(), runtime.autocast():
@@ -235,7 +236,8 @@ def loader(track: Track, scratch: Path) -> dict[str, Any]:
 def scoring(track: Track) -> dict[str, Any]:
     catalog, images = track.catalog, max(round(256 * track.effort), 4)
     chosen = np.arange(images) % len(catalog)
-    found = in_pixels(detect(*trained_like_outputs(track, images, 10), track.spec), catalog.sizes[chosen])
+    fractions = as_found(detect(*trained_like_outputs(track, images, 10), track.spec))
+    found = list(map(in_pixels, fractions, catalog.sizes[chosen]))
     truth = [catalog.truth(image) for image in chosen.tolist()]
     sides: Sides = {
         "ours": lambda: score(truth, found, catalog.classes),

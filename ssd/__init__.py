@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ssd.api import check_data, evaluate, export, predict, train
-    from ssd.engine.inference.detector import Detection, Detector, load_detector
+    from ssd.api import check_data, evaluate, export, load_detector, predict, train
+    from ssd.detection.detector import Detection, Detector
     from ssd.engine.training.callbacks import Callback, Event
     from ssd.errors import UserError
 
@@ -15,8 +15,8 @@ __all__ = [
     "predict", "train",
 ]  # fmt: skip
 _MODULES = {
-    "ssd.api": ("check_data", "evaluate", "export", "predict", "train"),
-    "ssd.engine.inference.detector": ("Detection", "Detector", "load_detector"),
+    "ssd.api": ("check_data", "evaluate", "export", "load_detector", "predict", "train"),
+    "ssd.detection.detector": ("Detection", "Detector"),
     "ssd.engine.training.callbacks": ("Callback", "Event"),
     "ssd.errors": ("UserError",),
 }

@@ -1,11 +1,20 @@
 """The modes as Python functions. Each takes settings as the command line does, and returns what summary.json holds."""
 
 import os
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from ssd.errors import UserError
+from ssd.detection.detector import Detector
+from ssd.detection.exported_model import OnnxModel
+from ssd.detection.onnx_file import parse_onnx
+from ssd.engine.storage.remote import read_location
+from ssd.errors import UserError, suggesting_keywords, without_secrets
+from ssd.files import is_onnx
 from ssd.modes import run
 from ssd.settings.resolution import given_values
+
+if TYPE_CHECKING:
+    import torch
 
 Config = str | os.PathLike[str] | None
 
@@ -81,3 +90,42 @@ def check_data(config: Config = None, **settings: Any) -> dict[str, Any]:
         >>> ssd.check_data(data="bees.zip")["classes"]
     """
     return _run_mode("check-data", config, settings)
+
+
+@suggesting_keywords
+def load_detector(
+    checkpoint: str | os.PathLike[str],
+    *,
+    device: "str | torch.device | None" = None,
+    score_threshold: float | None = None,
+    max_detections: int | None = None,
+    batch_size: int = 16,
+    tile: int | None = None,
+) -> Detector:
+    """From a checkpoint of this trainer or of NVIDIA's, or from an ONNX export, by path or URL.
+
+    A checkpoint runs in fp32, on a GPU if there is one.
+    `tile` is the side of a window in source pixels. None takes the checkpoint's, and 0 uses whole images.
+    """
+    import torch
+
+    from ssd.engine.inference.torch_model import TorchModel
+    from ssd.engine.runtime.device import default_device, named_device
+    from ssd.engine.runtime.runtime import Runtime
+    from ssd.engine.storage.checkpoint_reader import read_checkpoint
+    from ssd.settings.validation import validate
+
+    given = {"score_threshold": score_threshold, "max_detections": max_detections}
+    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if tile is not None:
+        changes["tile"] = tile or None
+    validate(changes | {"batch_size": batch_size})
+    location = os.fspath(checkpoint)
+    if is_onnx(location):
+        if device and named_device(device).type != "cpu":
+            raise UserError(f"An ONNX model runs on the CPU, and not on {device}. Leave the device out.")
+        file = parse_onnx(read_location(location, "The checkpoint"), without_secrets(location))
+        return Detector(OnnxModel(file, replace(file.spec, **changes), torch.get_num_threads()), batch_size)
+    network = read_checkpoint(location, "The checkpoint").network(**changes)
+    runtime = Runtime(named_device(device) if device else default_device())
+    return Detector(TorchModel(network, runtime), batch_size)

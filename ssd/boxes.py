@@ -6,11 +6,19 @@ import numpy as np
 
 
 class Found(NamedTuple):
-    """One image's detections, best first, in the upright image's pixels."""
+    """One image's detections, best first. Unless it is said otherwise, they are in the upright image's pixels."""
 
     boxes: np.ndarray
     scores: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # from 1
+
+    def rows(self, chosen: np.ndarray | slice) -> "Found":
+        return Found(self.boxes[chosen], self.scores[chosen], self.labels[chosen])
+
+    def best_of_each_class(self, count: int) -> "Found":
+        order = np.argsort(self.labels, kind="stable")
+        ranks = np.arange(len(order)) - np.searchsorted(self.labels[order], self.labels[order])
+        return self.rows(np.sort(order[ranks < count]))
 
 
 class Truth(NamedTuple):

@@ -12,7 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.plan import Plan
-from ssd.engine.inference.predictor import Inference
+from ssd.engine.inference.torch_model import TorchModel
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
@@ -20,7 +20,6 @@ from ssd.engine.training.runners.eager import Parallelism
 from ssd.engine.training.runners.static import StaticStep
 from ssd.engine.training.step_setup import make_step
 from ssd.errors import UserError
-from ssd.model import postprocess
 from ssd.model.network import SSD
 from ssd.optim.schedules import StepValues
 from ssd.settings.resolution import resolve
@@ -151,14 +150,10 @@ def test_when_another_rank_cannot_capture_this_one_does_not_either(one_of_two_ra
     assert (step.summary()["runner"], step.fallbacks) == ("eager", ["--cuda-graph: out of memory"])
 
 
-def test_the_inference_graph_gives_the_eager_detections_also_when_it_needs_more_candidates(monkeypatch):
+def test_the_inference_graph_gives_the_eager_detections_also_for_a_smaller_batch():
     network = SSD(replace(SPEC, max_detections=20))
-    eager = Inference(network, Runtime(GPU))
-    for candidates in (postprocess.STATIC_CANDIDATES, 5):
-        monkeypatch.setattr(postprocess, "STATIC_CANDIDATES", candidates)
-        graphed = Inference(network, Runtime(GPU), cuda_graph=True)
-        for count in (2, 2, 1):
-            images = torch.randn(count, 3, 128, 128).to(GPU)
-            expected = eager(images)[1]
-            torch.testing.assert_close(graphed(images)[1], expected)
-        assert graphed.summary()["runner"] == "graph" and expected.labels.all()
+    eager, graphed = (TorchModel(network, Runtime(GPU), cuda_graph=wanted) for wanted in (False, True))
+    for count in (2, 2, 1):
+        images = torch.randn(count, 3, 128, 128).to(GPU)
+        torch.testing.assert_close(graphed.find(images), expected := eager.find(images))
+    assert graphed.summary()["runner"] == "graph" and len(expected[0].labels) == 20

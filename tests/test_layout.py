@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -19,12 +20,12 @@ def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-def imports(folder):
+def imports(folder, walk=ast.walk):
     """For each module, all that it imports, also inside functions."""
     modules = {module_name(path): path for path in (ROOT / folder).rglob("*.py")}
     graph = {name: set() for name in modules}
     for name, path in modules.items():
-        for node in ast.walk(ast.parse(path.read_text())):
+        for node in walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 graph[name] |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
@@ -40,8 +41,9 @@ def layer_of(module):
 
 def test_imports_point_down():
     allowed = {name: LEAVES | {name} for name in PARTS | LEAVES | {"settings"}}
+    allowed["detection"] = LEAVES | {"data", "pages", "detection"}
     for place, name in enumerate(ENGINE):
-        allowed[name] = LEAVES | PARTS | {"settings", *ENGINE[place:]}
+        allowed[name] = LEAVES | PARTS | {"settings", "detection", *ENGINE[place:]}
     allowed["modes"] = allowed[ENGINE[0]] | {"modes"}
     for module, targets in imports("ssd").items():
         assert not {target.split(".")[0] for target in targets} & {"nvidia", "benchmarks"}, module
@@ -62,6 +64,17 @@ def test_no_imports_form_a_cycle():
     graph = imports("ssd")
     del graph["ssd"]  # it names the public interface, and imports it only when that is used
     assert len(list(TopologicalSorter(graph).static_order())) > len(graph)
+
+
+def test_a_model_in_use_needs_only_numpy_and_pillow():
+    """Follows the imports at the top of each module. Those inside functions are for extras."""
+    needed, reached = set(), [module_name(path) for path in (ROOT / "ssd/detection").glob("*.py")]
+    graph = imports("ssd", walk=ast.iter_child_nodes)
+    for module in reached:
+        reached += [target for target in graph[module] if target in graph and target not in reached]
+        needed |= {target.split(".")[0] for target in graph[module]}
+    assert needed - sys.stdlib_module_names == {"ssd", "numpy", "PIL"}
+    assert "torch" not in {target.split(".")[0] for targets in imports("ssd/detection").values() for target in targets}
 
 
 def test_the_dali_graphs_import_nothing_from_ssd():

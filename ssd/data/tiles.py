@@ -3,12 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image
 
 from ssd.boxes import area, sides
 from ssd.data.catalog import Catalog
 from ssd.data.loading.plan import Plan
-from ssd.data.media.images import resized
 
 Size = tuple[int, int]  # width and height
 LEAST_OVERLAP = 0.25  # between neighbouring windows, as a share of the tile
@@ -33,12 +31,6 @@ def views(size: Size, tile: Size) -> np.ndarray:
     """(views, 4): the grid row by row, and then the whole image, unless one window already holds it."""
     windows = grid(size, tile).reshape(-1, 4)
     return windows if len(windows) == 1 else np.vstack([windows, [0, 0, *size]])
-
-
-def view_pixels(picture: Image.Image, window: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """A view as the network's input. The whole image is not copied first, since it may be huge."""
-    corners = tuple(window.tolist())
-    return resized(picture if corners == (0, 0, *picture.size) else picture.crop(corners), size)
 
 
 def _learnt_boxes(boxes: np.ndarray, windows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

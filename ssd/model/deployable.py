@@ -9,10 +9,18 @@ from torch._higher_order_ops import while_loop
 from ssd.model.coder import decode
 from ssd.model.folding import for_inference
 from ssd.model.network import SSD
-from ssd.model.postprocess import overlaps_later_boxes
 
 # From boxes (lists, n, 4) and their falling scores (lists, n), the IoU and score thresholds: which boxes stay.
 Suppression = Callable[[Tensor, Tensor, float, float], Tensor]
+
+
+def _overlaps_later_boxes(boxes: Tensor, iou: float) -> Tensor:
+    """For boxes of shape (lists, n, 4): whether box i overlaps a later box j by more than `iou`, as (lists, i, j)."""
+    x1, y1, x2, y2 = boxes.unbind(2)
+    width = torch.minimum(x2[:, :, None], x2[:, None]) - torch.maximum(x1[:, :, None], x1[:, None])
+    height = torch.minimum(y2[:, :, None], y2[:, None]) - torch.maximum(y1[:, :, None], y1[:, None])
+    shared, area = width.clamp(min=0) * height.clamp(min=0), (x2 - x1) * (y2 - y1)
+    return (shared > iou * (area[:, :, None] + area[:, None] - shared)).triu(diagonal=1)
 
 
 def suppress_in_torch(boxes: Tensor, scores: Tensor, iou: float, threshold: float) -> Tensor:
@@ -20,7 +28,7 @@ def suppress_in_torch(boxes: Tensor, scores: Tensor, iou: float, threshold: floa
 
     It takes only torch's own operators, so that the exported program loads without torchvision.
     """
-    overlaps = overlaps_later_boxes(boxes, iou)
+    overlaps = _overlaps_later_boxes(boxes, iou)
     eligible = scores > threshold
 
     def changed(keep: Tensor, before: Tensor) -> Tensor:

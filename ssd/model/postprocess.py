@@ -4,7 +4,6 @@ In greedy NMS, only higher-scoring boxes decide whether a box survives. So NMS r
 and is repeated with more only if too few survive. The result is the same as that of NMS on all candidates.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -19,9 +18,6 @@ from ssd.spec import ModelSpec
 # Boxes per NMS call. NMS is quadratic, so small calls are faster on a CPU, while a GPU is faster with few calls.
 NMS_BOXES = {"cpu": 256, "gpu": 16384}
 FURTHEST_CORNER = 2**16  # no decoded box reaches this many image widths out
-# Limits of `detect_static`: candidates per image, and the longest chain of boxes in which each suppresses the next.
-STATIC_CANDIDATES = 1024
-STATIC_SWEEPS = 10
 
 
 class Detections(NamedTuple):
@@ -91,60 +87,15 @@ def _best_survivors(candidates: Detections, keep: Tensor, spec: ModelSpec) -> De
     )
 
 
-def _suppressed(best: Tensor, top_candidates: Callable[[int], Detections], spec: ModelSpec) -> Detections:
-    count = min(2 * int((best > spec.score_threshold).sum(dim=1).max()) + 1, 3 * spec.max_detections)
-    while True:
-        candidates = top_candidates(count)
-        keep = _survivors(candidates, spec)
-        if candidates.scores.shape[1] < count or not _needs_more(candidates, keep, spec):
-            return _best_survivors(candidates, keep, spec)
-        count *= 4
-
-
 @torch.no_grad()
 def detect(offsets: Tensor, logits: Tensor, head: Head, spec: ModelSpec) -> Detections:
     if not (logits.is_cpu or logits.is_cuda):  # NMS works in float64, which other devices, such as Apple's, lack
         offsets, logits = offsets.cpu(), logits.cpu()
     best = head.best_scores(logits, spec.score_threshold)
-    return _suppressed(best, lambda count: _candidates(offsets, logits, head, best, count), spec)
-
-
-def detect_decoded(boxes: Tensor, scores: Tensor, spec: ModelSpec) -> Detections:
-    """The same from every anchor's box and its scores without the background, as an export without NMS gives them."""
-    images, classes = torch.arange(len(boxes)).unsqueeze(1), scores.shape[2]
-
-    def top_candidates(count: int) -> Detections:
-        top, places = scores.flatten(1).topk(min(count, scores[0].numel()), dim=1)
-        return Detections(boxes[images, places // classes], top, places % classes + 1)
-
-    return _suppressed(scores.amax(dim=2), top_candidates, spec)
-
-
-def overlaps_later_boxes(boxes: Tensor, iou: float) -> Tensor:
-    """For boxes of shape (lists, n, 4): whether box i overlaps a later box j by more than `iou`, as (lists, i, j)."""
-    x1, y1, x2, y2 = boxes.unbind(2)
-    width = torch.minimum(x2[:, :, None], x2[:, None]) - torch.maximum(x1[:, :, None], x1[:, None])
-    height = torch.minimum(y2[:, :, None], y2[:, None]) - torch.maximum(y1[:, :, None], y1[:, None])
-    shared, area = width.clamp(min=0) * height.clamp(min=0), (x2 - x1) * (y2 - y1)
-    return (shared > iou * (area[:, :, None] + area[:, None] - shared)).triu(diagonal=1)
-
-
-@torch.no_grad()
-def detect_static(offsets: Tensor, logits: Tensor, head: Head, spec: ModelSpec) -> tuple[Detections, Tensor]:
-    """A version of `detect` for CUDA graphs, with static shapes and no copy to the host.
-
-    Greedy NMS is the fixed point of "a box stays unless a better box that stays overlaps it". The second result
-    says whether the fixed numbers of candidates and sweeps were enough; if not, call `detect`.
-    """
-    best = head.scores(logits).amax(dim=2).nan_to_num(0)
-    count = min(3 * spec.max_detections, STATIC_CANDIDATES)
-    candidates = _candidates(offsets, logits, head, best, count)
-    same_class = candidates.labels.unsqueeze(2) == candidates.labels.unsqueeze(1)
-    suppresses = overlaps_later_boxes(candidates.boxes, spec.nms_iou) & same_class
-    before = keep = eligible = _eligible(candidates, spec)
-    for _ in range(STATIC_SWEEPS):
-        before, keep = keep, eligible & ~(suppresses & keep.unsqueeze(2)).any(dim=1)
-    complete = (keep == before).all() & candidates.scores.isfinite().all()
-    if candidates.scores.shape[1] == count:
-        complete &= ~_needs_more(candidates, keep, spec)
-    return _best_survivors(candidates, keep, spec), complete
+    count = min(2 * int((best > spec.score_threshold).sum(dim=1).max()) + 1, 3 * spec.max_detections)
+    while True:
+        candidates = _candidates(offsets, logits, head, best, count)
+        keep = _survivors(candidates, spec)
+        if candidates.scores.shape[1] < count or not _needs_more(candidates, keep, spec):
+            return _best_survivors(candidates, keep, spec)
+        count *= 4

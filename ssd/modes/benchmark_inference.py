@@ -7,20 +7,22 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
+from ssd.boxes import Found
 from ssd.data.loading.loader import Batch, load
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.detection.exported_model import ExportedModel
+from ssd.detection.model import Model
 from ssd.engine.benchmark.sweep import Benchmark, Result
 from ssd.engine.benchmark.timing import Timing, time_laps
-from ssd.engine.inference.loading import onnx_model, trained_file, trained_network
-from ssd.engine.inference.onnx_model import OnnxModel
-from ssd.engine.inference.predictor import BATCHES_WORTH_A_GRAPH, Inference, Model, in_pixels
+from ssd.engine.inference.loading import load_model, trained_checkpoint, trained_network
+from ssd.engine.inference.torch_model import BATCHES_WORTH_A_GRAPH, TorchModel
 from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.storage.onnx_file import OnnxFile
 from ssd.engine.training.network_setup import spec_of
+from ssd.files import is_onnx
 from ssd.model.network import SSD
-from ssd.model.postprocess import Detections
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 
@@ -51,15 +53,14 @@ def _time_model(
     loader: Timing,
     batch: Batch,
     forward: Callable[[], object],
-    detections: Callable[[], Detections],
+    detections: Callable[[], list[Found]],
 ) -> Result:
     s, runtime = benchmark.settings, benchmark.runtime
     laps = s.benchmark_iterations, len(batch.images), runtime, benchmark.ranks
     counts: list[int] = []
 
     def detect() -> None:
-        found = in_pixels(detections(), benchmark.catalog.sizes[batch.plan.images])
-        counts.extend(len(image.scores) for image in found)
+        counts.extend(len(found.scores) for found in detections())
 
     alone = time_laps(forward, "Network alone", s.benchmark_warmup, *laps)
     warmup = max(s.benchmark_warmup, BATCHES_WORTH_A_GRAPH + 1) if runtime.on_gpu else min(s.benchmark_warmup, 3)
@@ -76,15 +77,17 @@ def _measure_network(benchmark: Benchmark, network: SSD, size: int) -> Result:
     runtime.place(network)
     if not s.checkpoint:
         _settle_statistics(network, images[:4])
-    model = Inference(network, runtime, bool(s.compile), s.cuda_graph)
-    return _time_model(benchmark, model, loader, batch, lambda: model.outputs(images), lambda: model(images)[1])
+    model = TorchModel(network, runtime, bool(s.compile), s.cuda_graph)
+    return _time_model(
+        benchmark, model, loader, batch, lambda: model.outputs(images), lambda: model.found(model.run(images))
+    )
 
 
-def _measure_export(benchmark: Benchmark, model: OnnxModel, size: int) -> Result:
+def _measure_export(benchmark: Benchmark, model: ExportedModel, size: int) -> Result:
     """Its "network alone" is the whole file, with the NMS if that is inside."""
     loader, batch = _time_loader(benchmark, model.spec, size)
-    run = partial(model.run, model.input_for(batch.images))
-    return _time_model(benchmark, model, loader, batch, run, lambda: model.detections(run()))
+    inputs = [model.prepare(benchmark.catalog.picture(image)) for image in batch.plan.images]
+    return _time_model(benchmark, model, loader, batch, partial(model.run, np.stack(inputs)), partial(model, inputs))
 
 
 def _sweep_network(settings: Settings, network: SSD | None, ranks: Ranks) -> tuple[Result, dict[str, Any]]:
@@ -97,16 +100,18 @@ def _sweep_network(settings: Settings, network: SSD | None, ranks: Ranks) -> tup
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    file = trained_file(settings, ranks) if settings.checkpoint else None
-    if file and file.spec.tile:
-        log.warning("This model uses tiles. The benchmark resizes whole images, so its figures are for one tile each.")
-    if isinstance(file, OnnxFile):
-        model, settings = onnx_model(settings, file, ranks)
-        benchmark = Benchmark(settings, ranks, training=False, runtime=model.runtime)
+    if is_onnx(settings.checkpoint or ""):
+        model, runtime, settings, _ = load_model(settings, ranks)
+        assert isinstance(model, ExportedModel)
+        benchmark = Benchmark(settings, ranks, training=False, runtime=runtime)
         best, summary = benchmark.sweep(partial(_measure_export, benchmark, model))
-    else:
-        network, settings = trained_network(settings, file) if file else (None, settings)
+    elif settings.checkpoint:
+        network, settings = trained_network(settings, trained_checkpoint(settings, ranks))
         best, summary = _sweep_network(settings, network, ranks)
+    else:
+        best, summary = _sweep_network(settings, None, ranks)
+    if settings.checkpoint and settings.tile:
+        log.warning("This model uses tiles. The benchmark resizes whole images, so its figures are for one tile each.")
     log.info(
         f"At batch {best.facts['batch_size']}, the {best.facts['limited_by']} limits this machine. Post-processing "
         f"kept {best.facts['detections_per_image']:.0f} detections an image."

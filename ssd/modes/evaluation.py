@@ -11,8 +11,8 @@ from ssd.engine.datasets.loaders import agree_on_decoder
 from ssd.engine.datasets.own_data import reading_as_trained, warn_of_trained_images
 from ssd.engine.datasets.pixel_range import in_models_range
 from ssd.engine.inference.evaluator import Evaluator
-from ssd.engine.inference.loading import model_of, trained_file
-from ssd.engine.inference.predictor import Inference
+from ssd.engine.inference.loading import load_model
+from ssd.engine.inference.torch_model import TorchModel
 from ssd.engine.reports.evaluation_page import evaluation_view, score_facts
 from ssd.engine.reports.label_errors import write_label_errors
 from ssd.engine.runtime.memory import check_batch_fits
@@ -20,7 +20,7 @@ from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.dllogger import DLLog
 from ssd.engine.storage.run_folder import METRICS, RunFolder
 from ssd.engine.training.step_setup import criterion_of
-from ssd.errors import NON_FINITE_OUTPUTS, UserError
+from ssd.errors import NON_FINITE_OUTPUTS, UserError, without_secrets
 from ssd.pages.page import render_page
 from ssd.settings.migrations import stored_form
 from ssd.settings.resolution import for_scored_images, on_data
@@ -30,9 +30,8 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    file = trained_file(settings, ranks)
-    model, s = model_of(settings, file, ranks)
-    spec, runtime, origin = model.spec, model.runtime, file.origin
+    model, runtime, s, origin = load_model(settings, ranks)
+    spec, source = model.spec, without_secrets(s.checkpoint or "")
     if not s.data and (trained_on := origin.settings.get("data")):
         log.info("Without --data, the model is scored on the data set that it was trained with.")
         s = on_data(s, trained_on)
@@ -51,9 +50,9 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     for name, scored in sets.items():
         warn_of_trained_images(name or f"the {s.split} split", scored, origin)
     s = for_scored_images(s, most_boxes(sets.values()))
-    decoding = agree_on_decoder(s.loader, runtime, ranks)
+    decoding = agree_on_decoder(s.loader if isinstance(model, TorchModel) else "torch", runtime, ranks)
     with ranks.together():
-        if isinstance(model, Inference):
+        if isinstance(model, TorchModel):
             batch_size = min(s.eval_batch_size, len(catalog))
             check_batch_fits(model.network, runtime, batch_size, ranks.local_size, training=False)
         dllog = DLLog(s.json_summary if folder else None, stored_form(s))
@@ -62,7 +61,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     outcome = Evaluator(sets, s, runtime, ranks, decoding, criterion_of(s))(model)
     seconds = time.perf_counter() - began
     if not outcome.is_finite:
-        raise UserError(f"--checkpoint {file.source} can't be scored. {NON_FINITE_OUTPUTS}")
+        raise UserError(f"--checkpoint {source} can't be scored. {NON_FINITE_OUTPUTS}")
     if not (folder and outcome.main):
         return {}
 
@@ -72,7 +71,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     folder.write_config(s)
     folder.write_json(METRICS, metrics)
     folder.write_json("detections.json", outcome.main.coco_results())
-    facts = {"Checkpoint": file.source, "Model": spec.describe(), "Data": f"{reading} ({s.split})"}
+    facts = {"Checkpoint": source, "Model": spec.describe(), "Data": f"{reading} ({s.split})"}
     page = render_page("Evaluation", facts, evaluation=evaluation_view(outcome.main))
     report = folder.write(folder.file("report.html"), page)
     log.info(f"mAP {metrics['mAP']:.4f}, AP50 {metrics['AP50']:.4f}. See {report}")

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from ssd.engine.export.exporter import ExportOptions
+from ssd.engine.export.base import ExportOptions
 from ssd.engine.export.exporting import check_exportable, export
-from ssd.engine.export.images import calibration_pictures, read_splits, with_calibration_data
-from ssd.engine.export.scoring import score_both
+from ssd.engine.export.labelled_data import calibration_pictures, read_splits, score_both, with_calibration_data
 from ssd.engine.inference.loading import trained_checkpoint, trained_network
 from ssd.engine.runtime.environment import environment
 from ssd.engine.runtime.ranks import Ranks

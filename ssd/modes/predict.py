@@ -9,12 +9,11 @@ from typing import Any
 
 from ssd.console import track
 from ssd.data.labels.writers import refuse_shared_stems
+from ssd.detection.inputs import Inputs
+from ssd.detection.model import find_objects
 from ssd.engine.datasets.label_files import write_labels
-from ssd.engine.inference.frames import find_objects
-from ssd.engine.inference.inputs import Inputs
-from ssd.engine.inference.loading import trained_model
-from ssd.engine.inference.prediction import DetectionsFile, Pictures, Result
-from ssd.engine.inference.prelabels import Prelabels
+from ssd.engine.inference.loading import load_model
+from ssd.engine.inference.output_files import DetectionsFile, Pictures, Prelabels, Result
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.signals import StopRequest
 from ssd.engine.storage.named_models import with_coco_detector
@@ -66,14 +65,14 @@ def _write_prelabels(prelabels: Prelabels, s: Settings, folder: RunFolder) -> di
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     if not settings.input:
         raise UserError("--mode predict needs pictures. Name an image, a video, a folder or a pattern with --input.")
-    model, s = trained_model(settings if settings.checkpoint else with_coco_detector(settings), ranks)
+    model, runtime, s, _ = load_model(settings if settings.checkpoint else with_coco_detector(settings), ranks)
     folder = RunFolder(s)
     inputs, classes = Inputs(settings.input, s.frame_stride, folder.owns), model.spec.classes
     _check_inputs(inputs, s)
     prelabels = Prelabels(inputs.root, classes, s.draw_threshold) if s.write_labels != "none" else None
 
-    began, stop, workers = time.perf_counter(), StopRequest(ranks), model.runtime.workers
-    frames = takewhile(lambda _: not stop.here(), inputs.frames(model.spec, workers))
+    began, stop, workers = time.perf_counter(), StopRequest(ranks), runtime.workers
+    frames = takewhile(lambda _: not stop.here(), inputs.frames(model, workers))
     found = find_objects(model, frames, s.eval_batch_size)
     if not (first := next(found, None)):  # before anything is written, so that an earlier run's results stay
         raise UserError(f"No image or video in --input {s.input} can be read. The warnings above give the causes.")
@@ -100,7 +99,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     }  # fmt: skip
     if prelabels and prelabels.files:
         facts |= _write_prelabels(prelabels, s, folder)
-    summary = folder.write_summary(facts | model.summary() | model.runtime.summary())
+    summary = folder.write_summary(facts | model.summary() | runtime.summary())
     if stop.here():
         log.info("Stopped by a signal. The results so far are kept.")
         raise Stopped("The prediction was stopped by a signal.", stop.here())

@@ -3,8 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.peers import detect_in_a_loop
+from ssd.detection.exported_model import ExportedModel
+from ssd.model.coder import decode
 from ssd.model.network import SSD
-from ssd.model.postprocess import detect, detect_static
+from ssd.model.postprocess import detect
 from ssd.spec import ModelSpec
 
 HEAD = SSD(ModelSpec("resnet18", 128)).head
@@ -28,10 +30,13 @@ def test_detections_are_those_of_a_loop_over_images_and_classes(seed, classes, b
     for image, expected in enumerate(detect_in_a_loop(offsets, logits, HEAD, spec)):
         used = found.labels[image] > 0
         torch.testing.assert_close(tuple(part[image][used] for part in found), expected)
-    static, complete = detect_static(offsets, logits, HEAD, spec)
-    assert complete or background < 7 or threshold == 0 or most < 200
-    if complete:
-        torch.testing.assert_close(static, found)
+    boxes, scores = decode(offsets, ANCHORS).numpy(), HEAD.scores(logits).numpy()
+    exported = ExportedModel(lambda _: [boxes * spec.image_size, scores], "an export without NMS", spec)
+    for image, got in enumerate(exported([boxes])):
+        used = found.labels[image] > 0
+        torch.testing.assert_close(
+            got, tuple(part[image][used].numpy() for part in found), check_dtype=False, rtol=0, atol=1e-5
+        )
 
 
 def test_outputs_that_are_not_finite_give_no_detections():

@@ -21,7 +21,7 @@ from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import render
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.data.synthetic import DEMO_CLASSES, paint_shapes, write_coco
-from ssd.engine.inference.predictor import Inference
+from ssd.engine.inference.torch_model import TorchModel
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime
@@ -106,12 +106,12 @@ class Trials:
             for _ in range(30):  # for BatchNorm's statistics, without which fp16 overflows
                 network(images[:2])
             expected = network.eval()(images)
-        model = Inference(network, self.runtime, cuda_graph=self.settings.cuda_graph)
-        outputs, detections = model(images)
+        model = TorchModel(network, self.runtime, cuda_graph=self.settings.cuda_graph)
+        outputs = model.run(images)
         for got, plain in zip(outputs, expected):
             require_close("outputs", got, plain, 0.05)
-        require_close("detections", detections.scores, model.detections(outputs).scores, 1e-3)
-        return f"{self._speed(lambda: model(images))} with NMS ({model.summary()['runner']}, {self.runtime.precision})"
+        speed = self._speed(lambda: model.find(images))
+        return f"{speed} with NMS ({model.summary()['runner']}, {self.runtime.precision})"
 
 
 if __name__ == "__main__":

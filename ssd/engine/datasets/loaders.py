@@ -1,4 +1,4 @@
-"""From the settings to a loader's job, and to the decoder that all ranks use."""
+"""From the settings to the views that training sees, a loader's job, and the decoder that all ranks use."""
 
 import logging
 from dataclasses import replace
@@ -9,12 +9,15 @@ from ssd.data.loading.image_cache import ImageCache, cached_sizes
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.plan import Augmentation
 from ssd.data.loading.probe import choose_decoder
+from ssd.data.tiles import Tiling
 from ssd.engine.runtime.memory import available_bytes
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
-from ssd.settings.schema import AugmentationSettings
-from ssd.spec import ModelSpec
+from ssd.errors import UserError
+from ssd.settings.schema import AugmentationSettings, Settings
+from ssd.spec import ModelSpec, sides_of, window_size
 
+log = logging.getLogger(__name__)
 log = logging.getLogger(__name__)
 
 
@@ -65,3 +68,18 @@ def training_job(job: Job, s: AugmentationSettings, cache_images: bool, runtime:
     min_scale = s.crop_min_scale if s.crop else 1.0
     cache = _image_cache(job.catalog, job.spec, min_scale, runtime, ranks) if cache_images else None
     return replace(job, coloured=s.color, cache=cache, in_pieces=bool(s.mosaic or s.zoom_out))
+
+
+def training_tiling(images: Catalog, settings: Settings) -> Tiling:
+    if not (tile := settings.tile):
+        return Tiling.of(images, None)
+    tiling = Tiling.of(images, window_size(tile, sides_of(settings.image_size)))
+    if len(tiling.catalog) == len(images):
+        log.warning(f"No training image is larger than --tile {tile}, so each is used whole.")
+    if not len(tiling.catalog.boxes):
+        raise UserError(f"No window of --tile {tile} shows enough of any box. Give a larger tile.")
+    if not settings.background_images:
+        tiling = tiling.without_empty_views()
+    empty = int((tiling.catalog.box_counts == 0).sum())
+    log.info(f"An epoch has {len(tiling.catalog):,} views of {len(images):,} images. {empty:,} of them hold no box.")
+    return tiling

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ssd.choices import ExportName
-from ssd.engine.export.exporter import Exporter, ExportOptions
+from ssd.engine.export.base import Exporter, ExportOptions
 from ssd.engine.export.verification import check_export
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.errors import UserError

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ssd.engine.export.exporter import Exporter, ExportOptions
-from ssd.engine.inference.exported_model import LoadedModel
+from ssd.detection.exported_model import LoadedModel
+from ssd.engine.export.base import Exporter, ExportOptions
 from ssd.engine.storage.checkpoint import nvidia_parameter_order, serialised
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.errors import UserError

@@ -1,19 +1,61 @@
-"""The ONNX file, with ONNX's own NMS operator inside."""
+"""The ONNX file, with ONNX's own NMS operator inside. The plain format shares its tracing and saving."""
 
 import importlib
+import json
+import logging
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from ssd.engine.export.exporter import Exporter, ExportOptions, example_batch, metadata
-from ssd.engine.export.onnx_graph import PRECISIONS, check_libraries, network_dtype, save, traced
+from ssd.choices import ExportPrecision
+from ssd.detection.exported_model import LoadedModel, OnnxSession
+from ssd.detection.onnx_file import CHECKSUM_KEY, require_onnx_libraries, weights_checksum
+from ssd.engine.export.base import Exporter, ExportOptions, example_batch, metadata
 from ssd.engine.export.quantisation import quantised
-from ssd.engine.inference.exported_model import LoadedModel
-from ssd.engine.inference.onnx_model import open_session
 from ssd.model.deployable import Deployable, suppress_in_torch
 from ssd.model.network import SSD
+from ssd.spec import ModelSpec
+
+PRECISIONS: tuple[ExportPrecision, ...] = get_args(ExportPrecision)
+
+
+def check_libraries(spec: ModelSpec) -> None:
+    require_onnx_libraries("An ONNX export", ("onnx", "onnxscript", "onnxruntime"))
+
+
+def network_dtype(options: ExportOptions) -> torch.dtype:
+    """int8 is made from the fp32 graph."""
+    return torch.float16 if options.precision == "fp16" else torch.float32
+
+
+def traced(model: Deployable, example: tuple[torch.Tensor], translations: dict[Callable, Any]) -> Any:
+    """The model as an ONNX `ModelProto`. It takes a batch of any size, unless the example is a batch of one."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    program = torch.onnx.export(
+        model.eval(),
+        example,
+        dynamic_shapes=({0: torch.export.Dim("batch")},) if len(example[0]) > 1 else None,
+        input_names=["images"],
+        output_names=["boxes", "scores", "labels"] if model.suppress else ["boxes", "scores"],
+        custom_translation_table=translations,
+        opset_version=18,
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the exporting machine's paths
+    return program.model_proto
+
+
+def save(graph: Any, metadata: Mapping[str, object], path: Path) -> None:
+    del graph.metadata_props[:]  # the quantiser's notes, which are not JSON
+    for key, value in {**metadata, CHECKSUM_KEY: weights_checksum(graph.SerializeToString())}.items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
+    path.write_bytes(graph.SerializeToString())
 
 
 @torch.library.custom_op("ssd::suppress", mutates_args=())
@@ -44,9 +86,8 @@ def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     save(graph, metadata(network.spec, options), path)
 
 
-def _load(path: Path) -> LoadedModel:
-    session = open_session(path.read_bytes())
-    return lambda images: session.run(None, {"images": images})
+def load(path: Path) -> LoadedModel:
+    return OnnxSession(path.read_bytes(), "the export", torch.get_num_threads())
 
 
-EXPORTER = Exporter("model.onnx", _write, _load, check_libraries, precisions=PRECISIONS)
+EXPORTER = Exporter("model.onnx", _write, load, check_libraries, precisions=PRECISIONS)

@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
-from ssd.engine.export.exporter import Exporter, ExportOptions, example_batch, metadata
-from ssd.engine.export.onnx_graph import PRECISIONS, check_libraries, network_dtype, save, traced
+from ssd.detection.exported_model import channels_first
+from ssd.engine.export.base import Exporter, ExportOptions, example_batch, metadata
+from ssd.engine.export.onnx import PRECISIONS, check_libraries, load, network_dtype, save, traced
 from ssd.engine.export.quantisation import quantised
-from ssd.engine.inference.exported_model import LoadedModel
-from ssd.engine.inference.onnx_model import channels_first, open_session, run_one_by_one
 from ssd.model.deployable import PlainDeployable
 from ssd.model.network import SSD
 
@@ -35,9 +34,4 @@ def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     save(graph, metadata(network.spec, options) | {"input": pixels}, path)
 
 
-def _load(path: Path) -> LoadedModel:
-    session = open_session(path.read_bytes())
-    return lambda images: run_one_by_one(session, channels_first(images))
-
-
-EXPORTER = Exporter("model.onnx", _write, _load, check_libraries, can_hold_nms=False, precisions=PRECISIONS)
+EXPORTER = Exporter("model.onnx", _write, load, check_libraries, can_hold_nms=False, precisions=PRECISIONS)

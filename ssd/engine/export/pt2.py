@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from ssd.engine.export.exporter import Exporter, ExportOptions, example_batch, metadata
-from ssd.engine.inference.exported_model import LoadedModel
+from ssd.detection.exported_model import LoadedModel
+from ssd.engine.export.base import Exporter, ExportOptions, example_batch, metadata
 from ssd.model.deployable import Deployable, suppress_in_torch
 from ssd.model.network import SSD
 

@@ -2,24 +2,28 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain, takewhile
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ssd.boxes import Found, to_xywh
 from ssd.console import track
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.loading.decoders import Decoding
-from ssd.data.loading.loader import Batch, load
+from ssd.data.loading.draws import keys_of
+from ssd.data.loading.loader import BadImages, load
 from ssd.data.loading.pixels import Job, to_device
-from ssd.data.loading.plan import Plan, Sharing, evaluation_plans
-from ssd.data.loading.view_loader import load_views
-from ssd.data.tiles import Size, Tiling
-from ssd.engine.inference.predictor import Inference, Model, Outputs, finite_images, in_pixels
-from ssd.engine.inference.seams import join_views
+from ssd.data.loading.plan import NO_AUGMENTATION, Plan, Sharing, evaluation_plans, make_plan
+from ssd.data.loading.prefetch import ahead
+from ssd.data.media.images import ImageFault
+from ssd.data.tiles import Tiling
+from ssd.detection.model import Frame, Model, find_objects, in_pixels
+from ssd.engine.inference.torch_model import Outputs, TorchModel, finite_images
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
 from ssd.evaluation.coco import FIGURES, Scores, score
@@ -64,11 +68,50 @@ class Outcome:
         return all(math.isfinite(value) for name, value in self.metrics.items() if name.endswith("val_loss"))
 
 
-def _best_of_each_class(found: Found, count: int) -> Found:
-    """The metric counts no more, and hundreds of windows can give tens of thousands."""
-    order = np.argsort(found.labels, kind="stable")
-    ranks = np.arange(len(order)) - np.searchsorted(found.labels[order], found.labels[order])
-    return Found(*(column[np.sort(order[ranks < count])] for column in found))
+def _frames(model: Model, job: Job, images: range, stop: Callable[[], int]) -> Iterator[Frame]:
+    catalog, bad = job.catalog, BadImages(job)
+
+    def read(image: int) -> Frame:
+        try:
+            picture = catalog.picture(image)
+        except ImageFault as fault:
+            bad.report(image, str(fault), "it is scored as blank")
+            picture = Image.new("RGB", catalog.sizes[image].tolist())
+        return Frame(picture, model.prepare(picture))
+
+    wanted = takewhile(lambda _: not stop(), images)
+    return ahead(read, wanted, lambda image: int(catalog.sizes[image].prod()), job.workers)
+
+
+def _losses(model: TorchModel, criterion: Criterion | None, outputs: Outputs, plan: Plan) -> list[float] | list[None]:
+    if not criterion:
+        return [None] * len(plan)
+    known, device, head = plan.labels <= len(model.spec.classes), model.runtime.device, model.network.head
+    boxes, labels = to_device(plan.boxes * known[..., None], device), to_device(plan.labels * known, device)
+    losses = criterion(*outputs, criterion.match(boxes, labels, head.anchors), head, pooled=False)
+    return torch.where(finite_images(outputs), losses, torch.nan).tolist()
+
+
+class _WithLosses(Model):
+    """A network that also notes each view's loss. It must be given the views of `images`, in their order."""
+
+    def __init__(self, model: TorchModel, criterion: Criterion, catalog: Catalog, images: range) -> None:
+        self.spec, self._model, self._criterion = model.spec, model, criterion
+        self._tiling = Tiling.of(catalog, model.spec.window)
+        self._views = chain.from_iterable(map(self._tiling.views_of, images))
+        self._losses = np.zeros(len(self._tiling.catalog))
+
+    def batch_size(self, wanted: int) -> int:
+        return self._model.batch_size(wanted)
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[Found]:
+        outputs, views = self._model.run(self._model.normalised(inputs)), np.fromiter(self._views, int, len(inputs))
+        plan = make_plan(self._tiling.catalog, views, keys_of(0, 0, views), NO_AUGMENTATION)
+        self._losses[views] = _losses(self._model, self._criterion, outputs, plan)
+        return self._model.found(outputs)
+
+    def loss_of(self, image: int) -> float:
+        return float(self._losses[self._tiling.views_of(image)].mean())
 
 
 @dataclass(frozen=True)
@@ -77,7 +120,7 @@ class Evaluator:
     settings: EvaluationSettings
     runtime: Runtime
     ranks: Ranks
-    decoding: Decoding
+    decoding: Decoding | None  # without one, images are read as in prediction, as they always are for tiles and exports
     criterion: Criterion | None  # without one there is no val_loss, nor is there for an export
     cuda_graph: bool | None = False
 
@@ -99,55 +142,43 @@ class Evaluator:
             for metric in METRICS + (VOC_FIGURES if catalog.is_voc else ())
         ]
 
-    def _losses(self, model: Model, outputs: Outputs | None, plan: Plan) -> list[float] | list[None]:
-        if not (self.criterion and outputs and isinstance(model, Inference)):
-            return [None] * len(plan)
-        known, device = plan.labels <= len(model.spec.classes), self.runtime.device
-        boxes, labels = to_device(plan.boxes * known[..., None], device), to_device(plan.labels * known, device)
-        head = model.network.head
-        losses = self.criterion(*outputs, self.criterion.match(boxes, labels, head.anchors), head, pooled=False)
-        return torch.where(finite_images(outputs), losses, torch.nan).tolist()
-
-    def _results(
-        self, model: Model, batches: Generator[Batch, None, None], catalog: Catalog, stop: Callable[[], int]
-    ) -> ImageResults:
-        """`catalog` is the one that the batches' plans were made on."""
+    def _through_loader(self, model: TorchModel, job: Job, decoding: Decoding, stop: Callable[[], int]) -> ImageResults:
+        plans = evaluation_plans(job.catalog, Sharing(job.batch_size, 1, self.ranks.size, self.ranks.rank))
         results: ImageResults = {}
-        total = math.ceil(len(catalog) / self.ranks.size / model.batch_size(self.settings.eval_batch_size))
-        with closing(batches):
+        with closing(load(job, plans, decoding, training=False)) as batches:
+            total = math.ceil(len(job.catalog) / self.ranks.size / job.batch_size)
             for plan, images in track(batches, total, "Evaluating"):
-                outputs, detections = model(images)
-                losses = self._losses(model, outputs, plan)
-                found = in_pixels(detections, catalog.sizes[plan.images])
-                results.update(zip(plan.images.tolist(), zip(found, losses)))
+                outputs = model.run(images)
+                found = map(in_pixels, model.found(outputs), job.catalog.sizes[plan.images])
+                results.update(zip(plan.images.tolist(), zip(found, _losses(model, self.criterion, outputs, plan))))
                 if stop():
                     break
         return results
 
-    def _detect_in_tiles(self, model: Model, job: Job, tile: Size, stop: Callable[[], int]) -> ImageResults:
-        tiling = Tiling.of(job.catalog, tile)
-        share = list(range(self.ranks.rank, len(job.catalog), self.ranks.size))
-        by_view = self._results(model, load_views(job, tiling, share), tiling.catalog, stop)
+    def _as_in_prediction(self, model: Model, job: Job, stop: Callable[[], int]) -> ImageResults:
+        share = range(self.ranks.rank, len(job.catalog), self.ranks.size)
+        if self.criterion and isinstance(model, TorchModel):
+            model = _WithLosses(model, self.criterion, job.catalog, share)
         results: ImageResults = {}
-        for image in [] if stop() else share:
-            found, losses = zip(*(by_view.pop(view) for view in tiling.views_of(image)))
-            loss = None if None in losses else float(np.mean(losses))
-            joined = join_views(found, job.catalog.sizes[image].tolist(), tile)
-            results[image] = _best_of_each_class(joined, self.settings.eval_max_detections), loss
+        detected = find_objects(model, _frames(model, job, share, stop), job.batch_size)
+        for (frame, found), image in zip(track(detected, len(share), "Evaluating"), share):
+            frame.picture.close()  # so that two huge images are never in memory together
+            if model.spec.tile:  # the metric counts no more, and hundreds of windows can give tens of thousands
+                found = found.best_of_each_class(self.settings.eval_max_detections)
+            results[image] = found, model.loss_of(image) if isinstance(model, _WithLosses) else None
         return results
 
     def _detect(self, model: Model, catalog: Catalog, stop: Callable[[], int]) -> ImageResults:
         """The results of this rank's share of the images."""
         job = self.runtime.job(catalog, model.spec, model.batch_size(self.settings.eval_batch_size))
-        if tile := model.spec.window:
-            return self._detect_in_tiles(model, job, tile, stop)
-        plans = evaluation_plans(catalog, Sharing(job.batch_size, 1, self.ranks.size, self.ranks.rank))
-        return self._results(model, load(job, plans, self.decoding, training=False), catalog, stop)
+        if self.decoding and isinstance(model, TorchModel) and not model.spec.tile:
+            return self._through_loader(model, job, self.decoding, stop)
+        return self._as_in_prediction(model, job, stop)
 
     def detect(self, model: SSD | Model, stop: Callable[[], int] = lambda: 0) -> dict[str, ImageResults] | None:
         """The first rank gets each set's results. All get None if `stop` came true on any rank meanwhile."""
         if isinstance(model, SSD):
-            model = Inference(model, self.runtime, cuda_graph=self.cuda_graph)
+            model = TorchModel(model, self.runtime, cuda_graph=self.cuda_graph)
             self.ranks.copy_from_first(list(model.network.state_dict().values()))  # for its BatchNorm statistics
         results = {}
         for name, catalog in self.sets.items():

@@ -2,15 +2,21 @@
 
 import logging
 from dataclasses import replace
+from typing import NamedTuple
 
-from ssd.engine.inference.onnx_model import OnnxModel
-from ssd.engine.inference.predictor import Inference, Model
+import torch
+
+from ssd.detection.exported_model import OnnxModel
+from ssd.detection.model import Model
+from ssd.detection.onnx_file import OnnxFile, parse_onnx
+from ssd.engine.inference.torch_model import TorchModel
 from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import start_runtime
+from ssd.engine.runtime.runtime import Runtime, start_runtime
 from ssd.engine.storage.checkpoint import Checkpoint
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
-from ssd.engine.storage.onnx_file import OnnxFile, read_onnx
-from ssd.errors import UserError
+from ssd.engine.storage.origin import Origin, from_metadata
+from ssd.engine.storage.remote import read_location
+from ssd.errors import UserError, brief, without_secrets
 from ssd.files import is_onnx
 from ssd.model.network import SSD
 from ssd.settings.resolution import SPEC_SETTINGS, for_trained_model
@@ -18,6 +24,13 @@ from ssd.settings.schema import Settings
 from ssd.spec import size_text
 
 log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    model: Model
+    runtime: Runtime
+    settings: Settings  # as the model completes them
+    origin: Origin
 
 
 def trained_checkpoint(settings: Settings, ranks: Ranks) -> Checkpoint:
@@ -28,16 +41,8 @@ def trained_checkpoint(settings: Settings, ranks: Ranks) -> Checkpoint:
     return checkpoint
 
 
-def trained_file(settings: Settings, ranks: Ranks) -> Checkpoint | OnnxFile:
-    if not is_onnx(location := settings.checkpoint or ""):
-        return trained_checkpoint(settings, ranks)
-    file = ranks.from_first(lambda: read_onnx(location))
-    log.info(f"Loaded {file.describe()}. It runs in ONNX Runtime, on the CPU.")
-    return file
-
-
-def _completed(settings: Settings, file: Checkpoint | OnnxFile) -> Settings:
-    settings = for_trained_model(settings, file.origin.settings, file.spec, file.origin.metrics)
+def _completed(settings: Settings, file: Checkpoint | OnnxFile, origin: Origin) -> Settings:
+    settings = for_trained_model(settings, origin.settings, file.spec, origin.metrics)
     if settings.backbone != file.spec.backbone:
         raise UserError(f"{file.source} holds a {file.spec.backbone}, not a {settings.backbone}. Leave --backbone out.")
     for part in ("neck", "head"):
@@ -48,7 +53,7 @@ def _completed(settings: Settings, file: Checkpoint | OnnxFile) -> Settings:
 
 def trained_network(settings: Settings, checkpoint: Checkpoint) -> tuple[SSD, Settings]:
     """The network, with the EMA's weights if it has them, and the settings as the checkpoint completes them."""
-    settings = _completed(settings, checkpoint)
+    settings = _completed(settings, checkpoint, checkpoint.origin)
     if settings.image_size != checkpoint.spec.image_size:
         sizes = size_text(checkpoint.spec.image_size), size_text(settings.image_size)
         log.warning(
@@ -62,8 +67,14 @@ def trained_network(settings: Settings, checkpoint: Checkpoint) -> tuple[SSD, Se
     return checkpoint.network(use_ema, **{name: getattr(settings, name) for name in SPEC_SETTINGS}), settings
 
 
-def onnx_model(settings: Settings, file: OnnxFile, ranks: Ranks) -> tuple[OnnxModel, Settings]:
-    s = _completed(settings, file)
+def _load_onnx(location: str, settings: Settings, ranks: Ranks) -> Loaded:
+    file = ranks.from_first(lambda: parse_onnx(read_location(location, "--checkpoint"), without_secrets(location)))
+    try:
+        origin = from_metadata(file.metadata, file.source)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise file.damaged(brief(error)) from None
+    log.info(f"Loaded {file.describe()}. It runs in ONNX Runtime, on the CPU.")
+    s = _completed(settings, file, origin)
     if s.image_size != file.spec.image_size:
         raise UserError(
             f"{file.source} takes only images of {size_text(file.spec.image_size)} px. Leave --image-size out, or "
@@ -71,18 +82,17 @@ def onnx_model(settings: Settings, file: OnnxFile, ranks: Ranks) -> tuple[OnnxMo
         )
     if s.chosen("ema") and s.ema is None:
         log.warning("--no-ema has no effect on an ONNX model. Give it to --mode export.")
-    runtime = start_runtime(s, ranks, s.deterministic)
+    runtime = replace(start_runtime(s, ranks, s.deterministic), precision=file.precision)
+    spec = replace(file.spec, **{name: getattr(s, name) for name in SPEC_SETTINGS})
     with ranks.together():
-        return OnnxModel(file, replace(file.spec, **{name: getattr(s, name) for name in SPEC_SETTINGS}), runtime), s
+        return Loaded(OnnxModel(file, spec, torch.get_num_threads()), runtime, s, origin)
 
 
-def model_of(settings: Settings, file: Checkpoint | OnnxFile, ranks: Ranks) -> tuple[Model, Settings]:
-    if isinstance(file, OnnxFile):
-        return onnx_model(settings, file, ranks)
-    network, s = trained_network(settings, file)
-    return Inference(network, start_runtime(s, ranks, s.deterministic), bool(s.compile), s.cuda_graph), s
-
-
-def trained_model(settings: Settings, ranks: Ranks) -> tuple[Model, Settings]:
-    """The model of --checkpoint, of either kind, with its runtime started; and the settings as it completes them."""
-    return model_of(settings, trained_file(settings, ranks), ranks)
+def load_model(settings: Settings, ranks: Ranks) -> Loaded:
+    """The model of --checkpoint, of any kind, with its runtime started."""
+    if is_onnx(location := settings.checkpoint or ""):
+        return _load_onnx(location, settings, ranks)
+    checkpoint = trained_checkpoint(settings, ranks)
+    network, s = trained_network(settings, checkpoint)
+    runtime = start_runtime(s, ranks, s.deterministic)
+    return Loaded(TorchModel(network, runtime, bool(s.compile), s.cuda_graph), runtime, s, checkpoint.origin)

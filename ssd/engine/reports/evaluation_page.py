@@ -8,7 +8,7 @@ import numpy as np
 
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.engine.inference.evaluator import Evaluation
-from ssd.engine.inference.prediction import found_marks
+from ssd.engine.inference.output_files import found_marks
 from ssd.engine.reports.label_errors import label_error_groups
 from ssd.engine.reports.pictures import truth_picture
 from ssd.pages.page import ClassRow, EvaluationView, Picture

@@ -1,13 +1,11 @@
 """Reading a checkpoint safely: ours, NVIDIA's, YOLOX's, or a bare state dict."""
 
-import difflib
 import io
 import pickle
 import re
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ from torch import Tensor
 from ssd.engine.storage.checkpoint import Checkpoint, Progress
 from ssd.engine.storage.migrations import FORMAT_VERSION, migrate_checkpoint
 from ssd.engine.storage.named_models import located
-from ssd.engine.storage.remote import fetch, is_url
+from ssd.engine.storage.remote import read_location
 from ssd.errors import UserError, brief, without_secrets
 from ssd.files import is_onnx
 from ssd.model.network import may_fit
@@ -33,16 +31,6 @@ class DamagedCheckpoint(UserError):
     pass
 
 
-def read_location(location: str, flag: str) -> bytes:
-    name, path = without_secrets(location), Path(location).expanduser()
-    if not is_url(location) and not path.is_file():
-        remedy = f"Name a file in it, such as {path / 'best.pt'}." if path.is_dir() else "Check the path."
-        if close := difflib.get_close_matches(location.lower(), PUBLISHED, n=1):
-            remedy += f" Did you mean the published model {close[0]}?"
-        raise UserError(f"{flag} {name} is {'a folder' if path.is_dir() else 'not there'}. {remedy}")
-    return fetch(location, flag) if is_url(location) else path.read_bytes()
-
-
 def _is_exported_program(data: bytes) -> bool:
     with suppress(Exception):  # a damaged file can fail in any way, and is reported as that later
         return any(name.endswith("/archive_format") for name in zipfile.ZipFile(io.BytesIO(data)).namelist())
@@ -51,7 +39,7 @@ def _is_exported_program(data: bytes) -> bool:
 
 def load_file(location: str, flag: str) -> dict[str, Any]:
     """Only tensors and plain values are unpickled."""
-    name, data = without_secrets(location), read_location(location, flag)
+    name, data = without_secrets(location), read_location(location, flag, PUBLISHED)
     if is_onnx(location):
         raise UserError(
             f"{flag} {name} is an ONNX export, which serves only --mode evaluation, predict and benchmark-inference. "

@@ -1,8 +1,9 @@
 """Object storage, through fsspec. Credentials come from the environment, and are never logged or stored."""
 
+import difflib
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,16 @@ def unreachable(url: str, flag: str, error: Exception) -> UserError:
     return UserError(
         f"{flag} {without_secrets(url)} can't be read: {cause}. Check the URL, the network and the credentials."
     )
+
+
+def read_location(location: str, flag: str, published: Iterable[str] = ()) -> bytes:
+    name, path = without_secrets(location), Path(location).expanduser()
+    if not is_url(location) and not path.is_file():
+        remedy = f"Name a file in it, such as {path / 'best.pt'}." if path.is_dir() else "Check the path."
+        if close := difflib.get_close_matches(location.lower(), published, n=1):
+            remedy += f" Did you mean the published model {close[0]}?"
+        raise UserError(f"{flag} {name} is {'a folder' if path.is_dir() else 'not there'}. {remedy}")
+    return fetch(location, flag) if is_url(location) else path.read_bytes()
 
 
 def fetch(url: str, flag: str) -> bytes:

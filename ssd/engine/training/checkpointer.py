@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ssd.engine.export.exporter import ExportOptions
+from ssd.engine.export.base import ExportOptions
 from ssd.engine.export.exporting import export
 from ssd.engine.storage.checkpoint import Progress, describe_model, serialised
 from ssd.engine.storage.checkpoint_reader import read_checkpoint

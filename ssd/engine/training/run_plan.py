@@ -9,7 +9,7 @@ from ssd.data.loading.plan import Sharing
 from ssd.data.synthetic import demo_set
 from ssd.data.tiles import Tiling
 from ssd.engine.datasets.catalogs import data_facts, further_validation_sets, most_boxes, read_shared, reading_of
-from ssd.engine.datasets.tiling import training_tiling
+from ssd.engine.datasets.loaders import training_tiling
 from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime

@@ -13,7 +13,7 @@ from PIL import Image
 
 import ssd as package
 from ssd.engine.export import pt2
-from ssd.engine.export.exporter import Exporter, ExportOptions
+from ssd.engine.export.base import Exporter, ExportOptions
 from ssd.engine.export.exporting import export
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.engine.storage.run_folder import RunFolder
@@ -58,12 +58,6 @@ def test_onnx(exported, trained, shapes):
     assert str(ROOT).encode() not in exported().read_bytes()
 
 
-def test_onnx_without_nms(exported, shapes):
-    boxes, scores = onnxruntime.InferenceSession(exported("--no-export-nms")).run(None, {"images": squares(shapes)})
-    assert (boxes.shape, scores.shape) == ((5, 1560, 4), (5, 1560, 3))
-    assert b"NonMaxSuppression" not in exported("--no-export-nms").read_bytes()
-
-
 def test_pt2_runs_with_torch_alone(ssd, trained, shapes):
     ssd("--mode", "export", "--export-format", "pt2", "--checkpoint", trained / "best.pt", "--save", "out")
     for installation in (ROOT, Path(torch.__file__).parents[1]):
@@ -91,6 +85,7 @@ def test_an_export_that_disagrees_is_not_written(trained, monkeypatch, nms):
     assert not list(Path().glob("out/*model*"))
 
 
+@pytest.mark.any_network
 def test_training_exports_each_new_best(train):
     assert "Wrote run/model.pt2" in train("--export-best", "--export-format", "pt2", "--no-export-nms")
 

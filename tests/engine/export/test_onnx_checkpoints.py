@@ -10,7 +10,7 @@ import pytest
 from helpers import TINY, load, read_json, table
 
 from ssd.engine.datasets.own_data import reading_as_trained
-from ssd.engine.inference.loading import trained_model
+from ssd.engine.inference.loading import load_model
 from ssd.engine.runtime.launch import find_placement
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.origin import Origin, as_metadata, from_metadata
@@ -20,6 +20,7 @@ FIRST_RELEASES_KEYS = {
     "backbone", "image_size", "classes", "mean", "std", "score_threshold", "nms_iou", "max_detections", "clip_boxes",
     "nms", "input",
 }  # fmt: skip
+PLAIN = ("--export-format", "onnx-plain")
 STRICTER = ["--score-threshold", 0.1, "--max-detections", 3, "--clip-boxes"]
 
 
@@ -42,7 +43,7 @@ def set_metadata(model, keep=None, **values):
 
 
 @pytest.mark.parametrize(
-    ("variant", "flags"), [((), []), ((), STRICTER), (("--no-export-nms",), ["--nms-iou", 0.2, *STRICTER])]
+    ("variant", "flags"), [((), []), ((), STRICTER), (PLAIN, []), (PLAIN, ["--nms-iou", 0.2, *STRICTER])]
 )
 def test_an_export_scores_like_its_checkpoint(evaluate, exported, trained, variant, flags):
     evaluate(trained / "best.pt", "--precision", "fp32", *flags)
@@ -61,7 +62,7 @@ def test_an_export_with_only_the_first_releases_metadata(evaluate, exported):
 
 
 def test_an_export_remembers_its_run_but_no_path(evaluate, exported, trained, shapes):
-    _, settings = trained_model(resolve({"mode": "predict", "checkpoint": str(exported())}), Ranks(find_placement()))
+    _, _, settings, _ = load_model(resolve({"mode": "predict", "checkpoint": str(exported())}), Ranks(find_placement()))
     assert settings.draw_threshold == load(trained / "best.pt")["progress"]["metrics"]["F1_threshold"]
     assert "trained on 12 of the 12 images" in evaluate(exported(), "--split", "train")
     assert str(shapes.parent).encode() not in exported().read_bytes()
@@ -134,7 +135,7 @@ def with_other_weights(model):
     ],
 )
 def test_a_foreign_or_damaged_file_is_refused(evaluate, exported, edit, message):
-    output = evaluate(edited(exported("--no-export-nms"), edit), status=2)
+    output = evaluate(edited(exported(*PLAIN), edit), status=2)
     assert message in output and "edited.onnx" in output.partition("Error")[2]
 
 

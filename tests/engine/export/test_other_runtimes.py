@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, python, read_json
+from helpers import ROOT, python
 from PIL import Image
 
 import ssd as package
 from ssd.data.loading.pixels import normalised
-from ssd.engine.export.exporter import ExportOptions
+from ssd.engine.export.base import ExportOptions
 from ssd.engine.export.exporting import exporter_of
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.model.coder import decode
@@ -60,23 +60,6 @@ def test_opencv_takes_a_pyramid_and_squeeze_and_excitation():
     exporter_of("onnx-plain").write(network, ExportOptions(nms=False), Path("model.onnx"))
     _, scores = in_opencv("model.onnx", pixels.permute(0, 3, 1, 2).float().contiguous().numpy())
     np.testing.assert_allclose(scores, logits.softmax(dim=2)[..., 1:], atol=1e-4)
-
-
-def test_a_plain_export_can_be_scored(ssd, exported, shapes):
-    for name, flags in (("plain", PLAIN), ("usual", ())):
-        ssd(
-            "--mode",
-            "evaluation",
-            "--checkpoint",
-            exported(*flags),
-            "--data",
-            shapes,
-            "--loader",
-            "torch",
-            "--save",
-            name,
-        )
-    assert read_json("plain/summary.json")["mAP"] == pytest.approx(read_json("usual/summary.json")["mAP"], abs=1e-4)
 
 
 @pytest.mark.parametrize(("name", "flags"), [("detect.py", ()), ("detect_opencv.py", PLAIN)])

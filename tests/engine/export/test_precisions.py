@@ -12,12 +12,12 @@ from helpers import load, read_json
 from PIL import Image
 
 from ssd.engine.datasets.catalogs import reading_of
-from ssd.engine.export.comparisons import SLACK, compare_rounded_anchors, compare_rounded_detections
-from ssd.engine.export.images import calibration_pictures
+from ssd.engine.export.labelled_data import calibration_pictures
+from ssd.engine.export.verification import SLACK, compare_rounded_anchors, compare_rounded_detections
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
 
-INT8, FP16 = (("--export-precision", name, "--loader", "torch", "--num-workers", 0) for name in ("int8", "fp16"))
+INT8, FP16 = ("--export-precision", "int8"), ("--export-precision", "fp16", "--no-export-nms")
 
 
 @pytest.mark.parametrize(("flags", "size", "tolerance"), [(FP16, 0.52, 0.001), (INT8, 1 / 3, 0.03)])
@@ -27,8 +27,12 @@ def test_it_is_small_and_detects_like_fp32(exported, shapes, flags, size, tolera
     expected, got = (
         onnxruntime.InferenceSession(path).run(None, {"images": images}) for path in (exported(), exported(*flags))
     )
-    assert [(part.dtype, part.shape) for part in got] == [(part.dtype, part.shape) for part in expected]
-    assert got[1][:, 0] == pytest.approx(expected[1][:, 0], abs=tolerance) and expected[1][:, 0].all()
+    shapes_without_nms = [(5, 1560, 4), (5, 1560, 3)]
+    assert [part.shape for part in got] == (shapes_without_nms if flags is FP16 else [part.shape for part in expected])
+    assert all(part.dtype == other.dtype for part, other in zip(got, expected))
+    assert (
+        got[1].reshape(5, -1).max(axis=1) == pytest.approx(expected[1][:, 0], abs=tolerance) and expected[1][:, 0].all()
+    )
 
 
 @pytest.mark.parametrize(("flags", "narrow"), [(FP16, onnx.TensorProto.FLOAT16), (INT8, onnx.TensorProto.UINT8)])
@@ -46,7 +50,7 @@ def test_int8_takes_the_models_own_data_and_records_both_scores(ssd, exported, t
     summary = read_json(exported(*INT8).with_name("summary.json"))
     assert (summary["precision"], summary["calibration_images"], summary["images"]) == ("int8", 12, 5)
     assert summary["checkpoint_mAP"] == pytest.approx(load(trained / "best.pt")["progress"]["metrics"]["mAP"], abs=2e-3)
-    ssd("--mode", "evaluation", "--checkpoint", exported(*INT8), "--data", shapes, *INT8[2:], "--save", "out")
+    ssd("--mode", "evaluation", "--checkpoint", exported(*INT8), "--data", shapes, "--save", "out")
     scored = read_json("out/summary.json")
     assert (scored["mAP"], scored["precision"]) == (summary["export_mAP"], "int8")
     assert "export_mAP" not in read_json(exported(*FP16).with_name("summary.json"))
@@ -60,7 +64,7 @@ def test_what_cannot_work_is_refused_before_any_work(ssd, train, trained):
     for name in ("pt2", "nvidia"):
         assert f"{name} can't be written with" in ssd(*export, *FP16, "--export-format", name, status=2)
     assert not Path("out").exists()
-    assert "--export-best does not calibrate" in train("--export-best", *INT8[:2], status=2)
+    assert "--export-best does not calibrate" in train("--export-best", *INT8, status=2)
     assert not Path("run/metrics.jsonl").exists()
 
 

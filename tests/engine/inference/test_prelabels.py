@@ -9,7 +9,7 @@ from helpers import read_json, write_shapes
 from PIL import Image
 from pycocotools.coco import COCO
 
-from ssd.engine.inference.prelabels import uncertainty
+from ssd.engine.inference.output_files import uncertainty
 
 
 @pytest.mark.parametrize("format", ["coco", "yolo", "voc"])

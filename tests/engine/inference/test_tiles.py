@@ -22,7 +22,7 @@ from ssd.data.loading.pixels import Job, as_pictures
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
 from ssd.data.synthetic import write_coco
 from ssd.data.tiles import Tiling, grid, views
-from ssd.engine.inference.seams import join_views
+from ssd.detection.seams import join_views
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.spec import ModelSpec
 

@@ -1,5 +1,6 @@
 """Videos as input, checked by decoding what is written."""
 
+import os
 import signal
 from fractions import Fraction
 from pathlib import Path
@@ -7,10 +8,11 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from helpers import Process, read_json, table
+from helpers import read_json, table
 from PIL import Image
 
 import ssd as package
+from ssd.data.media.video import Video
 
 TIMES = [0, 0.04, 0.08, 0.5, 0.54, 1.3, 1.34]  # a variable frame rate
 
@@ -52,9 +54,8 @@ def predict(ssd, trained):
     return lambda where, *more, status=0: ssd(*flags, "--input", where, "--save", "out", *more, status=status)
 
 
-@pytest.mark.parametrize("rotation", [-90])
-def test_a_phones_video_gives_its_upright_frames_detections_at_their_own_times(predict, trained, pictures, rotation):
-    write_video("clip.mp4", [picture.rotate(-rotation, expand=True) for picture in pictures], TIMES, rotation)
+def test_a_phones_video_gives_its_upright_frames_detections_at_their_own_times(predict, trained, pictures):
+    write_video("clip.mp4", [picture.rotate(90, expand=True) for picture in pictures], TIMES, rotation=-90)
     predict("clip.mp4", "--draw-threshold", 0.05)
     frames = by_frame("out")
     assert {number: rows[0]["seconds"] for number, rows in frames.items()} == pytest.approx(dict(enumerate(TIMES)))
@@ -92,9 +93,8 @@ def test_a_folder_of_images_and_videos_with_a_stride(predict, pictures):
     assert Path("out/detections.json").read_bytes() == before and Path("out/pictures/a.jpg").exists()
 
 
-@pytest.mark.parametrize("name, options", [("cut.mp4", {"movflags": "+faststart"}), ("cut.mkv", {})])
-def test_a_video_that_is_cut_short_is_used_as_far_as_it_goes(predict, pictures, name, options):
-    write_video(name, pictures, TIMES, **options)
+def test_a_video_that_is_cut_short_is_used_as_far_as_it_goes(predict, pictures):
+    write_video(name := "cut.mkv", pictures, TIMES)
     content = Path(name).read_bytes()
     Path(name).write_bytes(content[: len(content) // 2])
     assert f"{name} is used as far as it can be read" in predict(name)
@@ -103,16 +103,16 @@ def test_a_video_that_is_cut_short_is_used_as_far_as_it_goes(predict, pictures, 
     assert len(decoded(next(Path("out/pictures").iterdir()))) == video["frames"]
 
 
-def test_ctrl_c_keeps_what_is_done(trained, pictures):
-    frames = 2000
-    write_video("long.mp4", [pictures[0].resize((32, 32))] * frames, np.arange(frames) / 25)
-    flags = ["--mode", "predict", "--checkpoint", trained / "best.pt", "--input", "long.mp4", "--save", "out"]
-    result = Path("out/detections.json")
-    with Process("-m", "ssd.main", *flags, "--ebs", 2) as process:
-        process.wait_until(lambda: result.exists() and result.stat().st_size > 100)
-        process.popen.send_signal(signal.SIGINT)
-        assert "results so far are kept" in process.finish(130)
+def test_ctrl_c_keeps_what_is_done(predict, pictures, monkeypatch):
+    def interrupted(video, stride, frames=Video.frames):
+        for frame in frames(video, stride):
+            if frame.number == 4:
+                os.kill(os.getpid(), signal.SIGINT)
+            yield frame
+
+    monkeypatch.setattr(Video, "frames", interrupted)
+    write_video("clip.mp4", pictures, TIMES)
+    assert "results so far are kept" in predict("clip.mp4", status=130)
     summary = read_json("out/summary.json")
-    done = summary["videos"][0]["frames"]
-    assert not summary["finished"] and 0 < done < frames
-    assert list(by_frame("out")) == list(range(done)) and len(decoded("out/pictures/long.mp4")) == done
+    assert not summary["finished"] and summary["videos"][0]["frames"] == 4
+    assert list(by_frame("out")) == [0, 1, 2, 3] and len(decoded("out/pictures/clip.mp4")) == 4

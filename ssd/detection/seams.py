@@ -47,7 +47,7 @@ def _from_window(found: Found, window: np.ndarray, beyond: np.ndarray, margin: f
 def _from_whole_image(found: Found, tile: Size) -> tuple[Found, np.ndarray]:
     """Only its large boxes, for the windows see the others more sharply."""
     kept = (sides(found.boxes) > LEAST_SIDE_FROM_WHOLE * np.array(tile)).any(axis=1)
-    return Found(*(column[kept] for column in found)), np.zeros(kept.sum(), bool)
+    return found.rows(kept), np.zeros(kept.sum(), bool)
 
 
 def _view_pairs(rows: int, columns: int) -> Iterator[tuple[int, int]]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ssd.choices import ExportPrecision
-from ssd.engine.inference.exported_model import LoadedModel
+from ssd.detection.exported_model import LoadedModel
 from ssd.engine.storage.origin import Origin, as_metadata
 from ssd.model.network import SSD
 from ssd.spec import ModelSpec

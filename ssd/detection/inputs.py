@@ -16,9 +16,8 @@ from ssd.data.loading.prefetch import ahead
 from ssd.data.media.depth import describe_range
 from ssd.data.media.images import FLATTENED, SUFFIXES, UNREADABLE_SUFFIXES, ImageFault, pixel_count, read_pages
 from ssd.data.media.video import VIDEO_SUFFIXES, Video, VideoFault
-from ssd.engine.inference.frames import Frame
+from ssd.detection.model import Frame, Model
 from ssd.errors import UserError
-from ssd.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 _TEXT_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".md", ".html")  # labels and notes
@@ -84,11 +83,13 @@ class Inputs:
             math.ceil(video.stated_frames / self.frame_stride) for video in self.videos.values()
         )
 
-    def _image_frames(self, spec: ModelSpec, workers: int) -> Iterator[Frame]:
+    def _image_frames(self, model: Model, workers: int) -> Iterator[Frame]:
+        spec = model.spec
+
         def pages_of(path: str) -> Iterator[Frame | ImageFault]:
             try:
                 for picture, page in read_pages(path, spec.pixel_range):
-                    yield Frame.of(picture, spec, path, page=page)
+                    yield Frame(picture, model.prepare(picture), path, page=page)
             except ImageFault as fault:
                 yield fault
 
@@ -107,17 +108,17 @@ class Inputs:
             what = f"deep images that show little contrast in the model's range ({describe_range(spec.pixel_range)})"
             log.warning(Problem("noted", what, self._flattened))
 
-    def _video_frames(self, video: Video, spec: ModelSpec) -> Iterator[Frame]:
+    def _video_frames(self, video: Video, model: Model) -> Iterator[Frame]:
         try:
             for picture, number, seconds in video.frames(self.frame_stride):
-                yield Frame.of(picture, spec, video.path, number, seconds)
+                yield Frame(picture, model.prepare(picture), video.path, number, seconds)
         except VideoFault as fault:
             self._pass_over(video.path, fault)
         if video.fault:
             log.warning(f"{video.path} is used as far as it can be read: {video.fault}.")
 
-    def frames(self, spec: ModelSpec, workers: int) -> Iterator[Frame]:
+    def frames(self, model: Model, workers: int) -> Iterator[Frame]:
         """The images, and then each video's frames. A file that can't be read is named, and noted in `unreadable`."""
-        yield from self._image_frames(spec, workers)
+        yield from self._image_frames(model, workers)
         for video in self.videos.values():
-            yield from self._video_frames(video, spec)
+            yield from self._video_frames(video, model)

@@ -1,22 +1,23 @@
-"""A trained network at work: for evaluation, prediction and the inference benchmark."""
+"""A checkpoint's network as a model in use: for evaluation, prediction and the inference benchmark."""
 
 import logging
 import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ssd.boxes import Found
+from ssd.data.loading.pixels import normalised
+from ssd.detection.model import Model
 from ssd.engine.runtime.cuda_graphs import GraphPool
 from ssd.engine.runtime.runtime import Runtime
-from ssd.errors import UserError, brief
+from ssd.errors import NON_FINITE_OUTPUTS, UserError, brief
 from ssd.model.folding import for_inference
 from ssd.model.network import SSD
-from ssd.model.postprocess import Detections, detect, detect_static
-from ssd.spec import ModelSpec
+from ssd.model.postprocess import Detections, detect
 
 log = logging.getLogger(__name__)
 BATCHES_WORTH_A_GRAPH = 8  # capturing one costs about as much as a few batches
@@ -37,22 +38,12 @@ def finite_images(outputs: Outputs) -> Tensor:
     return (offsets + logits).isfinite()
 
 
-class Model(Protocol):
-    """A trained model that is ready to run: a checkpoint's network, or an ONNX export."""
-
-    spec: ModelSpec
-    runtime: Runtime
-
-    def batch_size(self, wanted: int) -> int: ...
-
-    def summary(self) -> dict[str, Any]: ...
-
-    def __call__(self, images: Tensor) -> tuple[Outputs | None, Detections]:
-        """Takes normalised images. An export gives no outputs, and raises a UserError itself if they are not finite."""
-        ...
+def as_found(detections: Detections) -> list[Found]:
+    boxes, scores, labels = (part.cpu().numpy() for part in detections)
+    return [Found(*of_one_image).rows(used) for *of_one_image, used in zip(boxes, scores, labels, labels > 0)]
 
 
-class Inference:
+class TorchModel(Model):
     """The network with its BatchNorm folded, and its post-processing.
 
     `cuda_graph` is the flag's value: None captures a graph on a GPU once enough batches of one shape have come.
@@ -65,7 +56,7 @@ class Inference:
         self._to_compile, self._graph_demanded = compiled, bool(cuda_graph)
         self._batches_before_graph = 0 if cuda_graph else BATCHES_WORTH_A_GRAPH
         self._to_capture = runtime.on_gpu and cuda_graph is not False
-        self._graph: tuple[Tensor, Callable[[], tuple[Outputs, Detections, Tensor]]] | None = None
+        self._graph: tuple[Tensor, Callable[[], Outputs]] | None = None
         self._fallbacks: list[str] = []
 
     def batch_size(self, wanted: int) -> int:
@@ -99,27 +90,20 @@ class Inference:
                 self._compile(images)
             return self._run(images)
 
-    def detections(self, outputs: Outputs) -> Detections:
-        return detect(*outputs, self.network.head, self.spec)
-
-    def static_detections(self, outputs: Outputs) -> tuple[Detections, Tensor]:
-        return detect_static(*outputs, self.network.head, self.spec)
+    def found(self, outputs: Outputs) -> list[Found]:
+        return as_found(detect(*outputs, self.network.head, self.spec))
 
     def _capture(self, images: Tensor) -> None:
         expected = self.outputs(images)
         static_images = torch.zeros_like(images, memory_format=self.runtime.layout)
 
-        def work() -> tuple[Outputs, Detections, Tensor]:
-            outputs = self.outputs(static_images)
-            return outputs, *self.static_detections(outputs)
-
         try:
             pool = GraphPool(self.runtime.device)
             with pool.own_stream():
-                work()
-            replay = pool.capture(work)
+                self.outputs(static_images)
+            replay = pool.capture(lambda: self.outputs(static_images))
             static_images.copy_(images)
-            _require_same_outputs(replay()[0], expected)
+            _require_same_outputs(replay(), expected)
             self._graph = static_images, replay
         except Exception as error:
             cause = brief(error)
@@ -128,23 +112,26 @@ class Inference:
             self._fallbacks.append(f"--cuda-graph: {cause}")
             log.warning(f"--cuda-graph does not work for inference here ({cause}), so the run goes on without it.")
 
-    def __call__(self, images: Tensor) -> tuple[Outputs, Detections]:
-        """Use the results before the next call, which may overwrite them."""
+    def run(self, images: Tensor) -> Outputs:
+        """From normalised images, through the CUDA graph if there is one. The next call may overwrite the outputs."""
         if self._to_capture and self._batches_before_graph <= 0:
             self._to_capture = False
             self._capture(images)
         self._batches_before_graph -= 1
         if self._graph is None or self._graph[0].shape != images.shape:
-            outputs = self.outputs(images)
-            return outputs, self.detections(outputs)
+            return self.outputs(images)
         static_images, replay = self._graph
         static_images.copy_(images)
-        outputs, detections, complete = replay()
-        return outputs, detections if complete else self.detections(outputs)
+        return replay()
 
+    def normalised(self, inputs: Sequence[np.ndarray]) -> Tensor:
+        return normalised(torch.from_numpy(np.stack(inputs)), self.spec, self.runtime.device)
 
-def in_pixels(detections: Detections, sizes: np.ndarray) -> list[Found]:
-    """For images of these widths and heights."""
-    boxes, scores, labels = (part.cpu().numpy() for part in detections)
-    rows = zip(boxes * np.tile(sizes, 2)[:, None], scores, labels, labels > 0)
-    return [Found(box[used], score[used], label[used]) for box, score, label, used in rows]
+    def find(self, images: Tensor) -> list[Found]:
+        """For a loader's batch, which is normalised and on the device already."""
+        if not finite_images(outputs := self.run(images)).all():
+            raise UserError(NON_FINITE_OUTPUTS)
+        return self.found(outputs)
+
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[Found]:
+        return self.find(self.normalised(inputs))

@@ -1,26 +1,35 @@
-"""The labelled images that an export is calibrated and scored on."""
+"""An export on labelled data: the images that calibrate it, and its score beside the checkpoint's."""
 
 import logging
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ssd.data.catalog import Catalog
-from ssd.data.media.images import ImageFault, read_upright
+from ssd.data.media.images import ImageFault, read_upright, resized
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
-from ssd.data.tiles import Tiling, view_pixels
-from ssd.engine.datasets.catalogs import for_model, read_shared, reading_of
+from ssd.data.tiles import Tiling
+from ssd.detection.exported_model import ExportedModel
+from ssd.engine.datasets.catalogs import for_model, most_boxes, read_shared, reading_of
 from ssd.engine.datasets.own_data import reading_as_trained, warn_of_trained_images
+from ssd.engine.export.exporting import exporter_of
+from ssd.engine.inference.evaluator import Evaluator
+from ssd.engine.runtime.launch import usable_cores
+from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
+from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.storage.origin import Origin
 from ssd.errors import UserError
-from ssd.settings.resolution import on_data
+from ssd.model.network import SSD
+from ssd.settings.resolution import for_scored_images, on_data
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 CALIBRATION_IMAGES = 64
+NOTABLE_LOSS = 0.01
 
 
 def with_calibration_data(settings: Settings, origin: Origin, spec: ModelSpec) -> Settings:
@@ -59,10 +68,25 @@ def calibration_pictures(catalog: Catalog, spec: ModelSpec) -> np.ndarray:
     for image, views in groupby(chosen, lambda view: int(tiling.sources[view])):
         try:
             with read_upright(catalog.path(image), pixel_range=spec.pixel_range) as picture:
-                pictures += [view_pixels(picture, windows[view], spec.size) for view in views]
+                pictures += [resized(picture.crop(tuple(windows[view])), spec.size) for view in views]
         except ImageFault as fault:
             log.warning(f"{catalog.path(image)} can't be read ({fault}), so it is left out of the calibration.")
     if not pictures:
         raise UserError(f"No training image in {catalog.root} can be read. Check them with --mode check-data.")
     log.info(f"Calibrating int8 on {len(pictures)} training {'tiles' if spec.tile else 'images'}.")
     return np.stack(pictures)
+
+
+def score_both(network: SSD, path: Path, catalog: Catalog, s: Settings, ranks: Ranks) -> dict[str, float]:
+    """Both run on the CPU and get the same pixels, and the checkpoint runs in fp32."""
+    s = for_scored_images(s, most_boxes([catalog]))
+    runtime = Runtime(torch.device("cpu"), workers=min(s.num_workers, usable_cores()))
+    check_batch_fits(network, runtime, min(s.eval_batch_size, len(catalog)), 1, training=False)
+    evaluator = Evaluator({"": catalog}, s, runtime, ranks, decoding=None, criterion=None)
+    exported = ExportedModel(exporter_of(s.export_format).load(path), str(path), network.spec)
+    before, after = (evaluator(model).metrics["mAP"] for model in (network, exported))
+    log.info(f"On {len(catalog):,} validation images: checkpoint mAP {before:.4f}, export mAP {after:.4f}")
+    if before - after > NOTABLE_LOSS:
+        remedy = " --export-precision fp16 loses less." if s.export_precision == "int8" else ""
+        log.warning(f"The export's mAP is {before - after:.3f} below the checkpoint's.{remedy}")
+    return {"images": len(catalog), "checkpoint_mAP": before, "export_mAP": after}
