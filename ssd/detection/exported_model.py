@@ -8,6 +8,7 @@ import numpy as np
 from ssd.boxes import Found, iou
 from ssd.detection.model import Model
 from ssd.detection.onnx_file import EXPORT_AGAIN, OnnxFile, require_onnx_libraries
+from ssd.detection.thresholds import Validated
 from ssd.errors import UserError, brief, is_out_of_memory
 from ssd.spec import ModelSpec
 
@@ -145,7 +146,7 @@ class OnnxModel(ExportedModel):
         if session.output_names != ["boxes", "scores", "labels"][: 3 if file.has_nms else 2]:
             raise file.damaged("its outputs are not those that its metadata describes")
         super().__init__(session, file.source, spec)
-        self._version = session.version
+        self._version, self.validated = session.version, Validated.from_metadata(file.metadata)
 
     def summary(self) -> dict[str, Any]:
         return {"runner": "onnxruntime", "runner_fallbacks": [], "onnxruntime": self._version}

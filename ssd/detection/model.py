@@ -15,6 +15,7 @@ from ssd.data.loading.prefetch import MOST_HELD_PIXELS
 from ssd.data.media.images import resized
 from ssd.data.tiles import views
 from ssd.detection.seams import join_views
+from ssd.detection.thresholds import Validated
 from ssd.spec import ModelSpec
 
 
@@ -22,6 +23,7 @@ class Model(ABC):
     """A trained model that is ready to run, whether in torch or in ONNX Runtime."""
 
     spec: ModelSpec
+    validated = Validated()  # whoever loads a model sets it
 
     def prepare(self, picture: Image.Image) -> np.ndarray:
         """A picture as the model's input: uint8 (height, width, 3). Several threads may call it."""

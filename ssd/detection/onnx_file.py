@@ -135,11 +135,12 @@ def _is_possible(file: OnnxFile) -> bool:
     spec = file.spec
     low, high = (0, 1) if spec.pixel_range in (None, "full") else spec.pixel_range  # type: ignore[misc]
     counts = *spec.size, spec.max_detections, spec.tile or 1
+    thresholds = file.metadata.get("F1_threshold", 0), *dict(file.metadata.get("class_thresholds", {})).values()
     return (
         isinstance(spec.classes, tuple) and {type(name) for name in spec.classes} == {str}
         and len(spec.size) == 2 and all(side in IMAGE_SIDES for side in spec.size)
         and all(isinstance(count, int) and count > 0 for count in counts)
-        and all(0 <= share <= 1 for share in (spec.score_threshold, spec.nms_iou, file.metadata.get("F1_threshold", 0)))
+        and all(0 <= share <= 1 for share in (spec.score_threshold, spec.nms_iou, *thresholds))
         and 0 < (spec.trained_aspect or 1) < math.inf and 0 < high - low < math.inf  # type: ignore[operator]
         and file.precision in get_args(ExportPrecision)
     )  # fmt: skip

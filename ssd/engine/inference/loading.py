@@ -9,12 +9,13 @@ import torch
 from ssd.detection.exported_model import OnnxModel
 from ssd.detection.model import Model
 from ssd.detection.onnx_file import OnnxFile, parse_onnx
+from ssd.detection.thresholds import Validated
 from ssd.engine.inference.torch_model import TorchModel
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime
 from ssd.engine.storage.checkpoint import Checkpoint
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
-from ssd.engine.storage.origin import Origin, from_metadata
+from ssd.engine.storage.origin import Origin, as_metadata, from_metadata
 from ssd.engine.storage.remote import read_location
 from ssd.errors import UserError, brief, without_secrets
 from ssd.files import is_onnx
@@ -95,4 +96,6 @@ def load_model(settings: Settings, ranks: Ranks) -> Loaded:
     checkpoint = trained_checkpoint(settings, ranks)
     network, s = trained_network(settings, checkpoint)
     runtime = start_runtime(s, ranks, s.deterministic)
-    return Loaded(TorchModel(network, runtime, bool(s.compile), s.cuda_graph), runtime, s, checkpoint.origin)
+    model = TorchModel(network, runtime, bool(s.compile), s.cuda_graph)
+    model.validated = Validated.from_metadata(as_metadata(checkpoint.origin))
+    return Loaded(model, runtime, s, checkpoint.origin)
