@@ -46,6 +46,11 @@ class Evaluation:
     scores: Scores
     diagnosis: Diagnosis
 
+    @property
+    def class_thresholds(self) -> dict[str, float]:
+        points = self.diagnosis.class_points
+        return {self.catalog.classes[label - 1]: point.threshold for label, point in points.items()}
+
     def coco_results(self) -> list[dict[str, object]]:
         """With the data set's own ids. A class that it does not list has no id, and is left out."""
         ids = (None, *self.catalog.category_ids)

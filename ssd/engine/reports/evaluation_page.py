@@ -70,10 +70,9 @@ def scored_data_digest(catalog: Catalog) -> str:
 
 
 def score_facts(evaluation: Evaluation) -> dict[str, Any]:
-    catalog, points = evaluation.catalog, evaluation.diagnosis.class_points
-    thresholds = {catalog.classes[label - 1]: point.threshold for label, point in points.items()}
+    catalog = evaluation.catalog
     return {
         "class_AP": evaluation.scores.class_ap,
-        "class_thresholds": dict.fromkeys(catalog.classes) | thresholds,
+        "class_thresholds": dict.fromkeys(catalog.classes) | evaluation.class_thresholds,
         "scored_data": {"images": len(catalog), "boxes": len(catalog.boxes), "digest": scored_data_digest(catalog)},
     }

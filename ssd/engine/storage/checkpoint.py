@@ -27,6 +27,7 @@ class Progress:
     iteration: int = 0  # steps done
     position: int = 0  # images done of the next epoch, over all ranks
     metrics: dict[str, float] = field(default_factory=dict)  # of the latest evaluation
+    class_thresholds: dict[str, float] = field(default_factory=dict)  # likewise
     best_value: float | None = None
     best_epoch: int | None = None
     evaluations_since_best: int = 0
@@ -60,7 +61,8 @@ class Checkpoint:
     @property
     def origin(self) -> Origin:
         run, images = self.content.get("run", {}), self.content.get("trained_images")
-        return Origin(self.settings, self.progress.metrics, run.get("labels"), run.get("catalog"), images)
+        origin = Origin(self.settings, self.progress.metrics, run.get("labels"), run.get("catalog"), images)
+        return replace(origin, class_thresholds=self.progress.class_thresholds)
 
     def describe(self) -> str:
         figures = [

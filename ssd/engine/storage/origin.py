@@ -25,6 +25,7 @@ class Origin:
     catalog_fingerprint: str | None = None  # of the training split
     trained_images: Tensor | None = None  # their digests, which would outweigh a small export
     withheld_paths: tuple[str, ...] = ()  # the settings whose paths an export left out
+    class_thresholds: dict[str, float] = field(default_factory=dict)  # of the classes that were ever found correctly
 
 
 def _portable(place: str, data: Sequence[str]) -> str | None:
@@ -48,10 +49,10 @@ def as_metadata(origin: Origin) -> dict[str, Any]:
         "labels_fingerprint": origin.labels_fingerprint,
         "catalog_fingerprint": origin.catalog_fingerprint,
     }
-    best_f1 = (
-        {"F1": origin.metrics["F1"], "F1_threshold": origin.metrics["F1_threshold"]} if origin.metrics.get("F1") else {}
-    )
-    return {"training": training} | best_f1
+    if not origin.metrics.get("F1"):  # never validated, or never right
+        return {"training": training}
+    best_f1 = {name: origin.metrics[name] for name in ("F1", "F1_threshold")}
+    return {"training": training, "class_thresholds": origin.class_thresholds} | best_f1
 
 
 def from_metadata(metadata: dict[str, Any], source: str) -> Origin:
@@ -65,4 +66,5 @@ def from_metadata(metadata: dict[str, Any], source: str) -> Origin:
         training.get("labels_fingerprint"),
         training.get("catalog_fingerprint"),
         withheld_paths=tuple(name for name in PATH_SETTINGS if name in training.get("withheld_paths", ())),
+        class_thresholds={name: float(value) for name, value in metadata.get("class_thresholds", {}).items()},
     )

@@ -48,6 +48,7 @@ class Validator:
         self.recorder.evaluated(outcome)
         progress, value = self.progress, outcome.metrics[self.settings.best_metric]
         progress.metrics = outcome.metrics
+        progress.class_thresholds = outcome.main.class_thresholds if outcome.main else {}
         if self._beats_best(value):
             progress.best_value, progress.best_epoch, progress.evaluations_since_best = value, progress.epoch, 0
         else:
