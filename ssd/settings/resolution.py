@@ -82,7 +82,11 @@ def _with_weights(s: Settings) -> Settings:
         if named and "/" not in named:  # a repository names its backbone only once it is read
             s = s.with_defaults(backbone=named.partition(".")[0])
         return s.with_defaults(pretrained=True)
-    if s.load_from or (s.chosen("torchvision_weights_version") and s.backbone in NVIDIA_RESNETS):
+    if (
+        s.load_from
+        or s.backbone in YOLOX_NAMES
+        or (s.chosen("torchvision_weights_version") and s.backbone in NVIDIA_RESNETS)
+    ):
         return s
     is_timms = s.backbone not in NVIDIA_RESNETS  # whose name stands for its default weights too
     return s.with_defaults(backbone_weights=s.backbone if is_timms else recipe_of(s).resnet_weights(s.backbone))
@@ -134,9 +138,9 @@ def for_run_from_weights(settings: Settings, stored: Mapping[str, Any], spec: Mo
     return settings
 
 
-def with_model(settings: Settings, flag: str, name: str) -> Settings:
-    """Record a published model that was chosen for the user, as if `flag` had named it."""
-    return settings.model_copy(update={flag: name})
+def with_checkpoint(settings: Settings, name: str) -> Settings:
+    """For a published model that was chosen for the user."""
+    return settings.model_copy(update={"checkpoint": name})
 
 
 def with_seed(settings: Settings, drawn: int) -> Settings:

@@ -20,7 +20,7 @@ from ssd.errors import UserError, brief
 from ssd.files import write_whole
 from ssd.model.published import PUBLISHED
 from ssd.settings.recipes import coco_detectors
-from ssd.settings.resolution import with_model
+from ssd.settings.resolution import with_checkpoint
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -109,4 +109,4 @@ def with_coco_detector(settings: Settings) -> Settings:
     for fault in faults:
         log.warning(f"{fault} Meanwhile, {name} is used.")
     log.info(f"Without --checkpoint, {name} finds COCO's 80 classes, such as people, cars and dogs.")
-    return with_model(settings, "checkpoint", name)
+    return with_checkpoint(settings, name)

@@ -159,9 +159,8 @@ def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettin
         trained = initial.ema_weights or initial.weights
         kept = network.load_with_other_classes(trained, initial.spec.classes, initial.source)
         log.info(f"Starting from {initial.describe()}")
-        log.info(
-            f"{len(kept)} of {len(network.spec.classes)} classes keep their head rows: {', '.join(kept[:10]) or 'none'}"
-        )
+        if kept:
+            log.info(f"{len(kept)} of {len(network.spec.classes)} classes keep their head rows: {', '.join(kept[:10])}")
     elif settings.pretrained:
         weights, name = _pretrained_weights(settings)
         network.feature_extractor.load_pretrained(weights, name)

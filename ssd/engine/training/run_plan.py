@@ -70,7 +70,7 @@ def _from_detector(
     name, fallback = ranks.from_first(lambda: choose_detector(s, on_gpu))
     if name:
         start = replace(start, initial=ranks.from_first(lambda: read_checkpoint(str(published_file(name)))))
-        s = _settings_at(start, resolution.with_model(s, "load_from", name))
+        s = _settings_at(start, s)
     return s, start, fallback
 
 

@@ -22,6 +22,9 @@ from ssd.files import read_yaml
 from ssd.model.backbones.pretrained import WeightsInfo
 from ssd.model.published import PUBLISHED
 from ssd.settings import recipes
+from ssd.settings.config_file import read_config
+from ssd.settings.recipes import recipe_of
+from ssd.settings.resolution import resolve
 
 CONTENT = bytes(range(256)) * 10_000
 QUICK = ["--epochs", 1, "--image-size", 128, "--bs", 12, "--no-cuda", "--precision", "fp32", "--num-workers", 1]
@@ -156,7 +159,9 @@ def test_the_default_trains_from_what_was_downloaded_beforehand(ssd, maker, shar
 
     output = ssd("--data", shapes, *QUICK, "--save", "run")
     config, summary = read_yaml(Path("run/config.yaml")), read_json("run/summary.json")
-    assert (config["recipe"], config["load_from"], load()["spec"]["backbone"]) == ("accurate", *["yolox-nano"] * 2)
+    assert config["recipe"] == "accurate" and "Starting from models/yolox_nano.pth" in output
+    again = resolve(read_config("run/config.yaml"))
+    assert recipe_of(again).detectors(again, on_gpu=True) == ("yolox-nano",)
     assert "will take about" in output and "start_fallback" not in summary and len(maker.requests) == 1
     assert "--load-from instead" in ssd("--data", shapes, "--checkpoint", "yolox-nano", status=2)
 
