@@ -108,7 +108,7 @@ class Finetune(Recipe):
 class Accurate(Finetune):
     """Its own values are for a pretrained backbone under a new pyramid."""
 
-    defaults = Finetune.defaults | {"neck": "fpn"}
+    defaults = Finetune.defaults | {"neck": "fpn", "keep_last": 3}
     says_expected_time = True
     LONGER_SIDE_ON_CPU, LONGER_SIDE_ON_GPU = (320, 448), (512, 768)
     SMALL_BOX_PIXELS = 64
@@ -156,7 +156,7 @@ class Accurate(Finetune):
 class AccurateFromDetector(Accurate):
     """`accurate` on a whole pretrained detector, in which only the classes' last layer is new."""
 
-    defaults = Finetune.defaults | {"mosaic": 0.5, "ema": 0.99}
+    defaults = Accurate.defaults | {"mosaic": 0.5, "ema": 0.99}
 
     def length(self, s: Settings, on_gpu: bool) -> tuple[int, int]:
         return (6000, 150) if on_gpu else (2200, 60)

@@ -82,11 +82,8 @@ def _with_weights(s: Settings) -> Settings:
         if named and "/" not in named:  # a repository names its backbone only once it is read
             s = s.with_defaults(backbone=named.partition(".")[0])
         return s.with_defaults(pretrained=True)
-    if (
-        s.load_from
-        or s.backbone in YOLOX_NAMES
-        or (s.chosen("torchvision_weights_version") and s.backbone in NVIDIA_RESNETS)
-    ):
+    wants_torchvisions = s.chosen("torchvision_weights_version") and s.backbone in NVIDIA_RESNETS
+    if s.load_from or s.backbone in YOLOX_NAMES or wants_torchvisions:
         return s
     is_timms = s.backbone not in NVIDIA_RESNETS  # whose name stands for its default weights too
     return s.with_defaults(backbone_weights=s.backbone if is_timms else recipe_of(s).resnet_weights(s.backbone))

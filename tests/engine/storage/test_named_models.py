@@ -159,7 +159,8 @@ def test_the_default_trains_from_what_was_downloaded_beforehand(ssd, maker, shar
 
     output = ssd("--data", shapes, *QUICK, "--save", "run")
     config, summary = read_yaml(Path("run/config.yaml")), read_json("run/summary.json")
-    assert config["recipe"] == "accurate" and "Starting from models/yolox_nano.pth" in output
+    assert (config["recipe"], config["keep_last"]) == ("accurate", "3")
+    assert "Starting from models/yolox_nano.pth" in output
     again = resolve(read_config("run/config.yaml"))
     assert recipe_of(again).detectors(again, on_gpu=True) == ("yolox-nano",)
     assert "will take about" in output and "start_fallback" not in summary and len(maker.requests) == 1
