@@ -45,7 +45,8 @@ def train(config: Config = None, **settings: Any) -> dict[str, Any]:
 
     Args:
         config: A YAML file of settings.
-        **settings: Any flag, by its long name with underscores. They beat the file.
+        **settings: Any flag, by its long name with underscores. They beat the file. `callbacks` also takes
+            a list of `ssd.Callback` objects.
 
     Returns:
         What summary.json holds, such as "mAP" and the run's "folder". A mistake raises `ssd.UserError`.
@@ -66,7 +67,7 @@ def evaluate(config: Config = None, **settings: Any) -> dict[str, Any]:
 
 
 def predict(config: Config = None, **settings: Any) -> dict[str, Any]:
-    """Run `checkpoint` on the images and videos of `input`. Arguments and result are as in `train`.
+    """Run `checkpoint` on `input`: a file, folder or pattern, or a list. Arguments and result are as in `train`.
 
     Example:
         >>> ssd.predict(checkpoint="runs/bees/best.pt", input="photos")["folder"]  # detections.json is there

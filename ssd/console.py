@@ -1,10 +1,13 @@
 """The terminal: messages, tables and progress. Without a terminal, progress is plain lines."""
 
 import datetime
+import importlib
 import logging
 import os
+import random
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -50,24 +53,38 @@ class _Handler(logging.Handler):
         say(text + "\n", sys.stderr if warning else sys.stdout)
 
 
+_handler, _configuring = _Handler(), threading.Lock()  # calls in several threads share the one handler
+_earlier: list[tuple[int, bool]] = []  # the logger's level and propagation, as each running call found them
+
+
 @contextmanager
 def logging_to_console(speaks: bool) -> Iterator[None]:
     """The other ranks would only repeat the first, except about the files that they read themselves."""
-    logger, handler = logging.getLogger("ssd"), _Handler()
-    logger.setLevel(logging.INFO if speaks else logging.ERROR)
-    for reader in ("loader", "dali_executor", "decoders"):
-        logging.getLogger(f"ssd.data.{reader}").setLevel(logging.WARNING)
-    logger.addHandler(handler)
-    logger.propagate = False
+    logger = logging.getLogger("ssd")
+    with _configuring:
+        numbers = random.getstate()
+        importlib.import_module("rich.style")  # whose import draws from the calling program's random numbers
+        random.setstate(numbers)
+        _earlier.append((logger.level, logger.propagate))
+        logger.setLevel(logging.INFO if speaks else logging.ERROR)
+        for reader in ("loader", "dali_executor", "decoders"):
+            logging.getLogger(f"ssd.data.loading.{reader}").setLevel(logging.WARNING)
+        logger.addHandler(_handler)
+        logger.propagate = False
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.propagate = True
+        with _configuring:
+            level, logger.propagate = _earlier.pop()
+            logger.setLevel(level)
+            if not _earlier:
+                logger.removeHandler(_handler)
 
 
 def _has_terminal() -> bool:
-    return sys.stdout is not None and sys.stdout.isatty() and log.isEnabledFor(logging.INFO)
+    """A terminal has room for one live display, so other threads report in plain lines."""
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and sys.stdout is not None and sys.stdout.isatty() and log.isEnabledFor(logging.INFO)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import glob
 import logging
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -47,9 +47,10 @@ def _kind_of(path: str) -> Literal["image", "video", "text", "other"]:
 
 
 class Inputs:
-    def __init__(self, where: str, frame_stride: int, is_own_output: Callable[[Path], bool]) -> None:
-        where = os.path.expanduser(where)
-        paths = _files_at(where)
+    def __init__(self, places: Sequence[str], frame_stride: int, is_own_output: Callable[[Path], bool]) -> None:
+        found = {place: _files_at(place) for place in map(os.path.expanduser, places)}
+        where = next((place for place, files in found.items() if not files), next(iter(found)))
+        paths = list({os.path.abspath(path): path for files in found.values() for path in files}.values())
         if drawn := {path for path in paths if _kind_of(path) != "text" and is_own_output(Path(path))}:
             log.info(f"{len(drawn):,} pictures that an earlier prediction drew are not taken as input.")
             paths = [path for path in paths if path not in drawn]
@@ -57,12 +58,12 @@ class Inputs:
         if others := [path for path, kind in kinds.items() if kind == "other"]:
             log.warning(Problem("left out", "files that are neither images nor videos that can be read", others))
         paths = [path for path, kind in kinds.items() if kind in ("image", "video")]
-        if not paths:
+        if not (paths and found[where]):
             raise UserError(
                 f"--input {where} has no images or videos. Name a file, a folder, or a quoted pattern like 'a/*.jpg'."
             )
         self.common_folder = os.path.commonpath({os.path.dirname(os.path.abspath(path)) for path in paths})
-        self.root = os.path.abspath(where) if os.path.isdir(where) else self.common_folder
+        self.root = os.path.commonpath([self.common_folder, *map(os.path.abspath, filter(os.path.isdir, found))])
         self.frame_stride = frame_stride
         self.unreadable: list[str] = []
         self._flattened: list[str] = []

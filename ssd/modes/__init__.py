@@ -30,6 +30,14 @@ def _joined(placement: Placement) -> AbstractContextManager[Ranks]:
     return join(placement)
 
 
+def _sharing_the_process(mode: str, owns_process: bool) -> AbstractContextManager[None]:
+    if owns_process or mode in _WITHOUT_TORCH:
+        return nullcontext()
+    from ssd.engine.runtime.guest import as_a_guest
+
+    return as_a_guest()
+
+
 def _import_mode(name: str, owns_process: bool) -> ModuleType:
     module = f"ssd.modes.{name.replace('-', '_')}"
     if not owns_process:
@@ -49,7 +57,7 @@ def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False
     They are read once the ranks have met, so that a mistake on one node ends the others too.
     """
     placement = find_placement()
-    with _joined(placement) as ranks, logging_to_console(ranks.is_first), holding_locks():
+    with _joined(placement) as ranks, logging_to_console(ranks.is_first):
         with ranks.together():
             settings = resolve(read_values())
         if placement.note:
@@ -63,7 +71,8 @@ def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False
             shorten_spin_on_shared_cores()
         mode = _import_mode(settings.mode, owns_process)
         try:
-            return mode.run(settings, ranks.alone() if settings.mode in _ON_ONE_RANK else ranks)
+            with _sharing_the_process(settings.mode, owns_process), holding_locks():
+                return mode.run(settings, ranks.alone() if settings.mode in _ON_ONE_RANK else ranks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

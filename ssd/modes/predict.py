@@ -64,10 +64,10 @@ def _write_prelabels(prelabels: Prelabels, s: Settings, folder: RunFolder) -> di
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     if not settings.input:
-        raise UserError("--mode predict needs pictures. Name an image, a video, a folder or a pattern with --input.")
+        raise UserError("Name an image, a video, a folder or a pattern, as in `ssd predict photo.jpg` or with --input.")
     model, runtime, s, _ = load_model(settings if settings.checkpoint else with_coco_detector(settings), ranks)
     folder = RunFolder(s)
-    inputs, classes = Inputs(settings.input, s.frame_stride, folder.owns), model.spec.classes
+    inputs, classes = Inputs(s.input_paths, s.frame_stride, folder.owns), model.spec.classes
     _check_inputs(inputs, s)
     prelabels = Prelabels(inputs.root, classes, s.draw_threshold) if s.write_labels != "none" else None
 

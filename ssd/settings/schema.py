@@ -54,8 +54,15 @@ def _paths(value: Any) -> Any:
         return value
     paths = [os.fspath(path) if isinstance(path, os.PathLike) else path for path in value]
     if not paths:
-        raise ValueError("Name at least one data set")
+        raise ValueError("Name at least one path")
     return paths[0] if len(paths) == 1 else paths
+
+
+Paths = Annotated[str | list[str] | None, BeforeValidator(_paths)]
+
+
+def _listed(paths: Paths) -> list[str]:
+    return [paths] if isinstance(paths, str) else paths or []
 
 
 def _renames(value: Any) -> Any:
@@ -108,11 +115,14 @@ def _rule(value: Any) -> Any:
 class CallbackEntry(Strict):
     target: str = Field(alias="class")
     args: dict[str, str | list[str]] = {}
+    instance: Any = Field(None, exclude=True)  # what a program passed in place of a name
 
 
 def _callback_entry(value: Any) -> Any:
     value = _mapping_from_flag(value)
-    return {"class": value} if isinstance(value, str) else value
+    if isinstance(value, dict | CallbackEntry):
+        return value
+    return {"class": value} if isinstance(value, str) else {"class": repr(value), "instance": value}
 
 
 class RunSettings(Strict):
@@ -128,9 +138,7 @@ class RunSettings(Strict):
 class DataSettings(Strict):
     """Data"""
 
-    data: Annotated[str | list[str] | None, BeforeValidator(_paths)] = flag(
-        None, "a data set's folder, label file or archive; several are merged by class name", "-d"
-    )
+    data: Paths = flag(None, "a data set's folder, label file or archive; several are merged by class name", "-d")
     format: Literal["auto", FormatName] = flag("auto", "the labels' format")
     box_format: BoxFormat = flag("auto", "what a box's four numbers are, where CSV or Hugging Face labels don't say")
     images: str | None = flag(None, "the images' folder, if it is not inside --data or is in doubt")
@@ -144,7 +152,7 @@ class DataSettings(Strict):
 
     @property
     def data_paths(self) -> list[str]:
-        return [self.data] if isinstance(self.data, str) else self.data or []
+        return _listed(self.data)
 
 
 class AugmentationSettings(Strict):
@@ -358,7 +366,7 @@ class BenchmarkSettings(Strict):
 class DeploymentSettings(Strict):
     """Prediction and export"""
 
-    input: str | None = flag(None, "an image, a video, a folder or a pattern to predict on")
+    input: Paths = flag(None, "the images, videos, folders or patterns to predict on")
     frame_stride: Positive = flag(1, "use every Nth frame of a video")
     draw: bool = flag(True, "write the pictures with their boxes")
     draw_threshold: Fraction = flag(
@@ -373,6 +381,10 @@ class DeploymentSettings(Strict):
     )
     export_nms: bool = flag(True, "put NMS inside the exported model")
     export_best: bool = flag(False, "export each new best checkpoint during training")
+
+    @property
+    def input_paths(self) -> list[str]:
+        return _listed(self.input)
 
 
 class ComparisonSettings(Strict):
@@ -413,5 +425,6 @@ class Settings(
 
     def plain(self) -> dict[str, Any]:
         """As lists, mappings and scalars, topic by topic."""
-        values = self.model_dump(mode="json", by_alias=True)
+        objects = {at for at, entry in enumerate(self.callbacks) if entry.instance is not None}  # no file can hold one
+        values = self.model_dump(mode="json", by_alias=True, exclude={"callbacks": objects})
         return {name: values[name] for topic in TOPICS for name in topic.model_fields}

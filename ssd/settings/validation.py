@@ -24,7 +24,7 @@ def choices_of(name: str) -> tuple[str, ...]:
 
 def validate(values: Mapping[str, Any], source: str = "") -> Settings:
     for name, value in values.items():
-        texts = value if name == "data" and isinstance(value, list) else [value]
+        texts = value if name in ("data", "input") and isinstance(value, list) else [value]
         if any(isinstance(text, str) and not text.strip() for text in texts):
             setting = source + name if source else flag_name(name)
             raise UserError(f"{setting} is empty. Give it a value, or leave it out. Is a shell variable unset?")

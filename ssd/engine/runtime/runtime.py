@@ -89,12 +89,16 @@ def _precision(settings: DeviceSettings, device: torch.device) -> str:
     return "bf16" if has_native_bf16(device) else "fp32"
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory(keep: bool = True) -> None:
     """glibc hands each large tensor back to the kernel, and faulting the pages in again takes a sixth of a step."""
     if platform.libc_ver()[0] == "glibc":
-        libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_max, 0)
+        libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
+        # glibc can't say what these were, so they go back to where its own adjustment of them ends.
+        libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**26)
+        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(mmap_max, 0 if keep else 2**16)
+        if not keep:
+            libc.malloc_trim(0)
 
 
 def choose_runtime(settings: DeviceSettings, ranks: Ranks) -> Runtime:
@@ -123,7 +127,7 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
     sharing = ranks.gather(mine).count(mine)  # srun may have given each task cores of its own
     cores = max(usable_cores() // sharing, 1)
     if not runtime.on_gpu:
-        _keep_freed_memory()
+        keep_freed_memory()
         if ranks.size > 1:
             torch.set_num_threads(cores)  # torchrun would leave each rank a single thread
     return replace(runtime, workers=min(settings.num_workers, cores))

@@ -9,6 +9,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from ssd.engine.runtime.guest import building_a_network
 from ssd.engine.storage.migrations import FORMAT_VERSION
 from ssd.engine.storage.origin import Origin
 from ssd.errors import UserError
@@ -72,7 +73,8 @@ class Checkpoint:
         return f"{self.source}: {', '.join([self.spec.describe(), *progress, *figures])}"
 
     def network(self, use_ema: bool = True, **changes: Any) -> SSD:
-        network = SSD(replace(self.spec, **changes))
+        with building_a_network, torch.random.fork_rng(devices=[]):
+            network = SSD(replace(self.spec, **changes))
         network.load_weights((use_ema and self.ema_weights) or self.weights, self.source)
         return network.eval()
 

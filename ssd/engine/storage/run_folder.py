@@ -94,7 +94,7 @@ class RunFolder:
 
     def __init__(self, settings: Settings) -> None:
         self.mode = settings.mode
-        named = [*settings.data_paths, settings.images, settings.input]
+        named = [*settings.data_paths, settings.images, *settings.input_paths]
         self._inputs = [Path(path).expanduser().resolve() for path in named if path]
         try:
             self.path = Path(settings.save).expanduser() if settings.save else _new_folder(self.mode)

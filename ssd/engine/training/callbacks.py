@@ -14,6 +14,7 @@ from torch import nn
 
 from ssd.engine.storage.run_folder import TENSORBOARD, TENSORBOARD_SUFFIX
 from ssd.errors import UserError, brief
+from ssd.settings.schema import CallbackEntry
 
 log = logging.getLogger(__name__)
 
@@ -104,13 +105,18 @@ def _import(module: str) -> Any:
     return sys.modules[spec.name]
 
 
-def load_callback(target: str, arguments: Mapping[str, Any]) -> Callback:
+def load_callback(entry: CallbackEntry) -> Callback:
+    if isinstance(entry.instance, Callback):
+        return entry.instance
+    if entry.instance is not None:
+        raise UserError(f"The callback {entry.target} is no instance of a subclass of ssd.Callback. Pass one.")
+    target = entry.target
     module, _, name = target.rpartition(":" if ":" in target else ".")
     try:
         kind = getattr(_import(module), name)
         if not (isinstance(kind, type) and issubclass(kind, Callback)):
             raise TypeError("it is no subclass of ssd.Callback")
-        return kind(**arguments)
+        return kind(**entry.args)
     except Exception as error:  # the user's own code
         raise UserError(
             f"--callbacks {target} can't be loaded: {brief(error)}. Name a class as module:Class or file.py:Class."

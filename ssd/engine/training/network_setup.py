@@ -16,6 +16,7 @@ from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
 from ssd.data.tiles import Tiling
 from ssd.engine.datasets.catalogs import data_facts
 from ssd.engine.datasets.loaders import augmentation_of
+from ssd.engine.runtime.guest import building_a_network
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.storage.checkpoint import serialised
@@ -51,10 +52,11 @@ def spec_of(settings: ModelSettings, classes: tuple[str, ...]) -> ModelSpec:
 
 
 def new_network(settings: ModelSettings, spec: ModelSpec, seed: int | None) -> SSD:
-    torch.manual_seed(seed or 0)
-    network = SSD(spec)
-    if settings.head_init == "background":
-        network.head.start_as_background(settings.head_init_std)
+    with building_a_network:
+        torch.manual_seed(seed or 0)
+        network = SSD(spec)
+        if settings.head_init == "background":
+            network.head.start_as_background(settings.head_init_std)
     return network
 
 

@@ -85,7 +85,7 @@ class Trainer:
         s = self.settings
         if s.export_best:
             check_exportable(s, self.spec, during_training=True)
-        callbacks = [load_callback(entry.target, entry.args) for entry in s.callbacks]
+        callbacks = list(map(load_callback, s.callbacks))
         if s.tensorboard:
             callbacks.append(TensorBoard(s.log_interval))
         return callbacks

@@ -40,6 +40,13 @@ def test_predict_on_a_folder(ssd, trained, shapes):
     assert {item["file"] for item in read_json("pattern/detections.json")} == {"in/a/x.png", "in/b/x.png"}
     assert "No image" in ssd(*flags, "--input", "in/b/broken.jpg", status=2)
     assert "has no images" in ssd(*flags, "--input", "nowhere", status=2)
+    assert "nowhere has no images" in ssd(*flags, "--input", "in", "nowhere", status=2)
+    files = [Path("in/b/x.png"), "in/a", "in/b/x.png"]
+    assert package.predict(checkpoint=trained / "best.pt", input=files, save="list", draw=False)["images"] == 2
+    assert list(dict.fromkeys(item["file"] for item in read_json("list/detections.json"))) == [
+        "in/b/x.png",
+        "in/a/x.png",
+    ]
 
 
 def test_predict_draws_at_the_threshold_with_the_best_f1(ssd, trained, shapes):
