@@ -1,6 +1,9 @@
 """The command line, generated from the settings."""
 
 import argparse
+import difflib
+import os
+import re
 import typing
 from collections.abc import Sequence
 from functools import partial
@@ -20,12 +23,23 @@ COMMON_SETTINGS = (
     "resume", "load_from", "input", "export_format",
 )  # fmt: skip
 _SWITCHED_OFF = {"ema": "use the raw weights", "tile": "use whole images, whatever the checkpoint says"}
+_COMMANDS = {"train": "training", "evaluate": "evaluation"} | {mode: mode for mode in choices_of("mode")}
+_PLAIN_ARGUMENTS = {"predict": "input", "compare": "runs"}
+# What other trainers call our settings.
+_OURS_FOR = {
+    "conf": "--score-threshold, or --draw-threshold for what predict draws and counts",
+    "iou": "--nms-iou", "imgsz": "--image-size", "img": "--image-size",
+    "source": "--input", "batch": "--batch-size", "workers": "--num-workers", "lr0": "--learning-rate",
+    "project": "--save", "name": "--save", "output": "--save",
+    **dict.fromkeys(("weights", "model"), "--checkpoint, or --load-from to train from it"),
+    "device": "--no-cuda, or the variable CUDA_VISIBLE_DEVICES to choose a GPU",
+}  # fmt: skip
 _INTRODUCTION = """\
 Train, evaluate, benchmark and export SSD object detectors.
 
-modes (--mode):
-  training             train a model; this is the default, and without --data it runs a demo
-  evaluation           score a checkpoint on labelled data
+modes, as the first word or with --mode:
+  training             train a model (also: train); this is the default, and a demo without --data
+  evaluation           score a checkpoint on labelled data (also: evaluate)
   predict              find objects in pictures and videos, or pre-label them
   export               write a checkpoint as ONNX or in another format
   check-data           say what a data set holds, and what is wrong with it
@@ -36,10 +50,10 @@ modes (--mode):
   download-weights     fetch pretrained weights for a machine without internet
 
 examples:
-  ssd --mode check-data --data my-photos
-  ssd --data my-photos --save runs/mine
-  ssd --resume --save runs/mine
-  ssd --mode predict --checkpoint runs/mine/best.pt --input new-photos
+  ssd predict photo.jpg
+  ssd train --data my-photos --save runs/mine
+  ssd train --resume --save runs/mine
+  ssd predict new-photos --checkpoint runs/mine/best.pt
   torchrun --nproc-per-node 8 -m ssd.main --data /data/coco"""
 _DEFAULTS = "The defaults shown are those of --recipe reference."
 _MORE = "--help-all lists the other flags."
@@ -58,7 +72,7 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"choices": choices}
     if typing.get_origin(field.annotation) in (list, dict):
         return {"nargs": "*", "action": "extend", "metavar": "X"}
-    if name == "data":
+    if name in ("data", "input"):
         return {"nargs": "+", "metavar": "PATH"}
     if name == "image_size":
         return {"metavar": "N|WxH"}
@@ -70,15 +84,16 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
 def build_parser(show_all: bool = True) -> argparse.ArgumentParser:
     parser = _Parser(
         prog="ssd",
-        usage="%(prog)s [--mode MODE] [--data FOLDER] [options]",
+        usage="%(prog)s [MODE] [--data FOLDER] [options]",
         description=_INTRODUCTION,
         epilog=_DEFAULTS if show_all else f"{_DEFAULTS}\n{_MORE}",
         formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=32),
         argument_default=argparse.SUPPRESS,
         add_help=False,
+        allow_abbrev=False,
     )
     parser.add_argument("-h", "--help", action="help", help="show the common flags")
-    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help="show every flag, in groups")
+    parser.add_argument("--help-all", action="help", help="show every flag, in groups")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}", help="show the version")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; a flag beats the file")
     for topic in TOPICS:
@@ -95,13 +110,32 @@ def build_parser(show_all: bool = True) -> argparse.ArgumentParser:
     return parser
 
 
-class _HelpAll(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        build_parser().print_help()
-        parser.exit()
+def _hint(word: str, flags: list[str]) -> str:
+    """For a wrong flag, or a setting written as other trainers take it: `conf=0.3`."""
+    key = word.partition("=")[0].lstrip("-").replace("_", "-").lower()
+    completed = sorted((flag for flag in flags if flag.startswith(f"--{key}")), key=len)
+    nearest = completed or difflib.get_close_matches(f"--{key}", flags, n=1, cutoff=0.7)
+    ours = _OURS_FOR.get(key) or next(iter(nearest), None)
+    return f"Did you mean {ours}?" if ours and key else "See --help-all."
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    """What the user gave, by flag or in the config file."""
-    flags = vars(build_parser(show_all=False).parse_args(arguments))
-    return given_values(flags.pop("config", None), flags)
+    """What the user gave: by flag, in the config file, or as plain words."""
+    parser = build_parser(show_all="--help-all" in arguments)
+    namespace, words = parser.parse_known_args(arguments)
+    flags, known = vars(namespace), list(parser._option_string_actions)
+    for word in words:
+        if re.match(r"-|\w+=", word) and not os.path.exists(word):
+            raise UserError(f"{word.partition('=')[0]} is no flag. {_hint(word, known)}")
+    if words and words[0] in _COMMANDS and ("mode" not in flags or words[0] == arguments[0]):
+        command = words.pop(0)
+        if flags.setdefault("mode", _COMMANDS[command]) != _COMMANDS[command]:
+            raise UserError(f"{command} and --mode {flags['mode']} are two modes. Give one.")
+    values = given_values(flags.pop("config", None), flags)
+    if not words:
+        return values
+    if name := _PLAIN_ARGUMENTS.get(values.get("mode", "")):
+        return values | {name: words + flags.get(name, [])}
+    close = [] if "mode" in flags else difflib.get_close_matches(words[0], _COMMANDS, n=1, cutoff=0.5)
+    remedy = f"Did you mean {close[0]}?" if close else "Put its flag before it, such as --data. See --help."
+    raise UserError(f"{without_secrets(words[0])} is no mode, and belongs to no flag. {remedy}")

@@ -1,3 +1,4 @@
+import re
 import shlex
 import typing
 from pathlib import Path
@@ -52,6 +53,43 @@ def test_a_command_line_for_nvidias_trainer():
     assert (s.data, s.epochs, s.batch_size, s.eval_batch_size, s.seed, s.local_rank) == ("/coco", 3, 64, 8, 7, 1)
     assert (s.evaluation, s.multistep, s.learning_rate, s.momentum, s.weight_decay) == ([], [1, 2], 0.01, 0.8, 0)
     assert not (s.cuda or s.amp or s.allow_tf32)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("train -e 3", {"mode": "training", "epochs": "3"}),
+        ("evaluate", {"mode": "evaluation"}),
+        ("--local-rank=0 check-data", {"mode": "check-data", "local_rank": "0"}),
+        ("predict a --checkpoint m.pt b", {"mode": "predict", "checkpoint": "m.pt", "input": ["a", "b"]}),
+        ("predict train", {"mode": "predict", "input": ["train"]}),
+        ("--mode predict train", {"mode": "predict", "input": ["train"]}),
+        ("compare a b", {"mode": "compare", "runs": ["a", "b"]}),
+    ],
+)  # fmt: skip
+def test_plain_words_name_the_mode_and_its_input(line, expected):
+    assert parse(line.split()) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "says"),
+    [
+        ("predict a.jpg --conf 0.3", "--conf is no flag. Did you mean --score-threshold"),
+        ("predict imgsz=640", "Did you mean --image-size?"),
+        ("--weights=best.pt", "--checkpoint, or --load-from"),
+        ("--source a.mp4", "--input"),
+        ("--device 0", "CUDA_VISIBLE_DEVICES"),
+        ("--epoch 3", "Did you mean --epochs?"),
+        ("--batch_size 3", "Did you mean --batch-size?"),
+        ("--lerning-rate 1", "Did you mean --learning-rate?"),
+        ("trian", "Did you mean train?"),
+        ("train photos", "such as --data"),
+        ("train --mode export", "two modes"),
+    ],
+)
+def test_a_wrong_word_gets_the_right_one(line, says):
+    with pytest.raises(UserError, match=re.escape(says)):
+        parse(line.split())
 
 
 def test_no_flag_is_one_that_torchrun_takes():
