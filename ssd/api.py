@@ -2,16 +2,17 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ssd.choices import is_onnx
 from ssd.detection.detector import Detector
-from ssd.detection.exported_model import OnnxModel
+from ssd.detection.exported_model import OnnxModel, allowed_threads
+from ssd.detection.model import Model
 from ssd.detection.onnx_file import parse_onnx
-from ssd.engine.storage.remote import read_location
-from ssd.errors import UserError, suggesting_keywords, without_secrets
-from ssd.files import is_onnx
-from ssd.modes import run
-from ssd.settings.resolution import given_values
+from ssd.detection.thresholds import Threshold
+from ssd.errors import UserError, needing_the_trainer, require_count, suggesting_keywords, without_secrets
+from ssd.spec import DETECTION_COUNTS, TILE_SIDES
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +30,10 @@ def _plain(value: Any) -> Any:
 
 
 def _run_mode(mode: str, config: Config, settings: dict[str, Any]) -> dict[str, Any]:
+    with needing_the_trainer(f"--mode {mode}"):  # late, since load_detector must work without it
+        from ssd.modes import run
+        from ssd.settings.resolution import given_values
+
     def read_values() -> dict[str, Any]:
         values = given_values(config, _plain(settings))
         # A training's config.yaml also serves to evaluate it, but another mode's must not start a training.
@@ -93,40 +98,62 @@ def check_data(config: Config = None, **settings: Any) -> dict[str, Any]:
     return _run_mode("check-data", config, settings)
 
 
+def _exported_model(location: str, device: object, changes: dict[str, Any]) -> Model:
+    if device and str(device).partition(":")[0] != "cpu":
+        raise UserError(f"An ONNX model runs on the CPU, and not on {device}. Leave the device out.")
+    if "://" in location:
+        from ssd.engine.storage.remote import read_location
+
+        content = read_location(location, "The checkpoint")
+    else:
+        try:
+            content = Path(location).expanduser().read_bytes()
+        except OSError as error:
+            raise UserError(f"The checkpoint {location} can't be read: {error.strerror}. Check the path.") from None
+    file = parse_onnx(content, without_secrets(location))
+    return OnnxModel(file, replace(file.spec, **changes), allowed_threads())
+
+
 @suggesting_keywords
 def load_detector(
     checkpoint: str | os.PathLike[str],
     *,
     device: "str | torch.device | None" = None,
-    score_threshold: float | None = None,
+    score_threshold: Threshold = None,
     max_detections: int | None = None,
     batch_size: int = 16,
     tile: int | None = None,
 ) -> Detector:
-    """From a checkpoint of this trainer or of NVIDIA's, or from an ONNX export, by path or URL.
+    """Load a model for your own program. An ONNX export needs only NumPy, Pillow and ONNX Runtime.
 
-    A checkpoint runs in fp32, on a GPU if there is one.
-    `tile` is the side of a window in source pixels. None takes the checkpoint's, and 0 uses whole images.
+    Args:
+        checkpoint: The path or URL of a checkpoint, or of an ONNX or weights export; or a published detector's name.
+        device: Where a checkpoint runs, in fp32. By default that is a GPU, if there is one. ONNX runs on the CPU.
+        score_threshold: The least score of a detection: a number, a mapping by class name, or "per-class" for each
+            class's validated one. By default it is the one with the best F1 in validation, or else 0.3.
+        max_detections: The most detections in an image, or in a tile.
+        batch_size: The most images or tiles that the network gets at once.
+        tile: The side of a window in source pixels. None takes the model's, and 0 uses whole images.
+
+    Example:
+        >>> detector = ssd.load_detector("runs/bees/best.pt")
+        >>> detector("hive.jpg").plot().save("bees.jpg")
     """
-    import torch
-
-    from ssd.engine.inference.torch_model import TorchModel
-    from ssd.engine.runtime.device import default_device, named_device
-    from ssd.engine.runtime.runtime import Runtime
-    from ssd.engine.storage.checkpoint_reader import read_checkpoint
-    from ssd.settings.validation import validate
-
-    given = {"score_threshold": score_threshold, "max_detections": max_detections}
-    changes: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    changes: dict[str, Any] = {}
+    require_count("batch_size", batch_size)
+    if max_detections is not None:
+        require_count("max_detections", max_detections, DETECTION_COUNTS)
+        changes["max_detections"] = int(max_detections)
+    if tile:
+        require_count("tile", tile, TILE_SIDES)
     if tile is not None:
-        changes["tile"] = tile or None
-    validate(changes | {"batch_size": batch_size})
+        changes["tile"] = int(tile or 0) or None
     location = os.fspath(checkpoint)
-    if is_onnx(location):
-        if device and named_device(device).type != "cpu":
-            raise UserError(f"An ONNX model runs on the CPU, and not on {device}. Leave the device out.")
-        file = parse_onnx(read_location(location, "The checkpoint"), without_secrets(location))
-        return Detector(OnnxModel(file, replace(file.spec, **changes), torch.get_num_threads()), batch_size)
-    network = read_checkpoint(location, "The checkpoint").network(**changes)
-    runtime = Runtime(named_device(device) if device else default_device())
-    return Detector(TorchModel(network, runtime), batch_size)
+    with needing_the_trainer(f"Loading {without_secrets(location)}"):
+        if is_onnx(location):
+            model = _exported_model(location, device, changes)
+        else:
+            from ssd.engine.inference.loading import model_for_program
+
+            model = model_for_program(location, device, changes)
+    return Detector(model, int(batch_size), score_threshold)

@@ -14,5 +14,11 @@ BoxFormat = Literal["auto", "xywh", "xyxy", "cxcywh"]  # what four numbers mean 
 NeckName = Literal["extras", "fpn", "pan"]  # ssd/model/necks/NAME.py defines NECK
 HeadName = Literal["multibox", "yolox"]  # ssd/model/heads/NAME.py defines HEAD
 LossName = Literal["multibox", "quality"]  # ssd/model/losses/NAME.py defines LOSS
-ExportName = Literal["onnx", "onnx-plain", "pt2", "nvidia"]  # ssd/engine/export/NAME.py, with _ for -, defines EXPORTER
+# ssd/engine/export/NAME.py, with _ for -, defines EXPORTER
+ExportName = Literal["onnx", "onnx-plain", "pt2", "nvidia", "weights"]
 ExportPrecision = Literal["fp32", "fp16", "int8"]
+
+
+def is_onnx(location: str) -> bool:
+    """By its name. A URL may have a query after that."""
+    return (location.partition("?")[0] if "://" in location else location).lower().endswith(".onnx")

@@ -4,7 +4,9 @@ import difflib
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from numbers import Integral
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -27,6 +29,24 @@ class Stopped(Exception):
         self.status = 128 + signal_number
 
 
+def require_count(name: str, value: object, allowed: range = range(1, 2**31)) -> None:
+    """For a keyword of a Python call that the settings' schema does not check."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) not in allowed:
+        raise UserError(f"{name} can't be {value!r}. Give a whole number from {allowed[0]:,} to {allowed[-1]:,}.")
+
+
+@contextmanager
+def needing_the_trainer(what: str) -> Iterator[None]:
+    """Around the imports that fail where the package was installed without its dependencies."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{what} needs {error.name}, which is not installed. Without its dependencies, ssd-dali only runs local "
+            "ONNX files through ssd.load_detector. For the rest, run pip install ssd-dali."
+        ) from error
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     texts = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, MemoryError) or any(text in str(error).lower() for text in texts)
@@ -45,13 +65,15 @@ def brief(error: BaseException) -> str:
 
 def suggesting_keywords(function: Callable[P, R]) -> Callable[P, R]:
     """A misspelt keyword gets the nearest name, as a misspelt setting does."""
-    known = list(inspect.signature(function).parameters)
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
 
     @functools.wraps(function)
     def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
         for name in sorted(keywords.keys() - set(known)):
             (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
-            raise UserError(f"{function.__name__} has no keyword {name}. Did you mean {nearest}?")
+            raise UserError(
+                f"{function.__qualname__.removesuffix('.__call__')} has no keyword {name}. Did you mean {nearest}?"
+            )
         return function(*arguments, **keywords)
 
     return checked

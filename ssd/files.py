@@ -26,11 +26,6 @@ _WIDE_ENCODINGS = {
 }  # fmt: skip
 
 
-def is_onnx(location: str) -> bool:
-    """By its name. A URL may have a query after that."""
-    return (location.partition("?")[0] if "://" in location else location).lower().endswith(".onnx")
-
-
 @contextmanager
 def scratch_for(path: Path, writer: str = "ssd") -> Iterator[Path]:
     """A hidden name beside `path`, whose file goes when the block ends. A later try gets the same name."""

@@ -8,14 +8,15 @@ if not __package__:
     # As `python ssd/main.py`, which is how NVIDIA's scripts call it, the path holds ssd/ and not its parent.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from ssd.cli import parse
 from ssd.console import printable, say
-from ssd.errors import Stopped, UserError
-from ssd.modes import run
+from ssd.errors import Stopped, UserError, needing_the_trainer
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
+        with needing_the_trainer("The command line"):
+            from ssd.cli import parse
+            from ssd.modes import run
         run(lambda: parse(sys.argv[1:] if arguments is None else arguments), owns_process=arguments is None)
     except UserError as error:
         say(f"Error: {printable(str(error))}\n", sys.stderr)

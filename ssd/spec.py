@@ -9,6 +9,8 @@ NVIDIA_RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 YOLOX_NAMES = ("yolox-nano", "yolox-tiny", "yolox-s", "yolox-m")
 NVIDIA_IMAGE_SIZE = 300
 IMAGE_SIDES = range(128, 1537)
+TILE_SIDES = range(64, 2**16 + 1)
+DETECTION_COUNTS = range(1, 10_001)
 ImageSize = int | tuple[int, int]  # a square's side, or width and height
 # The values of a 16-bit or float image that become 0 and 255. "full" is its number type's range, and None its own.
 PixelRange = tuple[float, float] | Literal["full"] | None

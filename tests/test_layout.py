@@ -68,7 +68,7 @@ def test_no_imports_form_a_cycle():
 
 def test_a_model_in_use_needs_only_numpy_and_pillow():
     """Follows the imports at the top of each module. Those inside functions are for extras."""
-    needed, reached = set(), [module_name(path) for path in (ROOT / "ssd/detection").glob("*.py")]
+    needed, reached = set(), ["ssd.api", *map(module_name, (ROOT / "ssd/detection").glob("*.py"))]
     graph = imports("ssd", walk=ast.iter_child_nodes)
     for module in reached:
         reached += [target for target in graph[module] if target in graph and target not in reached]
@@ -94,7 +94,7 @@ def test_a_test_that_skips_although_the_shared_folder_is_there_fails():
 
 def test_the_public_names():
     functions = ["check_data", "evaluate", "export", "load_detector", "predict", "train"]
-    assert ssd.__all__ == ["Callback", "Detection", "Detector", "Event", "UserError", *functions]
+    assert ssd.__all__ == ["Callback", "Detection", "Detections", "Detector", "Event", "UserError", *functions]
     assert all(getattr(ssd, name).__name__ == name for name in ssd.__all__)
 
 

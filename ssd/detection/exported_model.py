@@ -1,5 +1,6 @@
 """An export at work: of any format, and an ONNX file in ONNX Runtime on the CPU."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,6 +78,14 @@ def channels_first(pictures: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2), np.float32)
 
 
+def allowed_threads() -> int:
+    """For `OnnxSession`, which by itself heeds neither OMP_NUM_THREADS nor the cores that a process is confined to."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return int(asked)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    return 0 if cores == os.cpu_count() else cores
+
+
 class OnnxSession:
     """A `LoadedModel` of either ONNX format. With 0 threads, ONNX Runtime takes one for each of the machine's cores."""
 
@@ -146,7 +155,16 @@ class OnnxModel(ExportedModel):
         if session.output_names != ["boxes", "scores", "labels"][: 3 if file.has_nms else 2]:
             raise file.damaged("its outputs are not those that its metadata describes")
         super().__init__(session, file.source, spec)
+        self._built_in_threshold = file.spec.score_threshold if file.has_nms else 0
         self._version, self.validated = session.version, Validated.from_metadata(file.metadata)
+
+    def down_to(self, score: float) -> Model:
+        if score < self._built_in_threshold:
+            raise UserError(
+                f"{self.source} has the score threshold {self._built_in_threshold:g} built in, and can't go down to "
+                f"{score:g}. Export the checkpoint again with a lower --score-threshold."
+            )
+        return super().down_to(score)
 
     def summary(self) -> dict[str, Any]:
         return {"runner": "onnxruntime", "runner_fallbacks": [], "onnxruntime": self._version}

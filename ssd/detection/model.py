@@ -1,9 +1,10 @@
 """What every kind of model offers, and finding objects with one in a stream of pictures, whole or in tiles."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,15 @@ class Model(ABC):
     @abstractmethod
     def batch_size(self, wanted: int) -> int:
         """No more than it pays to give this model at once."""
+
+    def down_to(self, score: float) -> "Model":
+        """This model, made to give every detection from this score on. It spares NMS the others where it can."""
+        own = self.spec.score_threshold
+        if score >= own and self.spec.tile:  # weak boxes help to join an object's parts
+            return self
+        model = copy.copy(self)
+        model.spec = replace(self.spec, score_threshold=score if score < own else max(own, 0.999 * score))
+        return model
 
     def summary(self) -> dict[str, Any]:
         return {}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ssd.boxes import Found
+from ssd.choices import is_onnx
 from ssd.data.loading.loader import Batch, load
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
 from ssd.detection.exported_model import ExportedModel
@@ -21,7 +22,6 @@ from ssd.engine.inference.loading import load_model, trained_checkpoint, trained
 from ssd.engine.inference.torch_model import BATCHES_WORTH_A_GRAPH, TorchModel
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.training.network_setup import spec_of
-from ssd.files import is_onnx
 from ssd.model.network import SSD
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec

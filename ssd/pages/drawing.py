@@ -1,9 +1,14 @@
 """Drawing boxes and their labels on images."""
 
 import colorsys
+import importlib.util
 import logging
+import os
+import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -13,6 +18,11 @@ from ssd.pages.label_layout import PADDING, Mark, font_size_for, place_tags, vis
 __all__ = ["Mark", "class_colour", "draw_marks"]
 log = logging.getLogger(__name__)
 SIDE_PER_FONT = 50  # the largest letters are this much smaller than the picture's longer side
+_FONT_FOLDERS = (
+    "/usr/share/fonts", "/usr/local/share/fonts", "~/.fonts", "~/.local/share/fonts", "/System/Library/Fonts",
+    "/Library/Fonts", "~/Library/Fonts", "$WINDIR/Fonts",
+)  # fmt: skip
+_NO_LETTER = "\uffff"
 
 
 def class_colour(label: int) -> str:
@@ -21,26 +31,43 @@ def class_colour(label: int) -> str:
     return f"#{red:02x}{green:02x}{blue:02x}"
 
 
-@lru_cache(maxsize=1024)
-def _font_file(letters: frozenset[str]) -> str:
-    """matplotlib's DejaVu Sans, or if that lacks some of the letters, the first installed font that has them all."""
-    from matplotlib import font_manager, get_cachedir
-
-    default = str(font_manager.findfont("DejaVu Sans"))
-    upright = (font.fname for font in font_manager.fontManager.ttflist if font.style == "normal")
-    for path in (default, *sorted(path for path in upright if "LastResort" not in path)):
-        if all(font_manager.get_font(path).get_char_index(ord(letter)) for letter in letters):
-            return path
-    log.warning(
-        f"No installed font has the letters {' '.join(sorted(letters))}, so pictures show empty squares for them. "
-        f"Install one, such as Noto, and delete the font list in {get_cachedir()}."
-    )
-    return default
+@cache
+def _font_files() -> list[str | None]:
+    """In order of preference: DejaVu Sans, which matplotlib brings; Pillow's own font, which is None; the rest."""
+    matplotlib = importlib.util.find_spec("matplotlib")
+    folders = [Path(matplotlib.origin or "").parent / "mpl-data/fonts/ttf"] if matplotlib else []
+    folders += [Path(os.path.expanduser(os.path.expandvars(folder))) for folder in _FONT_FOLDERS]
+    files = [
+        path for folder in folders for path in sorted(folder.rglob("*.[ot]t[fc]")) if "LastResort" not in path.name
+    ]
+    files.sort(key=lambda path: bool(re.search("bold|italic|oblique|light|thin|black", path.name.lower())))
+    return [*(str(path) for path in files if path.name == "DejaVuSans.ttf"), None, *map(str, files)]
 
 
 @lru_cache(maxsize=256)
-def _font(path: str, size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(path, size)
+def _font(path: str | None, size: int) -> Any:
+    return ImageFont.truetype(path, size) if path else ImageFont.load_default(size)
+
+
+def _has_letters(path: str | None, letters: frozenset[str]) -> bool:
+    """A font draws one and the same sign for all that it lacks."""
+    try:
+        font = _font(path, 16)
+        return bytes(font.getmask(_NO_LETTER)) not in (bytes(font.getmask(letter)) for letter in letters)
+    except OSError:  # a damaged font, or one with fixed sizes
+        return False
+
+
+@lru_cache(maxsize=1024)
+def _font_file(letters: frozenset[str]) -> str | None:
+    for path in _font_files():
+        if _has_letters(path, letters):
+            return path
+    log.warning(
+        f"No installed font has the letters {' '.join(sorted(letters))}, so pictures show empty squares for them. "
+        "Install one, such as Noto."
+    )
+    return _font_files()[0]
 
 
 def _font_for(text: str, size: int) -> ImageFont.FreeTypeFont:

@@ -17,8 +17,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
+from ssd.choices import is_onnx
 from ssd.errors import UserError
-from ssd.files import is_onnx
 from ssd.settings.config_file import read_config
 from ssd.settings.recipes import RECIPES, recipe_of
 from ssd.settings.schema import ModelSettings, Settings

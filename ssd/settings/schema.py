@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from ssd.choices import BoxFormat, ExportName, ExportPrecision, FormatName, HeadName, LossName, NeckName
 from ssd.files import parse_yaml
-from ssd.spec import IMAGE_SIDES, NVIDIA_IMAGE_SIZE, ImageSize
+from ssd.spec import DETECTION_COUNTS, IMAGE_SIDES, NVIDIA_IMAGE_SIZE, TILE_SIDES, ImageSize
 
 Mode = Literal[
     "training", "evaluation", "benchmark-training", "benchmark-inference", "check-data", "predict", "export",
@@ -186,8 +186,8 @@ class ModelSettings(Strict):
     tile: int | None = flag(
         None,
         "for large images: overlapping windows of N source pixels; --no-tile overrides a checkpoint's",
-        ge=64,
-        le=2**16,
+        ge=TILE_SIDES[0],
+        le=TILE_SIDES[-1],
     )
     fit_anchors: bool = flag(False, "fit the anchors' shapes to the training boxes")
     pretrained: bool = flag(True, "start from pretrained weights")
@@ -204,7 +204,9 @@ class ModelSettings(Strict):
     head_init_std: Amount = flag(0.01, "the standard deviation of the heads' weights with --head-init background")
     score_threshold: Fraction = flag(0.05, "detections with a lower score are dropped")
     nms_iou: Fraction = flag(0.5, "a box that overlaps a better one of its class by more than this is dropped")
-    max_detections: Positive = flag(200, "the maximum number of detections per image, or per tile", le=10_000)
+    max_detections: Positive = flag(
+        200, "the maximum number of detections per image, or per tile", le=DETECTION_COUNTS[-1]
+    )
     clip_boxes: bool = flag(False, "cut detections to the image; NVIDIA's are not")
 
 

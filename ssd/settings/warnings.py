@@ -1,6 +1,6 @@
 """Warnings about settings that can have no effect."""
 
-from ssd.files import is_onnx
+from ssd.choices import is_onnx
 from ssd.settings.migrations import written_by_a_run
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import (
@@ -95,7 +95,11 @@ def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
             s.mode == "export" and not s.data and s.export_precision != "int8",
             "without --data",
         ),
-        (["export_nms"], s.export_format in ("nvidia", "onnx-plain"), f"with --export-format {s.export_format}"),
+        (
+            ["export_nms"],
+            s.export_format in ("nvidia", "onnx-plain", "weights"),
+            f"with --export-format {s.export_format}",
+        ),
         (["draw_threshold"], not s.draw and s.write_labels == "none", "with --no-draw"),
         (["local_rank"], not s.cuda, "with --no-cuda"),
         (

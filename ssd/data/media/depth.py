@@ -66,7 +66,9 @@ class DeepImage(NamedTuple):
 
         if channels == 3 and low >= 0 and low + FEWEST_LEVELS <= high <= 255:  # an 8-bit photo in a wider type
             return Extent(low, high, 255, is_ordinary=True)
-        was_8_bits = not is_float and low >= 0 and high > 0 and sample.any() and not (sample % 257).any()
+        levels = sample * (255 / full_scale)
+        was_8_bits = low >= 0 and 0 < high <= full_scale and levels.max(initial=0) > 0.5
+        was_8_bits = was_8_bits and abs(levels - levels.round()).max() < 1e-4
         darkest, brightest = low / full_scale, high / full_scale
         # Up to a quarter of the scale is what a sensor of 14 bits or fewer gives. Float photos overshoot a little.
         fills_the_scale = darkest > -0.05 and 0.25 < brightest < 1.5 and brightest - darkest >= FEWEST_LEVELS / 255

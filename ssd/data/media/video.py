@@ -19,12 +19,12 @@ VIDEO_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".ts", ".wmv", ".flv",
 )  # fmt: skip
 # FFmpeg goes by a file's content, and would otherwise follow a playlist to other files and to URLs.
-_CONTAINERS = (
+CONTAINERS = (
     "mov,matroska,avi,mpeg,mpegts,asf,flv,ogg,mxf,dv,nut,rm,ivf,wtv,dhav,yuv4mpegpipe,gif,"
     "mpegvideo,m4v,h263,h264,hevc,obu,mjpeg,mpjpeg,jpeg_pipe"
 )
 # With sortdts an AVI is read by its index, so that its frames keep their numbers after damage.
-_READING = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file", "fflags": "+sortdts"}
+_READING = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file", "fflags": "+sortdts"}
 _ENCODING = {"crf": "21", "preset": "veryfast", "bf": "0"}
 _TIME_BASE = Fraction(1, 90_000)
 _UNSPECIFIED, _BT601 = 2, 6  # FFmpeg's numbers for the matrix between RGB and YUV
@@ -138,14 +138,30 @@ def _in_rgb(frame: Any) -> Image.Image:
     return frame.to_image(src_colorspace="ITU709" if is_untagged_hd else None)
 
 
+def upright(frame: Any, mirrored: dict[int, bool]) -> Image.Image:
+    """A phone stores its frames as the sensor saw them, and notes how players are to mirror and turn them.
+
+    `mirrored` remembers a video's answers by rotation, since a frame whose side data was read is freed late.
+    """
+    if frame.rotation not in mirrored:
+        mirrored[frame.rotation] = _is_mirrored(frame)
+    picture = _in_rgb(frame)
+    if mirrored[frame.rotation]:  # FFmpeg's angle is what remains after this flip
+        picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+
+
+def require_pyav() -> None:
+    if not importlib.util.find_spec("av"):
+        raise VideoFault('reading a video needs PyAV; install it with pip install av, or with "ssd-dali[video]"')
+
+
 class Video:
     """A video file. Making one reads only its header."""
 
     def __init__(self, path: str) -> None:
-        if not importlib.util.find_spec("av"):
-            raise VideoFault('reading a video needs PyAV; install it with pip install "ssd-dali[video]"')
+        require_pyav()
         self.path, self.fault = path, ""  # the fault is known once the frames have been read
-        self._mirrored: dict[int, bool] = {}  # by rotation, since a frame whose side data was read is freed late
         with self._open() as (container, stream):
             self.rate = Fraction(stream.average_rate or stream.guessed_rate or 25)
             self.pixel_aspect = self._stored_aspect = Fraction(stream.sample_aspect_ratio or 1)
@@ -187,7 +203,7 @@ class Video:
     def frames(self, stride: int = 1) -> Iterator[VideoFrame]:
         """Every `stride`th frame. Times are the file's own, so they hold at a variable frame rate too."""
         period = 1 / float(self.rate)
-        seconds = -period
+        seconds, mirrored = -period, dict[int, bool]()
         with self._open() as (container, stream):
             timeline = _Timeline(container, stream, float(self.rate))
             for frame in self._decoded(container, stream, timeline):
@@ -196,21 +212,13 @@ class Video:
                 number, stated = place
                 seconds = stated if stated is not None and stated > seconds else seconds + period
                 if number % stride == 0:
-                    yield VideoFrame(self._upright(frame), number, seconds)
+                    is_sideways = frame.rotation % 180 == 90
+                    self.pixel_aspect = 1 / self._stored_aspect if is_sideways else self._stored_aspect
+                    yield VideoFrame(upright(frame, mirrored), number, seconds)
         if seconds < 0:
             self.fault = ""
             raise VideoFault("none of its frames can be decoded")
         self.fault = self.fault or timeline.fault()
-
-    def _upright(self, frame: Any) -> Image.Image:
-        """A phone stores its frames as the sensor saw them, and notes how players are to mirror and turn them."""
-        self.pixel_aspect = 1 / self._stored_aspect if frame.rotation % 180 == 90 else self._stored_aspect
-        if frame.rotation not in self._mirrored:
-            self._mirrored[frame.rotation] = _is_mirrored(frame)
-        picture = _in_rgb(frame)
-        if self._mirrored[frame.rotation]:  # FFmpeg's angle is what remains after this flip
-            picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-        return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
 
 
 class VideoWriter:

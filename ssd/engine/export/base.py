@@ -9,7 +9,9 @@ import torch
 
 from ssd.choices import ExportPrecision
 from ssd.detection.exported_model import LoadedModel
+from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.engine.storage.origin import Origin, as_metadata
+from ssd.model.deployable import Deployable
 from ssd.model.network import SSD
 from ssd.spec import ModelSpec
 
@@ -47,3 +49,9 @@ def metadata(spec: ModelSpec, options: ExportOptions) -> dict[str, object]:
 def example_batch(spec: ModelSpec) -> tuple[torch.Tensor]:
     width, height = spec.size
     return (torch.zeros(2, height, width, 3, dtype=torch.uint8),)
+
+
+def load_as_checkpoint(path: Path) -> LoadedModel:
+    """For the formats that --checkpoint reads."""
+    loaded = Deployable(read_checkpoint(str(path)).network(), None)
+    return lambda images: [output.numpy() for output in loaded(torch.from_numpy(images))]

@@ -5,12 +5,9 @@ from pathlib import Path
 
 import torch
 
-from ssd.detection.exported_model import LoadedModel
-from ssd.engine.export.base import Exporter, ExportOptions
+from ssd.engine.export.base import Exporter, ExportOptions, load_as_checkpoint
 from ssd.engine.storage.checkpoint import nvidia_parameter_order, serialised
-from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.errors import UserError
-from ssd.model.deployable import Deployable
 from ssd.model.network import SSD
 from ssd.optim.groups import tencent_trick
 from ssd.spec import COCO_CLASSES, NVIDIA_IMAGE_SIZE, NVIDIA_RESNETS, ModelSpec
@@ -48,9 +45,4 @@ def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     path.write_bytes(serialised({"epoch": 0, "iteration": 0} | states))
 
 
-def _load(path: Path) -> LoadedModel:
-    loaded = Deployable(read_checkpoint(str(path)).network(), None)
-    return lambda images: [output.numpy() for output in loaded(torch.from_numpy(images))]
-
-
-EXPORTER = Exporter("model.nvidia.pt", _write, _load, _check, can_hold_nms=False)
+EXPORTER = Exporter("model.nvidia.pt", _write, load_as_checkpoint, _check, can_hold_nms=False)

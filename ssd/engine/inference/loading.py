@@ -2,15 +2,17 @@
 
 import logging
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ssd.choices import is_onnx
 from ssd.detection.exported_model import OnnxModel
 from ssd.detection.model import Model
 from ssd.detection.onnx_file import OnnxFile, parse_onnx
 from ssd.detection.thresholds import Validated
 from ssd.engine.inference.torch_model import TorchModel
+from ssd.engine.runtime.device import default_device, named_device
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime
 from ssd.engine.storage.checkpoint import Checkpoint
@@ -18,7 +20,6 @@ from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.engine.storage.origin import Origin, as_metadata, from_metadata
 from ssd.engine.storage.remote import read_location
 from ssd.errors import UserError, brief, without_secrets
-from ssd.files import is_onnx
 from ssd.model.network import SSD
 from ssd.settings.resolution import SPEC_SETTINGS, for_trained_model
 from ssd.settings.schema import Settings
@@ -99,3 +100,11 @@ def load_model(settings: Settings, ranks: Ranks) -> Loaded:
     model = TorchModel(network, runtime, bool(s.compile), s.cuda_graph)
     model.validated = Validated.from_metadata(as_metadata(checkpoint.origin))
     return Loaded(model, runtime, s, checkpoint.origin)
+
+
+def model_for_program(location: str, device: str | torch.device | None, changes: dict[str, Any]) -> Model:
+    """For `ssd.load_detector`: in fp32, and with the process's switches left alone. `changes` are to its spec."""
+    checkpoint = read_checkpoint(location, "The checkpoint")
+    model = TorchModel(checkpoint.network(**changes), Runtime(named_device(device) if device else default_device()))
+    model.validated = Validated.from_metadata(as_metadata(checkpoint.origin))
+    return model

@@ -15,9 +15,9 @@ from ssd.boxes import Found, area, sides
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.loading.prefetch import ahead
 from ssd.data.media.video import LONGEST_H264_SIDE, VideoWriter
-from ssd.detection.detector import named
 from ssd.detection.inputs import Inputs
 from ssd.detection.model import Frame
+from ssd.detection.results import named
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.files import MAX_NAME_BYTES
 from ssd.pages.drawing import Mark, draw_marks

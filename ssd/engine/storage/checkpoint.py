@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssd.engine.runtime.guest import building_a_network
 from ssd.engine.storage.migrations import FORMAT_VERSION
-from ssd.engine.storage.origin import Origin
+from ssd.engine.storage.origin import Origin, from_metadata
 from ssd.errors import UserError
 from ssd.model.network import SSD
 from ssd.optim.groups import tencent_trick
@@ -60,7 +60,13 @@ class Checkpoint:
         return self.content.get("ema") if self.is_ours else None
 
     @property
+    def is_export(self) -> bool:
+        return "origin" in self.content
+
+    @property
     def origin(self) -> Origin:
+        if self.is_export:
+            return from_metadata(self.content["origin"], self.source)
         run, images = self.content.get("run", {}), self.content.get("trained_images")
         origin = Origin(self.settings, self.progress.metrics, run.get("labels"), run.get("catalog"), images)
         return replace(origin, class_thresholds=self.progress.class_thresholds)

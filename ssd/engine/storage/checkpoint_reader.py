@@ -1,23 +1,27 @@
 """Reading a checkpoint safely: ours, NVIDIA's, YOLOX's, or a bare state dict."""
 
 import io
+import json
 import pickle
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+import safetensors.torch
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from ssd.choices import is_onnx
 from ssd.engine.storage.checkpoint import Checkpoint, Progress
 from ssd.engine.storage.migrations import FORMAT_VERSION, migrate_checkpoint
 from ssd.engine.storage.named_models import located
+from ssd.engine.storage.origin import from_metadata
 from ssd.engine.storage.remote import read_location
 from ssd.errors import UserError, brief, without_secrets
-from ssd.files import is_onnx
 from ssd.model.network import may_fit
 from ssd.model.published import PUBLISHED, from_other_layout
 from ssd.settings.migrations import migrate
@@ -37,6 +41,25 @@ def _is_exported_program(data: bytes) -> bool:
     return False
 
 
+def tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def _from_safetensors(data: bytes) -> dict[str, Any]:
+    """A weights export, as a checkpoint without a run. Any other such file gives only its tensors."""
+    tensors = safetensors.torch.load(data)
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    if "origin" not in metadata:
+        return tensors
+    content = {key: json.loads(metadata[key]) for key in ("format_version", "spec", "origin", "weights_crc32")}
+    if content["weights_crc32"] != tensors_checksum(tensors):
+        raise ValueError("a checksum is wrong")
+    return content | {"model": tensors}
+
+
 def load_file(location: str, flag: str) -> dict[str, Any]:
     """Only tensors and plain values are unpickled."""
     name, data = without_secrets(location), read_location(location, flag, PUBLISHED)
@@ -51,6 +74,8 @@ def load_file(location: str, flag: str) -> dict[str, Any]:
             "checkpoint that it was made from, such as best.pt."
         )
     try:
+        if data[8:10] == b'{"':
+            return _from_safetensors(data)
         content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         # torch does not look at the checksums that it writes.
         if isinstance(content, dict) and "format_version" in content and zipfile.ZipFile(io.BytesIO(data)).testzip():
@@ -97,7 +122,9 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
             spec, weights = from_other_layout(weights, source)
         ranks = content.get("run", {}).get("world_size", 1) if version else 1
         settings = migrate(content.get("settings", {}), source, ranks) if version else {}
-    except (ValueError, TypeError) as error:
+        if "origin" in content:
+            settings = from_metadata(content["origin"], source).settings
+    except (ValueError, TypeError, AttributeError) as error:
         raise DamagedCheckpoint(f"{source} is damaged ({brief(error)}). Give another file.") from None
     if not all(side in IMAGE_SIDES for side in spec.size) or not may_fit(weights, spec):
         raise DamagedCheckpoint(f"{source} is damaged: its weights are not those of {spec.describe()}. Give another.")

@@ -55,6 +55,8 @@ class RunPlan:
 
 def _settings_at(start: StartingPoint, given: Settings) -> Settings:
     if resumed := start.resumed:
+        if resumed.is_export:
+            raise UserError(f"{resumed.source} holds a model, but no run to continue. Give it with --load-from.")
         given = resolution.for_resumed_run(given, resumed.settings, resumed.spec, resumed.source)
     elif initial := start.initial:
         given = resolution.for_run_from_weights(given, initial.settings, initial.spec, initial.source)

@@ -1,0 +1,138 @@
+"""Video from cameras and from the network, through PyAV. A URL may hold a password, and so is never shown."""
+
+import logging
+import re
+import sys
+import threading
+import time
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any, TypeVar
+
+from ssd.data.media.video import CONTAINERS, VideoFault, VideoFrame, require_pyav, upright
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+SILENT_SECONDS = 15  # after which a source is given up
+CLOSING_SECONDS = 2
+_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "tcp", "udp", "srt")
+# A server must not be able to name local files, or further URLs in a playlist.
+_NETWORK = {
+    "format_whitelist": f"{CONTAINERS},rtsp,live_flv",
+    "protocol_whitelist": ",".join([*_SCHEMES, "rtp", "tls", "httpproxy"]),
+    "rtsp_flags": "prefer_tcp",  # over UDP, a busy machine loses packets and sees smeared frames
+}
+_CAMERAS = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}:none")}
+
+
+def newest(items: Generator[T, None, None]) -> Generator[T, None, None]:
+    """Read `items` in a thread as fast as they come, and yield the newest one each time. The last is never dropped."""
+    changed, is_unwanted = threading.Condition(), threading.Event()
+    latest: list[T] = []
+    ending: list[BaseException | None] = []
+
+    def read() -> None:
+        failure = None
+        try:
+            with closing(items):
+                for item in items:
+                    with changed:
+                        latest[:] = [item]
+                        changed.notify()
+                    if is_unwanted.is_set():
+                        break
+        except BaseException as error:  # it is raised again in the caller's thread
+            failure = error
+        with changed:
+            ending.append(failure)
+            changed.notify()
+
+    reader = threading.Thread(target=read, name="ssd-live-source", daemon=True)
+    reader.start()
+    try:
+        while True:
+            with changed:
+                changed.wait_for(lambda: latest or ending)
+                if not latest:
+                    break
+                item = latest.pop()
+            yield item
+    finally:
+        is_unwanted.set()
+        reader.join(CLOSING_SECONDS)
+    if failure := ending[0]:
+        raise failure
+
+
+def name_of(source: int | str) -> str:
+    """Only the host of a URL: cameras also take passwords in the path and the query, and users don't escape them."""
+    if isinstance(source, int):
+        return f"Camera {source}"
+    scheme, _, rest = source.partition("://")
+    host = re.match(r"(?:[^/?#]*@)?([\w.-]+|\[[\w:]+\])(:\d+)?(?:[/?#][^@]*)?$", rest)
+    return f"The {scheme} stream at {host[1]}{host[2] or ''}" if host else f"The {scheme} stream"
+
+
+def _connect(source: int | str) -> Any:
+    import av
+
+    if isinstance(source, str):
+        if source.partition("://")[0] not in _SCHEMES:
+            raise VideoFault(f"its URL must begin with one of {', '.join(_SCHEMES)}")
+        return av.open(source, container_options=_NETWORK, timeout=SILENT_SECONDS, metadata_errors="replace")
+    if sys.platform not in _CAMERAS:
+        raise VideoFault("cameras have no numbers on this system; give an iterable of its frames, with live=True")
+    driver, device = _CAMERAS[sys.platform]
+    return av.open(device.format(source), format=driver, timeout=SILENT_SECONDS)
+
+
+def _decoded(container: Any, stride: int, name: str) -> Generator[tuple[Any, int, float], None, None]:
+    """Each frame with its number and time. It closes the container, in the thread that has read from it."""
+    import av
+
+    number, first_time, is_damaged = -1, None, False
+    with container:
+        stream = container.streams.best("video")
+        if stream is None or stream.codec_context is None:
+            raise VideoFault("it has no video track that can be decoded")
+        has_clock = container.format.name not in ("mpjpeg", "mjpeg", "jpeg_pipe")  # FFmpeg takes these for 25 a second
+        for packet in container.demux(stream):
+            try:
+                frames = packet.decode()
+            except av.FFmpegError:
+                if not is_damaged and number >= 0:  # before that, a live stream may just lack its first key frame
+                    log.warning(f"{name} has damaged frames, which are passed over.")
+                    is_damaged = True
+                continue
+            for frame in frames:
+                number += 1
+                now = frame.time if has_clock else time.monotonic()
+                first_time = now if first_time is None else first_time
+                if number % stride == 0:
+                    yield frame, number, 0.0 if now is None else now - first_time
+    if number < 0:
+        raise VideoFault("none of its frames can be decoded")
+
+
+def feed_frames(source: int | str, stride: int, live: bool | None) -> Generator[VideoFrame, None, None]:
+    """The frames of a camera or a URL. Unless `live` says otherwise, only a file on a web server keeps them all."""
+    name, mirrored = name_of(source), dict[int, bool]()
+    try:
+        require_pyav()
+        import av
+
+        try:
+            container = _connect(source)
+            is_file = str(source).startswith("http") and (container.size > 0 or bool(container.duration))
+            frames = _decoded(container, stride, name)
+            with closing(newest(frames) if live or (live is None and not is_file) else frames) as taken:
+                for frame, number, seconds in taken:
+                    yield VideoFrame(upright(frame, mirrored), number, seconds)
+            return
+        except av.ExitError:
+            cause = f"it has sent nothing for {SILENT_SECONDS} seconds"
+        except av.FFmpegError as error:
+            cause = error.strerror
+    except VideoFault as fault:
+        cause = str(fault)
+    raise VideoFault(f"{name} can't be read: {cause}.")  # out here, it is not chained to PyAV's, which holds the URL

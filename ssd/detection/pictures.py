@@ -1,0 +1,130 @@
+"""From the images that programs have, such as paths, bytes, arrays and tensors, to upright RGB."""
+
+import io
+import logging
+import os
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ssd.data.media.images import ImageFault, Source, read_pages, upright_rgb
+from ssd.errors import UserError, without_secrets
+from ssd.spec import PixelRange
+
+log = logging.getLogger(__name__)
+MOST_CHANNELS = 4
+DARKEST_UNNORMALISED = -0.25  # bicubic resizing overshoots a little
+_PATH, _BYTES = (str, os.PathLike), (bytes, bytearray, memoryview)
+
+
+def _is_tensor(image: Any) -> bool:
+    return hasattr(image, "detach") and hasattr(image, "cpu")  # asking torch would import it
+
+
+def is_batch(images: Any) -> bool:
+    is_array = isinstance(images, np.ndarray) or _is_tensor(images)
+    return images.ndim == 4 if is_array else isinstance(images, list | tuple)
+
+
+def is_one_image(image: Any) -> bool:
+    is_known = isinstance(image, (*_PATH, *_BYTES, Image.Image, np.ndarray)) or hasattr(image, "getvalue")
+    return (is_known or isinstance(image, io.IOBase) or _is_tensor(image)) and not is_batch(image)
+
+
+def _from_array(values: np.ndarray, pixel_range: PixelRange, bgr: bool) -> Image.Image:
+    is_picture = values.ndim == 2 or (values.ndim == 3 and values.shape[2] <= MOST_CHANNELS)
+    if not (is_picture and values.size and values.dtype.kind in "uif"):
+        raise UserError(f"An array must be RGB of shape (height, width, 3), not {values.dtype} {values.shape}.")
+    if not bgr or values.ndim == 2 or values.shape[2] < 3:
+        return upright_rgb(values, pixel_range)
+    if values.dtype == np.uint8 and values.shape[2] == 3:  # Pillow swaps while it copies, far faster than NumPy
+        return Image.frombytes("RGB", values.shape[1::-1], np.ascontiguousarray(values).data, "raw", "BGR")  # type: ignore[arg-type]
+    return upright_rgb(values[..., [2, 1, 0, 3][: values.shape[2]]], pixel_range)
+
+
+def _from_tensor(tensor: Any, pixel_range: PixelRange, bgr: bool) -> Image.Image:
+    """By torchvision's convention the channels come first, and floats run from 0 to 1."""
+    tensor = tensor.detach().cpu()
+    values = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    if values.ndim == 3 and len(values) <= MOST_CHANNELS:
+        values = np.moveaxis(values, 0, 2)
+    holds_measurements = isinstance(pixel_range, tuple)
+    if values.dtype.kind == "f" and values.size and not holds_measurements:
+        if values.shape[2:] == (3,) and values.min() < DARKEST_UNNORMALISED and values.max() < 16:
+            raise UserError("This tensor looks normalised. Give values from 0 to 1: the detector normalises them.")
+        pixel_range = "full" if values.max() <= 1 else pixel_range
+    return _from_array(values, pixel_range, bgr)
+
+
+def _from_file(source: Source, pixel_range: PixelRange) -> Image.Image:
+    with closing(read_pages(source, pixel_range)) as pages:
+        picture, page = next(pages)
+    if page is not None:
+        log.warning(f"{_name_of(source)} has several pages, and only the first is used. detector.stream takes all.")
+    return picture
+
+
+def _content_of(file: Any) -> bytes:
+    """All of it, as Pillow would take: a buffer that was just written is rarely rewound."""
+    try:
+        if getattr(file, "seekable", bool)():
+            file.seek(0)
+        content = file.read()
+    except (OSError, ValueError) as error:  # the latter if it is closed, or is decoded as text
+        raise ImageFault("it must be open, in binary mode" if isinstance(error, ValueError) else str(error)) from None
+    if not isinstance(content, _BYTES):
+        raise ImageFault("its read method gives no bytes")
+    return bytes(content)
+
+
+def _name_of(image: Any) -> str:
+    """Short, and never the image's content."""
+    if isinstance(image, _PATH):
+        name = without_secrets(os.fsdecode(image))
+        return name if len(name) < 300 else f"{name[:60]}..."
+    return f"An image of {len(image):,} bytes" if isinstance(image, _BYTES) else f"The {type(image).__name__}"
+
+
+def picture_of(image: Any, pixel_range: PixelRange, bgr: bool = False) -> Image.Image:
+    """It shares no memory with `image`. `bgr` is about arrays and tensors, since the others know their own colours."""
+    try:
+        if isinstance(image, np.ndarray):
+            return _from_array(image, pixel_range, bgr)
+        if _is_tensor(image):
+            return _from_tensor(image, pixel_range, bgr)
+        if isinstance(image, Image.Image):
+            picture = upright_rgb(image, pixel_range)
+            return picture.copy() if picture is image else picture
+        if isinstance(image, _PATH):
+            return _from_file(os.path.expanduser(os.fsdecode(image)), pixel_range)
+        if isinstance(image, _BYTES) or hasattr(image, "read"):
+            return _from_file(io.BytesIO(image if isinstance(image, _BYTES) else _content_of(image)), pixel_range)
+    except ImageFault as fault:
+        remedy = " Check the path; videos, folders and URLs are for detector.stream." * isinstance(image, _PATH)
+        raise UserError(f"{_name_of(image)} can't be read: {fault}.{remedy}") from fault
+    raise UserError(
+        f"A {type(image).__name__} is no image. Give a path, bytes, a file, a Pillow image, an array or a tensor, or a "
+        "list of these. Other iterables are for detector.stream."
+    )
+
+
+class FileAgain:
+    """Reads a file's picture when it is wanted, so that the results of many files don't hold all their pixels."""
+
+    def __init__(self, path: str | os.PathLike[str], pixel_range: PixelRange) -> None:
+        self._path, self._pixel_range = os.path.abspath(os.path.expanduser(path)), pixel_range
+        self._first_stamp = self._stamp()
+
+    def _stamp(self) -> tuple[int, int] | None:
+        try:
+            status = os.stat(self._path)
+        except (OSError, ValueError):
+            return None
+        return status.st_size, status.st_mtime_ns
+
+    def __call__(self) -> Image.Image:
+        if self._stamp() != self._first_stamp:
+            raise UserError(f"{self._path} has changed or gone since the detection. Give the detector its bytes.")
+        return picture_of(self._path, self._pixel_range)
