@@ -34,6 +34,9 @@ prepare() {
         pip_install torch torchvision --index-url "${SSD_TORCH_INDEX:-https://download.pytorch.org/whl/cu126}"
     fi
     pip_install --editable "$root[$extras]"
+    if [[ $1 == dev ]]; then
+        pip_install --no-deps trackers  # for the docs' example; it would put a second OpenCV over the headless one
+    fi
     if [[ $build == cuda13 ]]; then
         use_dali_for_cuda13
     fi

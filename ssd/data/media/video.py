@@ -135,7 +135,8 @@ def _in_rgb(frame: Any) -> Image.Image:
     """Where a file does not name its colour matrix, players take HD's for HD, and FFmpeg would take SD's."""
     is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
     is_untagged_hd = is_hd and frame.colorspace == _UNSPECIFIED and not frame.format.name.startswith("yuvj")
-    return frame.to_image(src_colorspace="ITU709" if is_untagged_hd else None)
+    pixels = frame.to_ndarray(format="rgb24", src_colorspace="ITU709" if is_untagged_hd else None)
+    return Image.fromarray(pixels)  # to_image takes several times as long
 
 
 def upright(frame: Any, mirrored: dict[int, bool]) -> Image.Image:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import safetensors.torch
 import torch
 from helpers import ROOT, load, python, table
 from PIL import Image
@@ -42,7 +43,7 @@ def squares(shapes):
 
 
 def assert_detects_like_the_checkpoint(outputs, trained, shapes):
-    detector = package.load_detector(trained / "best.pt", device="cpu")
+    detector = package.load_detector(trained / "best.pt", device="cpu", score_threshold=0.05)
     for boxes, scores, labels, expected in zip(*outputs, detector(list(squares(shapes))), strict=True):
         used = labels >= 0
         assert [detector.classes[label] for label in labels[used]] == [item.class_name for item in expected] != []
@@ -113,3 +114,21 @@ def test_a_full_disk_ends_an_export_cleanly(ssd, trained):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Error: out/model.pt2: File too large" in output and not list(Path().glob("out/*model*"))
+
+
+def test_the_weights_format_serves_wherever_a_checkpoints_weights_do(ssd, train, trained, shapes):
+    ssd("export", "--export-format", "weights", "--checkpoint", trained / "best.pt", "--save", "out")
+    path, checkpoint = Path("out/model.safetensors"), load(trained / "best.pt")
+    torch.testing.assert_close(safetensors.torch.load_file(path), checkpoint["ema"], rtol=0, atol=0)
+    assert 3 * path.stat().st_size < (trained / "best.pt").stat().st_size and bytes(shapes) not in path.read_bytes()
+    shared, own = (package.load_detector(model, device="cpu") for model in (path, trained / "best.pt"))
+    assert (shared.score_threshold, shared.class_thresholds) == (own.score_threshold, own.class_thresholds)
+    assert shared(squares(shapes)) == own(squares(shapes))
+    scores = package.evaluate(checkpoint=path, data=shapes, save="scored", cuda=False, precision="fp32")
+    assert scores["mAP"] == pytest.approx(checkpoint["progress"]["metrics"]["mAP"], abs=1e-3)
+    assert "no run to continue" in train("--checkpoint", path, status=2)
+    assert str(path) in train("--load-from", path, "--keep-last", 0)
+    for damaged in (path.read_bytes()[:-1], path.read_bytes()[:-1] + b"?"):
+        Path("damaged.safetensors").write_bytes(damaged)
+        with pytest.raises(package.UserError, match="is damaged"):
+            package.load_detector("damaged.safetensors")

@@ -69,7 +69,7 @@ def test_the_docs_programs_run_without_torch(exported, trained, shapes, name, fl
     shutil.copy(shapes / "val/val_0000.jpg", "photo.jpg")
     output = python(name, exported(*flags), "photo.jpg", 0.05, *([128, 128] if flags else []))
     label, score, *corners = next(line for line in output.splitlines() if "WARN" not in line).split()
-    detector = package.load_detector(trained / "best.pt", device="cpu")
+    detector = package.load_detector(trained / "best.pt", device="cpu", score_threshold=0.05)
     best = detector("photo.jpg")[0]
     x, y, width, height = best.bbox
     assert label == (str(detector.classes.index(best.class_name)) if flags else best.class_name)

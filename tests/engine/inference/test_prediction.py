@@ -90,7 +90,7 @@ def test_prediction_evaluation_and_the_api_agree(ssd, trained, shapes):
     np.testing.assert_allclose(
         predicted, table(i for i in read_json("all/detections.json") if i["image_id"] == 2), atol=1e-2
     )
-    detector = package.load_detector(checkpoint, device="cpu", batch_size=2)
+    detector = package.load_detector(checkpoint, device="cpu", batch_size=2, score_threshold=0.05)
     for found in [detector(path), *detector([str(path), Image.open(path), np.array(Image.open(path))])]:
         np.testing.assert_allclose(table(map(vars, found)), predicted, atol=1e-2)
     with pytest.raises(package.UserError, match="height, width, 3"):
@@ -113,9 +113,9 @@ def test_the_docs_examples(trained, shapes):
     Path("data/bees").symlink_to(shapes)
     shutil.copy(shapes / "val/val_0000.jpg", "photo.jpg")
     scope = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S):
+    for example in re.findall(r"```python\n(?!# )(.*?)```", (ROOT / "docs/python.md").read_text(), re.S):
         exec(example.replace("epochs=30", "epochs=1, image_size=128, pretrained=False"), scope)
-    assert scope["summary"]["epochs"] == 1 and len(scope["results"]) == 3
+    assert scope["summary"]["epochs"] == 1 and len(scope["results"]) == 2
 
 
 def test_the_longest_file_names_are_drawn(ssd, trained, shapes):

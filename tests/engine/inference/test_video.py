@@ -59,7 +59,9 @@ def test_a_phones_video_gives_its_upright_frames_detections_at_their_own_times(p
     predict("clip.mp4", "--draw-threshold", 0.05)
     frames = by_frame("out")
     assert {number: rows[0]["seconds"] for number, rows in frames.items()} == pytest.approx(dict(enumerate(TIMES)))
-    for rows, found in zip(frames.values(), package.load_detector(trained / "best.pt", device="cpu")(pictures)):
+    for rows, found in zip(
+        frames.values(), package.load_detector(trained / "best.pt", device="cpu", score_threshold=0.05)(pictures)
+    ):
         assert np.abs(table(rows) - table([vars(found[0])])).max(axis=1).min() < 2
 
     drawn = decoded("out/pictures/clip.mp4")
