@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from helpers import LIGHT, TINY, python, read_json
+from helpers import LIGHT, ROOT, TINY, python, read_json
 
-from benchmarks import networks
+from benchmarks import detector, networks
 from benchmarks.compare import in_own_process
 from benchmarks.recipes import VARIANTS
 from ssd.cli import parse
@@ -76,3 +76,12 @@ def test_the_recipes_variants_are_valid_command_lines():
     for flags in VARIANTS.values():
         settings = resolve(parse(flags.format(epochs=10, drops="7 8").split()))
         assert idle_settings(settings) == []
+
+
+def test_the_detectors_costs(exported, shapes, monkeypatch, capsys):
+    arguments = [exported(), "--photo", shapes / "val/val_0000.jpg", "--rounds", 1, "--frames", 10]
+    monkeypatch.setattr("sys.argv", ["detector", *map(str, arguments)])
+    monkeypatch.setattr(detector, "COLD_STARTS", 1)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    detector.main()
+    assert re.search(r"of CPU\), [1-9]\d+ MB.*after 1 and 10 frames \| [1-9]", capsys.readouterr().out, re.S)

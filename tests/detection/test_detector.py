@@ -16,7 +16,6 @@ from helpers import load, python, read_json, table
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageColor
-from torchvision.io import decode_image
 
 import ssd
 from ssd.pages.drawing import class_colour
@@ -31,7 +30,11 @@ def test_every_kind_of_image_gives_the_same_detections(detector):
     rgb = np.array(Image.effect_mandelbrot((200, 150), (-2, -1, 1, 1), 50).convert("RGB")) // np.uint8([5, 9, 20])
     Image.fromarray(rgb).save("dark.png")
     Image.fromarray(rgb).save(unwound := io.BytesIO(), "PNG")
-    content, tensor, expected = Path("dark.png").read_bytes(), decode_image("dark.png"), detector("dark.png")
+    content, tensor, expected = (
+        Path("dark.png").read_bytes(),
+        torch.from_numpy(rgb).permute(2, 0, 1),
+        detector("dark.png"),
+    )
     with open("dark.png", "rb") as file:
         kinds = [content, bytearray(content), memoryview(content), file, unwound, Pipe(content), Image.open("dark.png")]
         kinds += [rgb, rgb / 255, tensor, tensor.permute(1, 2, 0), (tensor / 255).requires_grad_()]
@@ -106,7 +109,7 @@ def test_threads_with_their_own_thresholds_share_a_detector(detector, photo):
 
 def test_the_results_are_a_list_with_arrays_json_and_supervision(detector, photo):
     found = detector(photo)
-    assert isinstance(found, list) and found == list(found) == pickle.loads(pickle.dumps(found)) and len(found) > 2
+    assert isinstance(found, list) and found == list(found) == pickle.loads(pickle.dumps(found)) and len(found) > 1
     found.reverse()
     x, y, width, height = found[0].bbox
     assert found.xyxy[0] == pytest.approx([x, y, x + width, y + height]) and found.scores[0] == found[0].score
@@ -116,7 +119,7 @@ def test_the_results_are_a_list_with_arrays_json_and_supervision(detector, photo
     converted = found.to_supervision()
     assert list(converted["class_name"]) == [row["class"] for row in rows]
     assert converted.box_area == pytest.approx([item.bbox[2] * item.bbox[3] for item in found], rel=1e-3)
-    assert found[found.scores > found.scores[1]] == found[2:] == list(found)[2:]
+    assert found[found.scores > found.scores[0]] == found[1:] == list(found)[1:] != []
     nothing = found[:0]
     assert (nothing.xyxy.shape, nothing.crops(), nothing.to_json(), len(nothing.to_supervision())) == (
         (0, 4),

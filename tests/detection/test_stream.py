@@ -9,7 +9,7 @@ import struct
 import threading
 import traceback
 import weakref
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
@@ -85,7 +85,8 @@ class Camera(socketserver.StreamRequestHandler):
             units = re.split(b"\0{2,3}\1", bytes(packet))[1:]
             for unit in units:
                 rtp = struct.pack(">BBHII", 128, 96 + 128 * (unit is units[-1]), next(sent), 9000 * number, 1) + unit
-                self.wfile.write(struct.pack(">cBH", b"$", 0, len(rtp)) + rtp)
+                with suppress(ConnectionError):
+                    self.wfile.write(struct.pack(">cBH", b"$", 0, len(rtp)) + rtp)
 
 
 def test_a_busy_loop_gets_a_cameras_newest_frame(detector):
@@ -99,18 +100,20 @@ def test_a_busy_loop_gets_a_cameras_newest_frame(detector):
     assert last.seconds == pytest.approx(7.9, abs=0.11) and PASSWORD not in str(vars(last))
 
 
-def test_a_failing_camera_is_named_without_its_password(detector, monkeypatch, capfd):
-    with serving(Camera) as (_, host), serving(lambda connection, _, server: server.resume.wait()) as (_, mute):
+def test_a_camera_that_falls_silent_is_not_taken_for_one_that_has_finished(detector, monkeypatch):
+    monkeypatch.setattr(feeds, "SILENT_SECONDS", 0.5)
+    with serving(Camera) as (_, host), pytest.raises(ssd.UserError, match="sent nothing"):
+        list(detector.stream(f"rtsp://me:{PASSWORD}@{host}/door"))
+
+
+def test_a_failing_camera_is_named_without_its_password(detector, capfd):
+    with serving(Camera) as (_, host):
         urls = {
             "401 Unauthorized": f"rtsp://me:not-{PASSWORD}@{host}/door",
             "must begin with": f"ftp://a:{PASSWORD}@{host}",
-        }
-        urls |= {
             "refused": f"http://127.0.0.1:{free_port()}/a?pwd={PASSWORD}",
-            "sent nothing": f"rtsp://{mute}/{PASSWORD}",
         }
         for cause, url in urls.items():
-            monkeypatch.setattr(feeds, "SILENT_SECONDS", 0.2 if cause == "sent nothing" else 60)
             with pytest.raises(ssd.UserError, match=rf"stream at 127.0.0.1:\d+ can't be read: .*{cause}") as error:
                 next(detector.stream(url))
             assert PASSWORD not in "".join([*traceback.format_exception(error.value), *capfd.readouterr()])
@@ -171,6 +174,7 @@ def example(name):
 
 def test_the_docs_counting_example_counts_each_object_once(shared, monkeypatch):
     """The camera pans over a photo of one person."""
+    pytest.importorskip("trackers", reason="scripts/test.sh installs it")
     monkeypatch.setenv("SSD_MODELS", str(shared / "weights"))
     photo = Image.open(sorted(shared.glob("data/coco-sample/val2017/*"))[3]).resize((480, 320))
     write_video("street.mp4", [photo.crop((4 * step, 0, 440 + 4 * step, 320)) for step in range(6)])

@@ -48,7 +48,7 @@ def test_a_convolutional_backbone_and_a_vit_train_resume_predict_and_export(
     if export_format == "onnx":
         picture = np.array(Image.open(shapes / "val/val_0000.jpg").resize((160, 128)))
         boxes, scores = onnxruntime.InferenceSession("out/model.onnx").run(None, {"images": picture[None]})
-        best = package.load_detector("run/last.pt", device="cpu")(picture)[0]
+        best = package.load_detector("run/last.pt", device="cpu", score_threshold=0)(picture)[0]
         x, y, width, height = best.bbox
         assert scores.max() == pytest.approx(best.score, rel=1e-3)
         assert np.abs(boxes[0].clip(0, [160, 128] * 2) - [x, y, x + width, y + height]).max(axis=1).min() < 0.05

@@ -5,7 +5,7 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -73,6 +73,22 @@ def name_of(source: int | str) -> str:
     return f"The {scheme} stream at {host[1]}{host[2] or ''}" if host else f"The {scheme} stream"
 
 
+def _waiting_for(read: Callable[[], T]) -> T:
+    """FFmpeg reports a timeout as one of several errors, or as the stream's end. Only the clock tells it apart."""
+    import av
+
+    began, cause = time.monotonic(), ""
+    try:
+        result = read()
+    except av.FFmpegError as error:
+        cause = error.strerror or "it broke off"
+    if time.monotonic() - began >= SILENT_SECONDS and (cause or (isinstance(result, av.Packet) and not result.size)):
+        cause = f"it has sent nothing for {SILENT_SECONDS} seconds"
+    if cause:
+        raise VideoFault(cause)  # out here, it is not chained to PyAV's error, which holds the URL
+    return result
+
+
 def _connect(source: int | str) -> Any:
     import av
 
@@ -96,7 +112,8 @@ def _decoded(container: Any, stride: int, name: str) -> Generator[tuple[Any, int
         if stream is None or stream.codec_context is None:
             raise VideoFault("it has no video track that can be decoded")
         has_clock = container.format.name not in ("mpjpeg", "mjpeg", "jpeg_pipe")  # FFmpeg takes these for 25 a second
-        for packet in container.demux(stream):
+        packets = container.demux(stream)
+        while (packet := _waiting_for(lambda: next(packets, None))) is not None:
             try:
                 frames = packet.decode()
             except av.FFmpegError:
@@ -119,20 +136,11 @@ def feed_frames(source: int | str, stride: int, live: bool | None) -> Generator[
     name, mirrored = name_of(source), dict[int, bool]()
     try:
         require_pyav()
-        import av
-
-        try:
-            container = _connect(source)
-            is_file = str(source).startswith("http") and (container.size > 0 or bool(container.duration))
-            frames = _decoded(container, stride, name)
-            with closing(newest(frames) if live or (live is None and not is_file) else frames) as taken:
-                for frame, number, seconds in taken:
-                    yield VideoFrame(upright(frame, mirrored), number, seconds)
-            return
-        except av.ExitError:
-            cause = f"it has sent nothing for {SILENT_SECONDS} seconds"
-        except av.FFmpegError as error:
-            cause = error.strerror
+        container = _waiting_for(lambda: _connect(source))
+        is_file = str(source).startswith("http") and (container.size > 0 or bool(container.duration))
+        frames = _decoded(container, stride, name)
+        with closing(newest(frames) if live or (live is None and not is_file) else frames) as taken:
+            for frame, number, seconds in taken:
+                yield VideoFrame(upright(frame, mirrored), number, seconds)
     except VideoFault as fault:
-        cause = str(fault)
-    raise VideoFault(f"{name} can't be read: {cause}.")  # out here, it is not chained to PyAV's, which holds the URL
+        raise VideoFault(f"{name} can't be read: {fault}.") from None

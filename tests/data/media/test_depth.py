@@ -54,7 +54,7 @@ def test_a_model_keeps_its_range(ssd, thermal):
     ssd(*TINY, *LIGHT, "--data", thermal, "--save", "run", "--score-threshold", 0.001, "--max-detections", 5)
     content = load()
     assert content["spec"]["pixel_range"] == [7000, 7510]
-    detector = package.load_detector("run/last.pt", device="cpu")
+    detector = package.load_detector("run/last.pt", device="cpu", score_threshold=0.001)
     assert detector("data/val/0.png") == detector(frame(7100, 7300)) == detector(np.uint8(frame(50, 150))) != []
 
     tifffile.imwrite("stack.tif", np.stack([frame(9000, 9300), frame(7100, 7300)]))
@@ -67,5 +67,5 @@ def test_a_model_keeps_its_range(ssd, thermal):
 
     del content["spec"]["pixel_range"]
     torch.save(content | {"format_version": 2}, "earlier.pt")
-    earlier = package.load_detector("earlier.pt", device="cpu")
+    earlier = package.load_detector("earlier.pt", device="cpu", score_threshold=0.001)
     assert earlier("data/val/0.png") == earlier(np.uint8(frame(round(7100 / 257), round(7300 / 257))))

@@ -117,8 +117,9 @@ def test_a_tiled_run_resumes_exactly_and_its_checkpoint_remembers_the_tile(ssd, 
     assert len(tiled) > 20 >= len(whole)
     scored = table(row for row in read_json("scored/detections.json") if row["image_id"] == 1)
     np.testing.assert_allclose(scored[:20], tiled[:20], atol=0.05)
+    floor = load()["spec"]["score_threshold"]
     for tile, expected in ((None, tiled), (0, whole)):
-        found = package.load_detector("run/last.pt", device="cpu", tile=tile)(photo)
+        found = package.load_detector("run/last.pt", device="cpu", tile=tile, score_threshold=floor)(photo)
         np.testing.assert_allclose(table(map(vars, found))[:20], expected[:20], atol=0.05)
 
 
