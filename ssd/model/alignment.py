@@ -22,6 +22,7 @@ class Shortlist(NamedTuple):
     labels: Tensor  # as in Targets
     offsets: Tensor
     owners: Tensor  # (batch, anchors): the slot of the anchor's box, or -1
+    unlabelled: Tensor | None = None  # as in Targets
 
 
 def _nearest(boxes: Tensor, anchors: Tensor, anchor_corners: Tensor) -> tuple[Tensor, Tensor]:
@@ -74,4 +75,4 @@ def align(listed: Shortlist, iou: Tensor, log_score: Tensor) -> tuple[Targets, T
     quality = (merit - merit.gather(1, first)).exp() * best_iou * chosen
 
     chosen, quality = (torch.zeros_like(column).scatter(1, order, column) for column in (chosen, quality))
-    return Targets(listed.labels * chosen, listed.offsets * chosen.unsqueeze(-1)), quality
+    return Targets(listed.labels * chosen, listed.offsets * chosen.unsqueeze(-1), listed.unlabelled), quality

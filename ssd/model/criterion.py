@@ -19,9 +19,10 @@ class Criterion:
         self.matching = matching
         self.loss: Loss = importlib.import_module(f"ssd.model.losses.{loss}").LOSS(class_balance, learn_background)
 
-    def match(self, boxes: Tensor, labels: Tensor, anchors: Tensor) -> Matched:
+    def match(self, boxes: Tensor, labels: Tensor, anchors: Tensor, unlabelled: Tensor | None = None) -> Matched:
         """The part of matching that needs no predictions. Whatever the number of boxes, its shapes are the same."""
-        return (match if self.matching == "iou" else shortlist)(boxes, labels, anchors)
+        matched = (match if self.matching == "iou" else shortlist)(boxes, labels, anchors)
+        return matched._replace(unlabelled=unlabelled)
 
     def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, head: Head, pooled: bool = True) -> Tensor:
         """The loss of each image."""

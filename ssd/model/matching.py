@@ -15,6 +15,7 @@ TABLE_ENTRIES = {"cpu": 2**17, "gpu": 2**24}
 class Targets(NamedTuple):
     labels: Tensor  # (batch, anchors); 0 is the background
     offsets: Tensor  # (batch, anchors, 4); zero for background anchors
+    unlabelled: Tensor | None = None  # (batch, labels): those whose objects may be in the image without a box
 
 
 def table_entries(boxes: Tensor) -> int:

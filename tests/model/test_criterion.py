@@ -145,3 +145,24 @@ def test_an_images_validation_loss_does_not_depend_on_its_batch(matching, loss):
         return criterion(offsets, logits, criterion.match(boxes, labels, ANCHORS), HEAD, pooled=False)
 
     torch.testing.assert_close(losses(*case(3))[1:], losses(*(part[1:] for part in case(3))))
+
+
+@pytest.mark.parametrize(("matching", "loss"), COMBINATIONS)
+@pytest.mark.parametrize("kind", ["multibox", "yolox"])
+def test_a_class_that_is_unlabelled_in_an_image_is_not_taught_as_background(matching, loss, kind):
+    head = HEAD if kind == "multibox" else SSD(ModelSpec("resnet18", 128, neck="fpn", head=kind)).head
+    torch.manual_seed(0)
+    offsets, logits = (torch.randn(2, len(head.anchors), 4, requires_grad=True) for _ in range(2))
+    unlabelled = torch.tensor([[False, False, True, False], [False] * 4])
+    scores = head.scores(logits) * ~unlabelled[:, None, 1:]
+    chance = 1 - scores.sum(dim=2) if kind == "multibox" else (1 - scores).prod(dim=2)
+    torch.testing.assert_close(head.log_background(logits, unlabelled).exp(), chance)
+
+    criterion, boxes = Criterion(matching, loss), torch.tensor([[[0.1, 0.1, 0.4, 0.4]]] * 2)
+    matched = criterion.match(boxes, torch.ones(2, 1, dtype=torch.long), head.anchors, unlabelled)
+    losses = criterion(offsets, logits, matched, head)
+    losses.sum().backward()
+    is_lowered = logits.grad[..., 2] > 1e-9
+    negative = matched.labels == 0
+    assert not is_lowered[0][negative[0]].any() and is_lowered[0].any() and is_lowered[1][negative[1]].any()
+    torch.testing.assert_close(losses[1], criterion(offsets, logits, matched._replace(unlabelled=None), head)[1])

@@ -15,7 +15,7 @@ BACKGROUND_PRIOR = 0.99
 class Head(nn.Module, ABC):
     """`forward` takes the levels, and returns offsets (batch, anchors, 4) and logits (batch, anchors, labels).
 
-    Label 0 is the background. The logits are those of a softmax, unless a head overrides the three methods that
+    Label 0 is the background. The logits are those of a softmax, unless a head overrides the four methods that
     read them.
     """
 
@@ -44,6 +44,12 @@ class Head(nn.Module, ABC):
             # The compiler fuses the cast into the sum, so no float32 copy of all the logits is ever written.
             return logits.gather(2, labels).float() - logits.float().logsumexp(dim=2, keepdim=True)
         return logits.log_softmax(dim=2, dtype=torch.float32).gather(2, labels)
+
+    def log_background(self, logits: Tensor, unlabelled: Tensor) -> Tensor:
+        """The log probability that each anchor shows no class but those marked in `unlabelled`, (batch, labels)."""
+        logits = logits.float()
+        excused = torch.cat([logits[..., :1], logits[..., 1:].where(unlabelled[:, None, 1:], -torch.inf)], dim=2)
+        return excused.logsumexp(dim=2) - logits.logsumexp(dim=2)
 
     @abstractmethod
     def start_as_background(self, std: float) -> None:

@@ -90,5 +90,9 @@ class Decoupled(Head):
         background = -F.softplus(odds).sum(dim=2, keepdim=True)
         return background + odds.gather(2, (labels - 1).clamp(min=0)) * (labels > 0)
 
+    def log_background(self, logits: Tensor, unlabelled: Tensor) -> Tensor:
+        odds = _log_odds(logits[..., :1].float(), logits[..., 1:].float())
+        return -(F.softplus(odds) * ~unlabelled[:, None, 1:]).sum(dim=2)
+
 
 HEAD = Decoupled

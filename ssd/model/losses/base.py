@@ -50,6 +50,13 @@ def hardest_negatives(loss: Tensor, positive: Tensor, count: Tensor) -> Tensor:
     return torch.zeros_like(positive).scatter(1, hardest_first, wanted)
 
 
+def excusing_unlabelled(log_probability: Tensor, logits: Tensor, targets: Targets, head: Head) -> Tensor:
+    """A negative anchor is also right if it shows a class that nobody labelled in its image."""
+    if targets.unlabelled is None:
+        return log_probability
+    return log_probability.where(targets.labels > 0, head.log_background(logits, targets.unlabelled))
+
+
 def assign(offsets: Tensor, logits: Tensor, matched: Matched, head: Head) -> Assignment:
     """Finish the matching, now that the predictions are known."""
     own_and_background = torch.stack([matched.labels, torch.zeros_like(matched.labels)], dim=2)
@@ -59,4 +66,4 @@ def assign(offsets: Tensor, logits: Tensor, matched: Matched, head: Head) -> Ass
         targets, quality = align(matched, iou, own)
     else:
         targets, quality = matched, iou.detach() * (matched.labels > 0)
-    return Assignment(targets, quality, giou, own, background)
+    return Assignment(targets, quality, giou, own, excusing_unlabelled(background, logits, targets, head))

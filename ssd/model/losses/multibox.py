@@ -5,7 +5,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssd.model.heads import Head
-from ssd.model.losses.base import NEGATIVES_PER_POSITIVE, Loss, Losses, Matched, assign, hardest_negatives
+from ssd.model.losses.base import (
+    NEGATIVES_PER_POSITIVE,
+    Loss,
+    Losses,
+    Matched,
+    assign,
+    excusing_unlabelled,
+    hardest_negatives,
+)
 from ssd.model.matching import Targets
 
 # An image without boxes is mined and weighted as if it had this many positive anchors.
@@ -20,7 +28,8 @@ class Multibox(Loss):
         if self.learn_background:
             count = torch.where(count == 0, BACKGROUND_POSITIVES, count)
         box_loss = F.smooth_l1_loss(offsets.float(), targets.offsets, reduction="none").sum(dim=2) * positive
-        class_loss = -head.log_probabilities(logits, targets.labels.unsqueeze(2)).squeeze(2)
+        own = head.log_probabilities(logits, targets.labels.unsqueeze(2)).squeeze(2)
+        class_loss = -excusing_unlabelled(own, logits, targets, head)
         mined = hardest_negatives(class_loss, positive, NEGATIVES_PER_POSITIVE * count)
         divisor = count.clamp(min=1)
         total = (box_loss + class_loss * (positive | mined)).sum(dim=1)

@@ -49,7 +49,8 @@ class GraphRunner:
         for captured, (plan, images) in zip(self._inputs, batches):
             captured.images.copy_(images)
             for target, source in zip(captured.matched, self.objective.match(plan)):
-                target.copy_(source)
+                if target is not None and source is not None:
+                    target.copy_(source)
         return self._replay().clone()
 
     def close(self) -> None:
