@@ -25,7 +25,10 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="test_simul
 
 
 def write_shapes(folder, train=12, val=5, classes=DEMO_CLASSES):
-    write_coco(Path(folder), paint_shapes, classes, train, val)
+    """Sets of different sizes share no image."""
+    write_coco(
+        Path(folder), paint_shapes, classes, train, val, seed=0 if (train, val) == (12, 5) else 100 * train + val
+    )
     return Path(folder)
 
 

@@ -4,25 +4,36 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from ssd.boxes import Truth, to_xywh
+from ssd.boxes import Found, Truth, to_xywh
 from ssd.data.media.images import read_upright
 from ssd.spec import PixelRange
 
 # Kinds of box. Evaluation ignores difficult and crowd boxes. Training leaves out only the crowds.
 PLAIN, DIFFICULT, CROWD = 0, 1, 2
-_PER_IMAGE = ("files", "ids", "sizes", "file_sizes", "pillow_only")
+_OPTIONAL = {"digests": np.int64, "group_keys": np.int64, "sets": np.int32} | dict.fromkeys(
+    ("by_model", "is_seen", "is_near_training", "is_blank"), bool
+)
+_PER_IMAGE = ("files", "ids", "sizes", "file_sizes", "pillow_only", *_OPTIONAL)
+_none = partial(np.zeros, 0)
 _PER_BOX = ("boxes", "labels", "kinds", "areas")
 
 
 def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Concatenate range(starts[i], starts[i] + counts[i]) over all i."""
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+
+
+def firsts(keys: np.ndarray) -> np.ndarray:
+    """For each key, the position of the first that equals it. 0 is no key, and equals nothing."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return np.where(keys == 0, np.arange(len(keys)), first[inverse])
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,21 @@ class Catalog:
     areas: np.ndarray  # COCO's small, medium and large go by the mask's area, not the box's
     is_voc: bool = False  # so it is also scored as the Pascal VOC devkit does
     pixel_range: PixelRange = None  # in which its deep images are seen
+    # These columns have a value for each image, which is 0 unless given.
+    digests: np.ndarray = field(default_factory=_none)  # of the file's content
+    group_keys: np.ndarray = field(default_factory=_none)  # the same for nearly identical images
+    sets: np.ndarray = field(default_factory=_none)  # which of the merged data sets it is from; rising in training
+    by_model: np.ndarray = field(default_factory=_none)  # its boxes are a model's, and nobody has checked them
+    is_seen: np.ndarray = field(default_factory=_none)  # the model at hand, or an ancestor, was trained on it
+    is_near_training: np.ndarray = field(default_factory=_none)  # it is nearly identical to training images
+    is_blank: np.ndarray = field(default_factory=_none)  # it could not be read when it was scored
+    is_compared: bool = False  # with the training images; otherwise `is_near_training` says nothing
+    unlabelled: tuple[frozenset[str], ...] = ()  # for each merged set, the classes that only the others label
+
+    def __post_init__(self) -> None:
+        for name, kind in _OPTIONAL.items():
+            if not len(getattr(self, name)):
+                object.__setattr__(self, name, np.zeros(len(self), kind))
 
     def __len__(self) -> int:
         return len(self.files)
@@ -59,6 +85,20 @@ class Catalog:
     def owners(self) -> np.ndarray:
         """The index of the image that each box belongs to."""
         return np.repeat(np.arange(len(self)), self.box_counts)
+
+    @property
+    def most_of_one_class(self) -> np.ndarray:
+        """For each image, the number of boxes of its commonest class."""
+        stride = len(self.classes) + 1
+        pairs, counts = np.unique(self.owners * stride + self.labels, return_counts=True)
+        most = np.zeros(len(self), int)
+        np.maximum.at(most, pairs // stride, counts)
+        return most
+
+    @property
+    def groups(self) -> np.ndarray:
+        """For each image, the first of those that are copies of it or, in a scored split, nearly identical to it."""
+        return firsts(np.where(self.group_keys == 0, self.digests, self.group_keys))
 
     def name(self, image: int) -> str:
         return os.fsdecode(self.files[image])
@@ -87,6 +127,45 @@ class Catalog:
     def with_boxes(self, keep: np.ndarray) -> "Catalog":
         columns: dict[str, Any] = {name: getattr(self, name)[keep] for name in _PER_BOX}
         return replace(self, starts=np.append(0, np.cumsum(keep))[self.starts], **columns)
+
+    def followed_by(self, *others: "Catalog") -> "Catalog":
+        """They must have the same classes and root."""
+        parts = self, *others
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts]) for name in (*_PER_IMAGE, *_PER_BOX)
+        }
+        return replace(self, starts=np.append(0, np.cumsum(np.concatenate([p.box_counts for p in parts]))), **columns)
+
+    def unlabelled_in(self, images: np.ndarray) -> np.ndarray | None:
+        """(images, 1 + classes): the labels whose objects may be there without a box. None if no image has any."""
+        if not any(self.unlabelled):
+            return None
+        by_set = [[False, *(name in names for name in self.classes)] for names in self.unlabelled]
+        return np.array(by_set)[self.sets[images]]
+
+    def scorable(self, found: Sequence[Found]) -> list[Found]:
+        """Each image's detections, without those of the classes that nobody labelled in it."""
+        if (unlabelled := self.unlabelled_in(np.arange(len(self)))) is None:
+            return list(found)
+        return [Found(*(column[~own[one.labels]] for column in one)) for one, own in zip(found, unlabelled)]
+
+    def caveat_counts(self) -> dict[str, int | None]:
+        """How many of its images distort a score, under a summary's keys. None is unknown."""
+        return {
+            "images_seen_in_training": int(self.is_seen.sum()),
+            "images_near_training": int(self.is_near_training.sum()) if self.is_compared else None,
+            "images_scored_as_blank": int(self.is_blank.sum()),
+        }
+
+    def caveats(self) -> list[str]:
+        """The sentences that belong beside a score on these images."""
+        sentences = (
+            "The model was trained on {}, so the score overstates how well it does on new ones.",
+            "{} are nearly identical to training images, so expect a lower score on other scenes.",
+            "{} could not be read and were scored as blank, which lowers the score.",
+        )
+        counts = zip(sentences, self.caveat_counts().values())
+        return [text.format(f"{count:,} of the {len(self):,} images") for text, count in counts if count]
 
     def for_training(self, background_images: bool) -> "Catalog":
         catalog = self.with_boxes(self.kinds != CROWD)

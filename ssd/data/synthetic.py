@@ -52,8 +52,8 @@ def paint_like_coco(rng: np.random.Generator) -> tuple[Image.Image, Objects]:
     return Image.fromarray((np.asarray(image) + grain).clip(0, 255).astype(np.uint8)), objects
 
 
-def write_coco(folder: Path, paint: Painter, classes: Sequence[str], train: int, val: int) -> None:
-    rng = np.random.default_rng(0)
+def write_coco(folder: Path, paint: Painter, classes: Sequence[str], train: int, val: int, seed: int = 0) -> None:
+    rng = np.random.default_rng(seed)
     for split, count in (("train", train), ("val", val)):
         (folder / split).mkdir(parents=True)
         images, annotations = [], []

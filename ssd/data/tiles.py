@@ -76,8 +76,8 @@ class Tiling:
     def views_of(self, image: int) -> range:
         return range(*np.searchsorted(self.sources, [image, image + 1]))
 
-    def without_empty_views(self) -> "Tiling":
-        kept = np.flatnonzero(self.catalog.box_counts)
+    def without_empty_views(self, among: np.ndarray | bool = True) -> "Tiling":
+        kept = np.flatnonzero(~((self.catalog.box_counts == 0) & among))
         return Tiling(self.catalog.with_images(kept), self.sources[kept], self.origins[kept])
 
     def in_source(self, plan: Plan) -> Plan:

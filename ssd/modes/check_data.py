@@ -5,7 +5,6 @@ from typing import Any
 
 from ssd.console import show_table
 from ssd.data.labels.formats.base import SPLITS
-from ssd.data.labels.reading import is_model_labelled
 from ssd.engine.datasets.catalogs import read_shared, reading_of
 from ssd.engine.datasets.label_files import write_labels
 from ssd.engine.reports.box_sizes import Sizes
@@ -27,8 +26,9 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     reading = reading_of(settings, settings.data_paths)
     data = read_shared(reading, SPLITS, ranks, thorough=True)
     catalog = data.splits.get("train") or data.split("val")
-    for split in {"train", "val"} - set(data.splits):
-        log.warning(f"There is no {split} split, which training needs. Name one with --{split}-split, or add images.")
+    for split in sorted({"train", "val" if settings.val_share else "train"} - set(data.splits)):
+        missing = f"There is no {split} split, which training needs. Name one with --{split}-split, or add images."
+        log.warning(data.lacking.get(split, missing))
     folder = RunFolder(settings)
     spec = ModelSpec(image_size=settings.image_size, neck=settings.neck, head=settings.head, tile=settings.tile)
     sizes = Sizes.of(catalog, spec)
@@ -45,8 +45,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         with folder.replacing(folder.file(f"{split}.coco.json")) as scratch, scratch.open("w") as file:
             file.writelines(part.coco_json())
     if settings.write_labels != "none":
-        is_marked = any(map(is_model_labelled, settings.data_paths))
-        note = "Model-labelled: some or all of these boxes come from a model." if is_marked else ""
+        note = "Model-labelled: some or all of these boxes come from a model."
         write_labels(data.splits, settings.write_labels, folder, is_merged=len(reading.sources) > 1, model_note=note)
     folder.write_json("problems.json", [problem._asdict() for problem in data.problems], indent=1)
     counts = {split: {"images": len(part), "boxes": len(part.boxes)} for split, part in data.splits.items()}

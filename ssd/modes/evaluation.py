@@ -2,13 +2,21 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 from ssd.console import show_scores
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
-from ssd.engine.datasets.catalogs import for_model, further_validation_sets, most_boxes, read_shared, reading_of
+from ssd.engine.datasets.catalogs import (
+    crowding,
+    for_model,
+    further_validation_sets,
+    log_caveats,
+    read_shared,
+    with_groups,
+)
 from ssd.engine.datasets.loaders import agree_on_decoder
-from ssd.engine.datasets.own_data import reading_as_trained, warn_of_trained_images
+from ssd.engine.datasets.own_data import reading_as_trained, reading_to_score, with_trained_marked
 from ssd.engine.datasets.pixel_range import in_models_range
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.inference.loading import load_model
@@ -23,7 +31,7 @@ from ssd.engine.training.step_setup import criterion_of
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, without_secrets
 from ssd.pages.page import render_page
 from ssd.settings.migrations import stored_form
-from ssd.settings.resolution import for_scored_images, on_data
+from ssd.settings.resolution import for_crowding, on_data
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -40,16 +48,16 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     with ranks.together():
         s = reading_as_trained(s, origin)
         folder = RunFolder(s) if ranks.is_first else None
-    # The checkpoint's names for classes need not all occur in other data.
-    is_strict = s.chosen("classes") or s.chosen("rename_classes")
-    reading = reading_of(s, s.data_paths or [str(demo_set())], is_strict)
+    reading = reading_to_score(s, s.data_paths or [str(demo_set())], origin, scores_unseen=s.split == "val")
     wanted = ("train", "val") if s.split == "train" else (s.split,)  # unread, a validation split would be made anew
-    catalog = for_model(read_shared(reading, wanted, ranks).split(s.split), spec.classes, str(reading))
-    sets = {"": catalog} | further_validation_sets(s, spec.classes, ranks)
+    catalog = with_trained_marked(with_groups(read_shared(reading, wanted, ranks).split(s.split), s, ranks), origin)
+    sets = {"": for_model(catalog, spec.classes, str(reading))}
+    sets |= further_validation_sets(s, spec.classes, ranks, origin.trained_images)
     sets = {name: in_models_range(scored, spec.pixel_range) for name, scored in sets.items()}
-    for name, scored in sets.items():
-        warn_of_trained_images(name or f"the {s.split} split", scored, origin)
-    s = for_scored_images(s, most_boxes(sets.values()))
+    log_caveats(sets)
+    crowded = crowding(sets.values())
+    s = for_crowding(s, crowded, crowded if isinstance(model, TorchModel) and not s.tile else None)
+    model.spec = replace(spec, max_detections=s.max_detections)
     decoding = agree_on_decoder(s.loader if isinstance(model, TorchModel) else "torch", runtime, ranks)
     with ranks.together():
         if isinstance(model, TorchModel):

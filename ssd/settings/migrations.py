@@ -13,6 +13,7 @@ from ssd.settings.validation import validate
 
 Values = dict[str, Any]
 VERSION_KEY = "settings_version"  # version 1 had no such key
+READING_OF_VERSION_2 = {"split_by": "name", "unlabelled_images": "background", "unlabelled_classes": "background"}
 
 
 def written_by_a_run(values: Mapping[str, Any]) -> bool:
@@ -31,6 +32,7 @@ def _from_version_2(values: Values, ranks: int) -> Values:
     """Version 2's EMA did not warm up, and it scaled a rule's `lr` linearly even where the run's went by the root."""
     if not written_by_a_run(values):
         return values
+    values = READING_OF_VERSION_2 | {"swap_sides": False} | values
     if values.get("ema_end") is None:
         values = values | {"ema_end": values.get("ema")}  # a decay with a schedule has no warm-up
     if values.get("lr_scaling") != "sqrt" or not values.get("param_rules"):

@@ -28,6 +28,14 @@ class DataFacts:
 
 
 @dataclass(frozen=True)
+class Crowding:
+    """The most boxes in any one image."""
+
+    boxes: int
+    boxes_of_a_class: int
+
+
+@dataclass(frozen=True)
 class WeightsFacts:
     """What a recipe knows of the backbone with its pretrained weights."""
 
@@ -46,6 +54,7 @@ class Recipe:
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     says_expected_time = False
+    keeps_published_protocol = True  # COCO's caps on detections, and its splits as they are
 
     def variant(self, backbone: str) -> "Recipe":
         """The recipe that applies to this backbone."""
@@ -67,6 +76,7 @@ class Recipe:
 
 
 class Demo(Recipe):
+    keeps_published_protocol = False
     defaults = _ADAMW_COSINE | {
         "backbone": "resnet18", "image_size": 128, "pretrained": False, "epochs": 6, "learning_rate": 4e-3,
         "warmup_epochs": 0.5, "eval_interval": 2, "log_interval": 8,
@@ -74,6 +84,7 @@ class Demo(Recipe):
 
 
 class Finetune(Recipe):
+    keeps_published_protocol = False
     defaults = _ADAMW_COSINE | {
         "background_images": True, "matching": "task-aligned", "loss": "quality", "class_balance": 0.5, "beta2": 0.95,
         "backbone_bn_lr_mult": 3.0, "head_lr_mult": 0.3, "head_init_std": 0.001, "score_threshold": 0.01,

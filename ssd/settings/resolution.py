@@ -20,13 +20,13 @@ from typing import Any
 from ssd.choices import is_onnx
 from ssd.errors import UserError
 from ssd.settings.config_file import read_config
-from ssd.settings.recipes import RECIPES, recipe_of
+from ssd.settings.recipes import RECIPES, Crowding, recipe_of
 from ssd.settings.schema import ModelSettings, Settings
 from ssd.settings.validation import flag_name, validate
-from ssd.spec import NVIDIA_RESNETS, YOLOX_NAMES, ModelSpec, size_text
+from ssd.spec import DETECTION_COUNTS, NVIDIA_RESNETS, YOLOX_NAMES, ModelSpec, size_text
 
 log = logging.getLogger(__name__)
-COUNTED_DETECTIONS_PER_BOX = 5
+DETECTIONS_PER_BOX, DETECTIONS_PER_TILED_BOX = 2, 5  # overlapping windows give more false ones
 NVIDIA_LABELS = "annotations/instances_train2017.json"
 # A resume restores a checkpoint's settings, except those that belong to one start on one machine, and those
 # (callbacks, URLs, output paths) by which a stranger's file could run code or write elsewhere.
@@ -66,6 +66,8 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     if s.recipe not in RECIPES:
         raise UserError(f"--recipe can't be {s.recipe!r}. Choose from {', '.join(RECIPES)}.")
     s = _with_weights(s.with_defaults(**recipe_of(s).defaults))
+    if recipe_of(s).keeps_published_protocol and _is_nvidias_layout(s.data_paths):
+        s = s.with_defaults(split_by="name")
     if s.tile and s.mode == "training":  # without the cache, each window would decode its large image anew
         s = s.with_defaults(cache_images=True)
     if s.chosen("eval_interval"):
@@ -144,15 +146,31 @@ def with_seed(settings: Settings, drawn: int) -> Settings:
     return settings if settings.seed is not None else settings.model_copy(update={"seed": drawn})
 
 
-def for_scored_images(settings: Settings, most_boxes: int) -> Settings:
-    """COCO's metric counts 100 detections an image and class, and a tiled image can hold more objects than that."""
-    cap = COUNTED_DETECTIONS_PER_BOX * most_boxes
-    if not settings.tile or settings.chosen("eval_max_detections") or cap <= settings.eval_max_detections:
-        return settings
-    log.info(
-        f"For these large images, the metric counts {cap:,} detections an image and class (--eval-max-detections)."
-    )
-    return settings.with_defaults(eval_max_detections=cap)
+def for_crowding(s: Settings, scored: Crowding, views: Crowding | None = None) -> Settings:
+    """Raise the caps on detections where they would cap the mAP. A new model's own cap is for one of its `views`."""
+    caps = {}
+    if not recipe_of(s).keeps_published_protocol:
+        caps["eval_max_detections"] = DETECTIONS_PER_BOX * scored.boxes_of_a_class
+        caps["max_detections"] = min(DETECTIONS_PER_BOX * views.boxes, DETECTION_COUNTS[-1]) if views else 0
+    if s.tile:
+        caps["eval_max_detections"] = DETECTIONS_PER_TILED_BOX * scored.boxes
+    raised = {name: cap for name, cap in caps.items() if cap > getattr(s, name) and not s.chosen(name)}
+    if raised:
+        log.info(f"For these crowded images: {' '.join(f'{flag_name(name)} {cap}' for name, cap in raised.items())}")
+    return s.with_defaults(**raised)
+
+
+def for_sided_classes(s: Settings, partners: Mapping[str, str | None]) -> Settings:
+    """`partners` has each class that names a side, with its mirror image. A class without one can't be mirrored."""
+    if not (partners and s.swap_sides and s.flip and s.flip_probability):
+        return s
+    lone = ", ".join(name for name, other in partners.items() if not other)
+    if lone and not (s.chosen("flip") or s.chosen("flip_probability")):
+        log.info(f"Images are not mirrored, since no class is the mirror image of {lone}. --flip mirrors them anyway.")
+        return s.with_defaults(flip=False)
+    if pairs := [f"{name} and {other}" for name, other in partners.items() if other and name < other]:
+        log.info(f"Mirroring an image swaps {'; '.join(pairs)}. --no-swap-sides keeps their labels.")
+    return s
 
 
 def for_trained_model(

@@ -142,10 +142,21 @@ class DataSettings(Strict):
     format: Literal["auto", FormatName] = flag("auto", "the labels' format")
     box_format: BoxFormat = flag("auto", "what a box's four numbers are, where CSV or Hugging Face labels don't say")
     images: str | None = flag(None, "the images' folder, if it is not inside --data or is in doubt")
+    unlabelled_images: Literal["auto", "background", "skip"] = flag(
+        "auto", "YOLO images without a label file; auto skips them if they are most and there is no data.yaml"
+    )
+    unlabelled_classes: Literal["skip", "background"] = flag(
+        "skip", "in a merged set's images, the classes that only other sets label"
+    )
     train_split: str | None = flag(None, "the COCO file, list of images or folder that is the training split")
     val_split: str | None = flag(None, "the file, list or folder that is the validation split")
     test_split: str | None = flag(None, "the file, list or folder that is the test split")
-    val_share: float = flag(0.2, "share of the images held out where there is no validation split", gt=0, lt=1)
+    val_share: float = flag(
+        0.2, "share held out where there is no validation split; 0 trains on that too, and scores nothing", ge=0, lt=1
+    )
+    split_by: Literal["content", "name"] = flag(
+        "content", "content keeps copies and near duplicates of validation images out of training; name does not"
+    )
     split_seed: Count = flag(0, "picks the held-out images; independent of --seed")
     rename_classes: Annotated[dict[str, str], BeforeValidator(_renames)] = flag({}, "rename or join classes: OLD=NEW")
     classes: list[str] = flag([], "keep only these classes, by their names after renaming")
@@ -162,6 +173,7 @@ class AugmentationSettings(Strict):
     crop_min_scale: float = flag(0.3, "a crop's smallest side, as a share of the image's", gt=0, le=1)
     flip: bool = flag(True, "mirror left and right")
     flip_probability: Fraction = flag(0.5, "share of the images mirrored")
+    swap_sides: bool = flag(True, "mirroring turns a class such as left_arrow into right_arrow")
     vertical_flip: bool = flag(False, "turn half of the samples upside down; for pictures taken from above")
     mosaic: Fraction = flag(0.0, "share of the samples that are made of four images")
     zoom_out: Fraction = flag(0.0, "share of the other samples that are shrunk onto a blank canvas")

@@ -29,6 +29,7 @@ _RUNNING = _DEVICE | {"deterministic", "num_workers", "compile", "cuda_graph"}
 _WEIGHTS = {"backbone", "backbone_weights", "backbone_path", "torchvision_weights_version"}
 _BENCHMARK = _RUNNING | _names(DataSettings, BenchmarkSettings) | {"recipe", "seed", "loader", "json_summary"}
 _DRAWING = {"input", "frame_stride", "draw", "draw_threshold"}
+_VALIDATING = ["split_seed", "val_sets", "eval_interval", "patience", "best_metric"]
 _EXPORTING = {"export_format", "export_nms", "export_precision"}
 _SCORING_AN_EXPORT = _names(DataSettings) | {
     "loader", "num_workers", "eval_batch_size", "evaluator", "eval_max_detections",
@@ -47,7 +48,7 @@ USED_IN_MODE = {
     "benchmark-inference": _BENCHMARK | _TRAINED_MODEL | {"eval_batch_size"},
     "check-data": _names(DataSettings) | {
         "image_size", "neck", "write_labels", "flip", "flip_probability", "max_detections", "eval_max_detections",
-        "head", "tile",
+        "head", "tile", "swap_sides",
     },
     "predict": _TRAINED_MODEL | _RUNNING | _DRAWING | {"eval_batch_size", "write_labels", "tile"},
     "export": _TRAINED_MODEL | _SCORING_AN_EXPORT | _EXPORTING | {"tile"},
@@ -76,9 +77,10 @@ def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
         (["beta2"], s.optimizer == "sgd", "with --optimizer sgd"),
         (["class_balance"], s.loss != "quality", f"with --loss {s.loss}"),
         (["head_init_std"], s.head_init != "background", f"with --head-init {s.head_init}"),
+        (_VALIDATING, s.mode == "training" and not s.val_share, "with --val-share 0"),
         (["ema_end"], s.ema is None, "without --ema"),
         (["crop_min_scale"], not s.crop, "with --no-crop"),
-        (["flip_probability"], not s.flip, "with --no-flip"),
+        (["flip_probability", "swap_sides"], not s.flip, "with --no-flip"),
         (["brightness", "contrast", "saturation", "hue"], not s.color, "with --no-color"),
         (
             ["backbone_weights", "backbone_path", "torchvision_weights_version"],

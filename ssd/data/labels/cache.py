@@ -1,6 +1,7 @@
-"""Files that are taken out of a user's archives and label files. They go into the cache, never beside their source."""
+"""What is taken out of a user's archives and label files, or computed from them. It never goes beside its source."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
@@ -153,3 +155,20 @@ def stored_image(kind: str, content: bytes, name: str) -> str:
             path.parent.mkdir(exist_ok=True)
             write_whole(path, content, is_cache=True)
         return path.relative_to(home).as_posix()
+
+
+def is_remembered(kind: str, key: str) -> bool:
+    return os.path.isfile(folder_in_cache(kind) / f"{key}.npy")
+
+
+def remembered(kind: str, key: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """A result that is dear to compute. Where the cache can't be used, it only costs that time again."""
+    path = folder_in_cache(kind) / f"{key}.npy"
+    with suppress(OSError, ValueError, EOFError):
+        return np.load(path, allow_pickle=False)
+    result, content = compute(), io.BytesIO()
+    np.save(content, result)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, content.getvalue(), is_cache=True)
+    return result

@@ -8,7 +8,6 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -28,6 +27,7 @@ class ClassChoice:
     renames: Mapping[str, str] = field(default_factory=dict)  # they are applied all at once, and first
     kept: Sequence[str] = ()  # in the order of the model's classes; none means all
     is_strict: bool = True  # a name that the data lacks is a mistake
+    skips_unlabelled: bool = True  # otherwise a class that a set does not list is background in its images
 
 
 def _classes_of(data: DataSet) -> tuple[str, ...]:
@@ -52,19 +52,13 @@ def _relabelled(catalog: Catalog, names: Sequence[str], classes: tuple[str, ...]
 def _joined(catalogs: list[Catalog], root: str) -> Catalog:
     """They have the same classes. Their own ids could collide, so images are named by their paths."""
     paths = [os.path.relpath(catalog.path(image), root) for catalog in catalogs for image in range(len(catalog))]
-    columns: dict[str, Any] = {
-        name: np.concatenate([getattr(catalog, name) for catalog in catalogs])
-        for name in ("sizes", "file_sizes", "pillow_only", "boxes", "labels", "kinds", "areas")
-    }
     return replace(
-        catalogs[0],
+        Catalog.followed_by(*catalogs),
         root=root,
         category_ids=tuple(range(1, len(catalogs[0].classes) + 1)),
         files=np.array([os.fsencode(path) for path in paths], bytes),
         ids=np.array([json.dumps(path).encode() for path in paths], bytes),
-        starts=np.append(0, np.cumsum(np.concatenate([catalog.box_counts for catalog in catalogs]))),
         is_voc=all(catalog.is_voc for catalog in catalogs),
-        **columns,
     )
 
 
@@ -112,10 +106,13 @@ def merged(sets: Sequence[DataSet], choice: ClassChoice) -> DataSet:
     classes = tuple(name for name in kept if name in classes) or classes
 
     splits = {}
+    unlabelled = tuple(frozenset(classes).difference(names) for names in names_by_set if choice.skips_unlabelled)
     root = os.path.commonpath([catalog.root for data in sets for catalog in data.splits.values()])
     for split in SPLITS:
         parts = [
-            _relabelled(d.splits[split], names, classes) for d, names in zip(sets, names_by_set) if split in d.splits
+            replace(_relabelled(part, names, classes), sets=np.full(len(part), number), unlabelled=unlabelled)
+            for number, (data, names) in enumerate(zip(sets, names_by_set))
+            if (part := data.splits.get(split))
         ]
         if parts:
             splits[split] = catalog = _joined(parts, root) if len(sets) > 1 else parts[0]
@@ -124,6 +121,9 @@ def merged(sets: Sequence[DataSet], choice: ClassChoice) -> DataSet:
     problems = [problem for data in sets for problem in data.problems]
     if len(sets) > 1:
         problems += _shared_files(splits)
+    if partly := [name for name in classes if any(name in names for names in unlabelled)]:
+        what = "classes that only some sets label, and that are neither background nor scored in the others' images"
+        problems.append(Problem("noted", what, partly))
     if pairs := _near_matches(names_by_set):
         problems.append(Problem("noted", "class names that nearly match, kept apart (see --rename-classes)", pairs))
     facts = [[data.labels_fingerprint for data in sets], sorted(renames.items()), kept]

@@ -1,7 +1,9 @@
-"""Interpreting paths: which image a path refers to, and which split it names."""
+"""Interpreting names: which image a path refers to, which split it names, and which side a class is on."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Sequence
 from functools import lru_cache
 from urllib.parse import unquote
 
@@ -17,10 +19,12 @@ _SPLIT_WORDS = {
     "minival": "val", "eval": "val", "test": "test", "testing": "test",
 }  # fmt: skip
 _FILLERS = _ROLES | {"set", "split", "data", "obj", "instances", "coco", "list", "json"}
+_LABEL_FILES = (".json", ".jsonl", ".xml", ".csv", ".tsv", ".parquet", ".yaml", ".yml")
 IMAGE_ENDINGS = SUFFIXES + UNREADABLE_SUFFIXES
 _ENDINGS = re.compile("(?:{})*(?:\\?.*=.*)?$".format("|".join(map(re.escape, (*IMAGE_ENDINGS, ".txt", ".xml")))))
 # Label Studio puts a random `1a2b3c4d-` before an upload's name, and `1a2b3c4d__` before that of a download.
 TOOL_PREFIX = re.compile(r"^((\d{1,6}-)?(?!(19|20)\d\d[01]\d[0-3]\d)[0-9a-f]{8}(-|__))+")  # but not a date
+_SIDE = re.compile(r"(?<![a-z])(left|right)(?=(wards?|most|hand(ed)?|turn|arrow|eye|ear|foot|lane)?(?![a-z]))")
 
 
 @lru_cache(maxsize=4096)
@@ -51,3 +55,37 @@ def name_key(path: str) -> tuple[str, ...]:
     text = unicodedata.normalize("NFC", unquote(path)).casefold().replace("\\", "/").replace("?d=", "/")
     *folders, name = text.strip().split("/")
     return (*(folder for folder in folders if folder not in _ROLES), _ENDINGS.sub("", name, count=1))
+
+
+def _name_of_set(path: str) -> str:
+    """A folder such as `labels`, and a label file that names no split, go by the folder that holds them."""
+    *_, folder, name = ["", *os.path.abspath(os.path.expanduser(path)).split(os.sep)]
+    if name.lower() in _ROLES or (name.lower().endswith(_LABEL_FILES) and not split_of(name)):
+        return folder
+    return name
+
+
+def split_of_set(path: str, among: Sequence[str]) -> str | None:
+    """The split that the name of a whole data set's folder, file or archive says, such as `valid` or `bees_test.zip`.
+
+    `test_tube` or `my-test-project` says one only if another set `among` these is named for another split.
+    """
+    name = _name_of_set(path)
+    words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name.partition(".")[0])
+    is_clear = split_of(name, plainly=True) or (words and split_of(words[-1]))
+    is_one_of_several = any(split_of(_name_of_set(other)) in ("train", "val") for other in among)
+    split = split_of(name)
+    return split if split != "test" or is_clear or is_one_of_several else None
+
+
+def mirror_images(classes: Sequence[str]) -> dict[str, str | None]:
+    """For each class that names a side, such as `left_arrow` or `TurnRight`, the class on the other side, if any."""
+    words = {name: re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in classes}
+    by_letters = {re.sub(r"[\W_]", "", text): name for name, text in words.items()}
+    mirrored = {
+        name: _SIDE.sub(lambda side: "left" if side[1] == "right" else "right", text)
+        for name, text in words.items()
+        if _SIDE.search(text)
+    }
+    partners = {name: by_letters.get(re.sub(r"[\W_]", "", text)) for name, text in mirrored.items()}
+    return {name: other if other and partners.get(other) == name else None for name, other in partners.items()}

@@ -6,9 +6,8 @@ import json
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,20 +15,18 @@ from typing import Any
 import numpy as np
 
 from ssd.data.catalog import CROWD, PLAIN, Catalog
-from ssd.data.labels import archives
 from ssd.data.labels.formats import read_labels
 from ssd.data.labels.formats.base import SPLITS, Entry, Labels, Source
+from ssd.data.labels.groups import Workers
+from ssd.data.labels.model_labels import made_by_model
 from ssd.data.labels.names import name_key
 from ssd.data.labels.problems import TOLERATED_SHARE, Problem
 from ssd.data.labels.repair import BoxTable, repair
-from ssd.data.labels.splits import hold_out
+from ssd.data.labels.splits import hold_out_by_name
 from ssd.data.media.images import Header, read_header
 from ssd.errors import UserError
 
 log = logging.getLogger(__name__)
-Track = Callable[[Iterable[Any], int, str], Iterable[Any]]  # items, how many, what they are: shows progress
-IMAGES_WORTH_PROCESSES = 2000
-MODEL_LABELLED = "MODEL_LABELLED"  # a file of this name in the set's folder
 
 
 class NoSuchSplit(UserError):
@@ -42,11 +39,14 @@ class DataSet:
     splits: dict[str, Catalog]
     problems: list[Problem]
     labels_fingerprint: str  # of the training labels as written: an image that goes bad does not change it
+    lacking: Mapping[str, str] = field(default_factory=dict)  # for a split that is not there, why, and the remedy
+    unsplit: Sequence[int] = ()  # the numbers of the merged sets whose validation images were held out
 
     def split(self, name: str) -> Catalog:
         if name not in self.splits:
             raise UserError(
-                f"The data has no {name} split with usable images; it has {' and '.join(self.splits) or 'none'}. "
+                self.lacking.get(name)
+                or f"The data has no {name} split with usable images; it has {' and '.join(self.splits) or 'none'}. "
                 f"Name one with --{name}-split, or add images."
             )
         return self.splits[name]
@@ -94,19 +94,13 @@ def _settle_claims(labels: Labels) -> np.ndarray:
     return heirs
 
 
-def _read_headers(labels: Labels, root: Path, thorough: bool, workers: int, track: Track) -> list[Header]:
-    todo = [(at, entry.match.path) for at, entry in enumerate(labels.entries) if entry.match and entry.splits]
+def _read_headers(labels: Labels, root: Path, thorough: bool, workers: Workers) -> list[Header]:
+    paths = {at: os.path.join(root, e.match.path) for at, e in enumerate(labels.entries) if e.match and e.splits}
     headers = [Header()] * len(labels.entries)
-    paths = (os.path.join(root, path) for _, path in todo)
-    # Reading a header is mostly Python, so only processes make it parallel.
-    with (ProcessPoolExecutor if len(todo) > IMAGES_WORTH_PROCESSES else ThreadPoolExecutor)(workers) as pool:
-        try:
-            results = pool.map(partial(read_header, thorough=thorough), paths, chunksize=256)
-            for header, (at, _) in zip(track(results, len(todo), "Checking images"), todo):
-                headers[at] = header
-                labels.entries[at].fault = labels.entries[at].fault or header.fault
-        finally:
-            pool.shutdown(cancel_futures=True)
+    results = workers.map(partial(read_header, thorough=thorough), list(paths.values()), "Checking images")
+    for at, header in zip(paths, results):
+        headers[at] = header
+        labels.entries[at].fault = labels.entries[at].fault or header.fault
     return headers
 
 
@@ -129,14 +123,8 @@ def _report_doubts(labels: Labels, headers: list[Header]) -> None:
         by_case[name.casefold()].append(name)
     twins = [" and ".join(names) for names in by_case.values() if len(names) > 1]
     labels.problems.add("noted", "class names that differ only in case, kept apart", twins)
-    usable = [(e.match.path, e.splits, h) for e, h in zip(labels.entries, headers) if e.match and not e.fault]
-    stacks = [path for path, _, header in usable if header.pages > 1]
+    stacks = [e.match.path for e, header in zip(labels.entries, headers) if e.match and header.pages > 1]
     labels.problems.add("noted", "TIFFs with several pages, of which the labels are taken to mean the first", stacks)
-    trained = {header.digest or path: path for path, splits, header in usable if "train" in splits}
-    for split in ("val", "test"):
-        pairs = [(path, trained.get(header.digest or path)) for path, splits, header in usable if split in splits]
-        leaks = [path if twin == path else f"{path} = {twin}" for path, twin in pairs if twin]
-        labels.problems.add("noted", f"images in both the train and the {split} split, which flatter the score", leaks)
 
 
 def _own_ids(entries: list[Entry], paths: list[str]) -> list[Any]:
@@ -155,7 +143,7 @@ def _catalog(labels: Labels, headers: list[Header], table: BoxTable, root: Path,
     category_ids = [known.get(name, position + 1) for name, position in labels.classes.items()]
     if len(set(map(str, category_ids))) < len(category_ids):  # a class of another split, whose id is taken here
         category_ids = [labels.category_ids.get(split, {}).get(name, name) for name in labels.classes]
-    return Catalog(
+    catalog = Catalog(
         root=str(root),
         classes=tuple(labels.classes),
         category_ids=tuple(category_ids),
@@ -170,7 +158,9 @@ def _catalog(labels: Labels, headers: list[Header], table: BoxTable, root: Path,
         kinds=table.kinds,
         areas=table.areas,
         is_voc=labels.has_voc_metrics,
+        digests=np.array([header.digest for header in own], np.int64),
     )
+    return replace(catalog, by_model=made_by_model(catalog, [entry.source for entry in entries], labels.folder))
 
 
 def _labels_fingerprint(labels: Labels, table: BoxTable) -> str:
@@ -191,10 +181,12 @@ def read_dataset(
     source: Source,
     wanted: tuple[str, ...] = ("train", "val"),
     thorough: bool = False,
-    workers: int = 1,
-    track: Track = lambda items, total, what: items,
+    workers: Workers | None = None,
 ) -> DataSet:
-    """`thorough` decodes every image; otherwise only those whose ending is in doubt."""
+    """`thorough` decodes every image; otherwise only those whose ending is in doubt.
+
+    If validation images are wanted and the set has none, its training images are read too.
+    """
     gc.disable()  # millions of new objects, none in a cycle: collecting would take a third of the time
     try:
         labels, root = read_labels(source, wanted)
@@ -202,15 +194,18 @@ def read_dataset(
         gc.enable()
     table = BoxTable.of(labels)
     fingerprint = _labels_fingerprint(labels, table)
-    made_split = source.val_share > 0 and not any("val" in entry.splits for entry in labels.entries)
+    lacks_val = not any("val" in entry.splits for entry in labels.entries)
+    made_split = lacks_val and source.val_share > 0
+    if lacks_val and not made_split and "val" in wanted:
+        wanted = tuple(dict.fromkeys([*wanted, "train"]))
     if made_split:
-        hold_out(labels, source.val_share, source.split_seed)
+        hold_out_by_name(labels, source.val_share, source.split_seed)
         fingerprint += f"/{source.val_share}/{source.split_seed}"
     _drop_doubtful_matches(labels)
     table.entries = _settle_claims(labels)[table.entries]
     for entry in labels.entries:
         entry.splits = tuple(split for split in entry.splits if split in wanted)
-    headers = _read_headers(labels, root, thorough, workers, track)
+    headers = _read_headers(labels, root, thorough, workers or Workers())
     table = repair(labels, headers, table)
     _report_faults(labels, wanted)
     _report_doubts(labels, headers)
@@ -229,15 +224,5 @@ def read_dataset(
             f"The data has no validation split, so {len(splits['val']):,} images are held out "
             f"(--val-share {source.val_share:g}, --split-seed {source.split_seed})."
         )
+    splits = {split: splits[split] for split in SPLITS if split in splits}
     return DataSet(labels.format, splits, labels.problems.found(), fingerprint)
-
-
-def is_model_labelled(data: str) -> bool:
-    """`data` is the set's folder, one of its label files, or an archive of it."""
-    path = Path(data).expanduser()
-    if path.is_dir():
-        return (path / MODEL_LABELLED).is_file()
-    if path.is_file() and archives.is_archive(path):
-        folder = archives.unpacked(path).folder
-        return (folder / MODEL_LABELLED).is_file() or any(folder.glob(f"*/{MODEL_LABELLED}"))
-    return any((folder / MODEL_LABELLED).is_file() for folder in path.absolute().parents[:2])

@@ -42,7 +42,11 @@ class Layout:
         extents = np.where(is_far_side, size - seams, seams).reshape(-1, 2)
 
         of_piece = draws[:, 3:].reshape(-1, 5)
-        images = (of_piece[:, 0] * len(catalog)).astype(int)
+        first, end = 0, len(catalog)
+        if any(catalog.unlabelled):  # a piece of another set would keep this set's classes from learning background
+            own_set = np.repeat(catalog.sets[own], MOSAIC_PIECES)
+            first, end = np.searchsorted(catalog.sets, [own_set, own_set + 1])
+        images = first + (of_piece[:, 0] * (end - first)).astype(int)
         images[np.arange(len(own)) * MOSAIC_PIECES + (draws[:, 2] * MOSAIC_PIECES).astype(int)] = own
         full = catalog.sizes[images]
         shown = np.rint(full * extents / size / _between(MOSAIC_SCALES, of_piece[:, 1:2])).astype(int).clip(1, full)

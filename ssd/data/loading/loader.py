@@ -51,9 +51,11 @@ def _without_faulty_samples(batch: Batch, faults: Faults) -> Batch:
     return Batch(plan.rows(np.array(rows)), images[rows])
 
 
-def load(job: Job, plans: Iterator[Plan], decoding: Decoding, training: bool) -> Generator[Batch, None, None]:
+def load(
+    job: Job, plans: Iterator[Plan], decoding: Decoding, training: bool, bad: BadImages | None = None
+) -> Generator[Batch, None, None]:
     """In training a bad image is replaced by a neighbour: a step skipped on one rank would hang the others."""
-    bad = BadImages(job)
+    bad = bad or BadImages(job)
     if decoding.decoder == PILLOW:
         results = torch_executor.execute(job, plans)
     else:

@@ -6,7 +6,7 @@ It is a pure function of seed, epoch and position in the global order, so any ra
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Augmentation:
     zoom_out: float = 0.0  # the share of the others that are shrunk
     input_size: tuple[int, int] = (300, 300)  # the pieces of those two lie on its whole pixels
     vertical_flip: bool = False  # half of the samples are turned upside down
+    mirrored_labels: tuple[int, ...] = ()  # what each label becomes in a mirrored piece, if any changes
 
 
 NO_AUGMENTATION = Augmentation(False, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
@@ -56,6 +57,7 @@ class Plan:
     labels: np.ndarray  # (samples, slots); 0 in unused slots
     places: np.ndarray | None = None  # (pieces, 5): the sample, in rising order; x, y, width, height in its pixels
     upended: np.ndarray | None = None  # (samples,): those that are flipped vertically once their pieces are in place
+    unlabelled: np.ndarray | None = None  # (samples, 1 + classes): labels whose objects may be there without a box
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -78,8 +80,8 @@ class Plan:
         if self.places is not None:
             places = np.column_stack([np.repeat(np.arange(len(chosen)), counts), self.places[pieces, 1:]])
         of_pieces = self.images[pieces], self.windows[pieces], self.flips[pieces]
-        upended = None if self.upended is None else self.upended[chosen]
-        return Plan(*of_pieces, self.colours[chosen], self.boxes[chosen], self.labels[chosen], places, upended)
+        optional = (None if column is None else column[chosen] for column in (self.upended, self.unlabelled))
+        return Plan(*of_pieces, self.colours[chosen], self.boxes[chosen], self.labels[chosen], places, *optional)
 
 
 def _holds_centre(windows: np.ndarray, boxes: np.ndarray) -> np.ndarray:
@@ -147,6 +149,14 @@ def _padded(boxes: np.ndarray, labels: np.ndarray, owners: np.ndarray, samples: 
     return padded_boxes, padded_labels
 
 
+def _unlabelled(catalog: Catalog, plan: Plan, mirrored_labels: tuple[int, ...]) -> np.ndarray | None:
+    if (of_pieces := catalog.unlabelled_in(plan.images)) is None:
+        return None
+    if mirrored_labels:
+        of_pieces = np.where(plan.flips[:, None], of_pieces[:, mirrored_labels], of_pieces)
+    return np.logical_or.reduceat(of_pieces, np.searchsorted(plan.samples, np.arange(len(plan))))
+
+
 def make_plan(catalog: Catalog, images: np.ndarray, keys: np.ndarray, augmentation: Augmentation) -> Plan:
     a, sizes = augmentation, catalog.sizes[images]
     windows = np.hstack([np.zeros_like(sizes), sizes])  # as corners, until the end
@@ -162,6 +172,8 @@ def make_plan(catalog: Catalog, images: np.ndarray, keys: np.ndarray, augmentati
         layout = Layout(a.mosaic, a.zoom_out, a.input_size, a.flip_probability)
         images, windows, flips, places = layout.arrange(catalog, keys, images, windows, flips)
     boxes, labels, owners = _boxes_in_pieces(catalog, images, windows, flips)
+    if a.mirrored_labels:
+        labels = np.where(flips[owners], np.take(a.mirrored_labels, labels), labels)
     if places is not None:
         origin, extent = np.tile(places[owners, 1:3], 2), np.tile(places[owners, 3:], 2)
         boxes, owners = (origin + boxes * extent) / (a.input_size * 2), places[owners, 0]
@@ -171,7 +183,8 @@ def make_plan(catalog: Catalog, images: np.ndarray, keys: np.ndarray, augmentati
         upended = uniform(keys, VERTICAL_FLIP_DRAW, 1)[:, 0] < 0.5
         boxes = np.where(upended[owners, None], boxes[:, [0, 3, 2, 1]] * [1, -1, 1, -1] + [0, 1, 0, 1], boxes)
     boxes, labels = _padded(boxes, labels, owners, len(keys))
-    return Plan(images, windows, flips, colours.astype(np.float32), boxes, labels, places, upended)
+    plan = Plan(images, windows, flips, colours.astype(np.float32), boxes, labels, places, upended)
+    return replace(plan, unlabelled=_unlabelled(catalog, plan, a.mirrored_labels))
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
 Source = str | BinaryIO  # a path, or a file that can seek
+_DIGESTED_BYTES = 8192
 
 
 class ImageFault(Exception):
@@ -58,7 +59,7 @@ class Header(NamedTuple):
     orientation: int = 1
     file_size: int = 0
     pillow_only: bool = False  # DALI would decode it to different pixels
-    digest: bytes = b""  # a hash of the file; set only by a thorough check
+    digest: int = 0  # the same for copies of the file
     fault: str = ""
     lacks_end: bool = False  # a JPEG without its last bytes
     pages: int = 1
@@ -304,16 +305,26 @@ def _header(file: BinaryIO, size: int, thorough: bool) -> Header:
     return Header(width, height, orientation, size, pillow_only, lacks_end=lacks_end)
 
 
+def _digest(file: BinaryIO, header: Header) -> int:
+    """A compressed file's size and end depend on all of its picture, so reading a large set stays quick.
+
+    Checkpoints store these numbers: don't change how they are made.
+    """
+    size, digest = header.file_size, hashlib.sha256(b"%d" % header.file_size)
+    pieces = 1 if size <= _DIGESTED_BYTES or size < header.width * header.height else 16
+    for piece in range(1, pieces + 1):
+        file.seek(max(size * piece // pieces - _DIGESTED_BYTES, 0))
+        digest.update(file.read(_DIGESTED_BYTES))
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+
+
 def read_header(path: str, thorough: bool = False) -> Header:
-    """With `thorough`, also decode the whole image and hash the file."""
+    """With `thorough`, also decode the whole image."""
     try:
         with _as_faults(), open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             header = _tiff_header(tiff, size) if (tiff := _open_tiff(file)) else _header(file, size, thorough)
-            if not thorough:
-                return header
-            file.seek(0)
-            return header._replace(digest=hashlib.sha256(file.read()).digest()[:16])
+            return header._replace(digest=_digest(file, header))
     except ImageFault as fault:
         return Header(fault=str(fault))
 

@@ -10,62 +10,138 @@ import numpy as np
 from ssd.boxes import sides
 from ssd.console import track
 from ssd.data.catalog import CROWD, Catalog
+from ssd.data.labels.formats.base import SPLITS
+from ssd.data.labels.groups import Workers
 from ssd.data.labels.merging import ClassChoice, merged
-from ssd.data.labels.reading import MODEL_LABELLED, DataSet, NoSuchSplit, Source, is_model_labelled, read_dataset
+from ssd.data.labels.model_labels import MODEL_LABELLED
+from ssd.data.labels.names import split_of_set
+from ssd.data.labels.problems import Problems
+from ssd.data.labels.reading import DataSet, NoSuchSplit, Source, read_dataset
+from ssd.data.labels.splits import (
+    Splitting,
+    settled,
+    why_lacking,
+    with_own_groups,
+    with_seen_marked,
+    without_model_guesses,
+    without_validation,
+)
 from ssd.engine.datasets.pixel_range import with_pixel_range
 from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.ranks import Ranks
 from ssd.errors import UserError
-from ssd.settings.recipes import DataFacts
+from ssd.settings.recipes import Crowding, DataFacts
 from ssd.settings.schema import DataSettings, Settings
 
 log = logging.getLogger(__name__)
 
 
+def _workers() -> Workers:
+    return Workers(usable_cores(), track)
+
+
 class Reading(NamedTuple):
-    """Which data sets to read, and how to make one of them."""
+    """Which data sets to read, how to make one of them, and how to split that."""
 
     sources: list[Source]
     classes: ClassChoice
+    splitting: Splitting = Splitting()
 
-    def _sources_for(self, wanted: tuple[str, ...]) -> list[Source]:
-        """Beside another set, model-labelled images are only trained on, for scores on them would mislead."""
-        marked = [source for source in self.sources if is_model_labelled(source.path)]
-        is_mixed = len(marked) < len(self.sources)
-        for source in marked:
-            use = "none of its images is held out" if is_mixed else "scores on it only say how far two models agree"
-            log.warning(
-                f"{source.path} is model-labelled, so {use}. Once it is corrected, delete {MODEL_LABELLED} in it."
-            )
-        if not is_mixed:
-            return self.sources
-        if "train" not in wanted:
-            return [source for source in self.sources if source not in marked]
-        return [replace(source, val_share=0) if source in marked else source for source in self.sources]
+    def _read_one(self, source: Source, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> DataSet:
+        """A set without splits of its own takes the split that its name says, unless it is the only set."""
+        rule = self.splitting
+        if not rule.by_content:
+            source = replace(source, val_share=rule.share, split_seed=rule.seed)
+            return read_dataset(source, wanted, thorough, _workers())
+        named = self._named_split(source)
+        takes_name = named in ("val", "test") and (len(self.sources) > 1 or wanted == (named,) == ("test",))
+        data = read_dataset(replace(source, val_share=0), SPLITS if takes_name else wanted, thorough, _workers())
+        splits = data.splits
+        if takes_name and list(splits) == ["train"]:
+            log.info(f"By its name, {source.path} is a {named} split.")
+            splits = {str(named): splits["train"]}
+        kept = {*wanted, "train"} if "val" in wanted and "val" not in splits else set(wanted)
+        splits = {split: catalog for split, catalog in splits.items() if split in kept}
+        return replace(data, splits=without_model_guesses(splits, problems))
+
+    def _named_split(self, source: Source) -> str | None:
+        return split_of_set(source.path, [other.path for other in self.sources])
+
+    def _read_each(self, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> list[tuple[Source, DataSet]]:
+        """The sets that have a wanted split."""
+        sets, faults = [], []
+        for source in self.sources:
+            try:
+                sets.append((source, self._read_one(source, wanted, thorough, problems)))
+            except NoSuchSplit as error:
+                faults.append(error)
+        if faults and (not sets or "train" in wanted):
+            raise faults[0]
+        if not (sets := [(source, data) for source, data in sets if data.splits]):
+            found = " ".join(f"{problem}." for problem in problems.found())
+            raise UserError(f"{self} has no images for the {' or '.join(wanted)} split. {found}".strip())
+        return sets
+
+    def _by_name(self, sets: list[tuple[Source, DataSet]], wanted: tuple[str, ...], thorough: bool) -> list[DataSet]:
+        """Beside another set, nothing is held out of one that a model labelled."""
+        marked = [source for source, data in sets if any(part.by_model.any() for part in data.splits.values())]
+        if len(marked) in (0, len(sets)):
+            return [data for _, data in sets]
+        return [
+            read_dataset(replace(source, val_share=0), wanted, thorough) if source in marked else data
+            for source, data in sets
+            if source not in marked or "train" in wanted
+        ]
+
+    def _unsplit(self, sets: list[tuple[Source, DataSet]]) -> list[int]:
+        """The numbers of the sets from which images are held out. None are beside a set that is all validation."""
+        is_given = any("train" not in data.splits and self._named_split(source) == "val" for source, data in sets)
+        if is_given or not self.splitting.by_content:
+            return []
+        has_val = any("val" in data.splits for _, data in sets)
+        return [
+            number
+            for number, (source, data) in enumerate(sets)
+            if "val" not in data.splits and not (has_val and self._named_split(source) == "train")
+        ]
 
     def read(self, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
-        sets, lacking = [], []
-        for source in self._sources_for(wanted):
-            try:
-                sets.append(read_dataset(source, wanted, thorough, usable_cores(), track))
-            except NoSuchSplit as error:
-                lacking.append(error)
-        if lacking and (not sets or "train" in wanted):
-            raise lacking[0]
-        data = merged(sets, replace(self.classes, is_strict=False) if lacking else self.classes)
+        rule, problems = self.splitting, Problems()
+        sets = self._read_each(wanted, thorough, problems)
+        parts = [data for _, data in sets] if rule.by_content else self._by_name(sets, wanted, thorough)
+        has_all = len(parts) == len(self.sources)
+        data = merged(parts, self.classes if has_all else replace(self.classes, is_strict=False))
+        for catalog in data.splits.values():
+            what = f"model-labelled images (change an image's boxes, or delete its line in {MODEL_LABELLED})"
+            problems.add("noted", what, map(catalog.name, np.flatnonzero(catalog.by_model).tolist()))
+        unsplit = self._unsplit(sets) if "val" in wanted else []
+        if rule.share:
+            splits = settled(data.splits, unsplit, rule, problems, _workers(), thorough)
+        else:
+            splits = without_validation(data.splits)
+        drawn = f"/{rule.share}/{rule.seed}" if unsplit or not rule.share else ""
+        data = DataSet(
+            data.format,
+            {split: catalog for split, catalog in splits.items() if split in wanted},
+            data.problems + problems.found(),
+            data.labels_fingerprint + drawn,
+            why_lacking(data.splits, rule) if rule.share and {"train", "val"} - set(splits) else {},
+            unsplit,
+        )
         return with_pixel_range(data, thorough)
 
     def __str__(self) -> str:
         return " + ".join(source.path for source in self.sources)
 
 
-def reading_of(settings: DataSettings, paths: Sequence[str], is_strict: bool = True) -> Reading:
-    given = {"train": settings.train_split, "val": settings.val_split, "test": settings.test_split}
+def reading_of(s: DataSettings, paths: Sequence[str], is_strict: bool = True) -> Reading:
+    given = {"train": s.train_split, "val": s.val_split, "test": s.test_split}
     splits = {split: place for split, place in given.items() if place}
-    source = Source("", settings.format, settings.images, splits, settings.val_share, settings.split_seed)
-    choice = ClassChoice(settings.rename_classes, settings.classes, is_strict)
-    source = replace(source, box_format=settings.box_format, own_images_first=len(paths) > 1)
-    return Reading([replace(source, path=path) for path in paths], choice)
+    source = Source("", s.format, s.images, splits, box_format=s.box_format, unlabelled_images=s.unlabelled_images)
+    sources = [replace(source, path=path, own_images_first=len(paths) > 1) for path in paths]
+    splitting = Splitting(s.val_share, s.split_seed, s.split_by == "content")
+    choice = ClassChoice(s.rename_classes, s.classes, is_strict, s.unlabelled_classes == "skip")
+    return Reading(sources, choice, splitting)
 
 
 def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thorough: bool = False) -> DataSet:
@@ -104,19 +180,36 @@ def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog
     return catalog.with_classes(classes)
 
 
-def further_validation_sets(settings: Settings, classes: tuple[str, ...], ranks: Ranks) -> dict[str, Catalog]:
+def with_groups(catalog: Catalog, s: DataSettings, ranks: Ranks) -> Catalog:
+    """A split that is to be scored, with its near duplicates marked."""
+    if catalog.is_compared or s.split_by == "name":
+        return catalog
+    return ranks.once_a_node(lambda: with_own_groups(catalog, _workers()))
+
+
+def further_validation_sets(
+    s: Settings, classes: tuple[str, ...], ranks: Ranks, trained: np.ndarray | None
+) -> dict[str, Catalog]:
     """Each set's validation split, or the whole set if it has none. Its classes are renamed like the main set's."""
-    sets, choice = {}, ClassChoice(settings.rename_classes, settings.classes, is_strict=False)
-    for name, path in settings.val_sets.items():
-        source = Source(path, val_share=0, flag=f"--val-sets {name}:", box_format=settings.box_format)
-        data = read_shared(Reading([source], choice), ("val", "train"), ranks)
-        sets[name] = for_model(data.splits.get("val") or data.split("train"), classes, path)
+    sets, choice = {}, ClassChoice(s.rename_classes, s.classes, is_strict=False)
+    for name, path in s.val_sets.items():
+        source = Source(
+            path, flag=f"--val-sets {name}:", box_format=s.box_format, unlabelled_images=s.unlabelled_images
+        )
+        data = read_shared(Reading([source], choice, Splitting(scores_unseen=True)), ("val",), ranks)
+        sets[name] = with_seen_marked(for_model(data.split("val"), classes, path), trained)
     return sets
 
 
-def most_boxes(catalogs: Iterable[Catalog]) -> int:
-    """In any one image."""
-    return max(int(catalog.box_counts.max(initial=0)) for catalog in catalogs)
+def log_caveats(sets: dict[str, Catalog]) -> None:
+    for name, catalog in sets.items():
+        for caveat in catalog.caveats():
+            log.warning(f"{name}: {caveat}" if name else caveat)
+
+
+def crowding(catalogs: Iterable[Catalog]) -> Crowding:
+    most = [(catalog.box_counts.max(initial=0), catalog.most_of_one_class.max(initial=0)) for catalog in catalogs]
+    return Crowding(*np.max([(0, 0), *most], axis=0).tolist())
 
 
 def data_facts(catalog: Catalog) -> DataFacts:

@@ -13,7 +13,7 @@ import numpy as np
 from ssd.console import track
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import folder_in_cache
-from ssd.data.labels.reading import MODEL_LABELLED
+from ssd.data.labels.model_labels import MODEL_LABELLED, marks_text
 from ssd.data.labels.writers import WRITERS, inner_name, refuse_shared_stems
 from ssd.engine.storage.run_folder import RunFolder
 
@@ -31,12 +31,15 @@ def _with_copied_images(catalog: Catalog, target: Path, folder: RunFolder) -> Ca
 def write_labels(
     splits: Mapping[str, Catalog], format: str, folder: RunFolder, *, is_merged: bool = False, model_note: str = ""
 ) -> Path:
-    """`model_note` marks the labels as a model's. Returns their folder."""
+    """`model_note` is written into the files if some boxes are a model's. Returns their folder."""
+    model_note = model_note if any(part.by_model.any() for part in splits.values()) else ""
+    if any(any(part.unlabelled) for part in splits.values()):
+        log.warning("Label files can't say that a class is unlabelled in an image, so there it will be background.")
     refuse_shared_stems((inner_name(part, image) for part in splits.values() for image in range(len(part))), format)
     in_use = (part.path(image) for part in splits.values() for image in range(len(part)))
     labels = folder.empty_subfolder("labels", in_use)
     if model_note:  # first, so that an interrupted set has it too
-        folder.write(labels / MODEL_LABELLED, f"{model_note}\nDelete this file once the labels are corrected.\n")
+        folder.write(labels / MODEL_LABELLED, "".join(marks_text(splits.values(), model_note)))
     images = os.path.commonpath([catalog.root for catalog in splits.values()])
     flags = ["--data", str(labels), "--images", images]
     paths = (Path(catalog.path(image)) for catalog in splits.values() for image in range(len(catalog)))

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from ssd.data.catalog import Catalog
+from ssd.data.labels.names import mirror_images
 from ssd.data.loading.decoders import DECODERS, Decoding
 from ssd.data.loading.image_cache import ImageCache, cached_sizes
 from ssd.data.loading.pixels import Job
@@ -17,7 +18,6 @@ from ssd.errors import UserError
 from ssd.settings.schema import AugmentationSettings, Settings
 from ssd.spec import ModelSpec, sides_of, window_size
 
-log = logging.getLogger(__name__)
 log = logging.getLogger(__name__)
 
 
@@ -36,6 +36,8 @@ def agree_on_decoder(loader: str, runtime: Runtime, ranks: Ranks) -> Decoding:
 
 def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
     brightness, contrast, saturation, hue = (s.brightness, s.contrast, s.saturation, s.hue) if s.color else (0, 0, 0, 0)
+    partners = mirror_images(spec.classes) if s.swap_sides else {}
+    labels = {name: label for label, name in enumerate(spec.classes, 1)}
     return Augmentation(
         s.crop,
         s.crop_min_scale,
@@ -48,6 +50,7 @@ def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
         s.zoom_out,
         spec.size,
         s.vertical_flip,
+        (0, *(labels[partners.get(name) or name] for name in spec.classes)) if any(partners.values()) else (),
     )
 
 
@@ -78,8 +81,8 @@ def training_tiling(images: Catalog, settings: Settings) -> Tiling:
         log.warning(f"No training image is larger than --tile {tile}, so each is used whole.")
     if not len(tiling.catalog.boxes):
         raise UserError(f"No window of --tile {tile} shows enough of any box. Give a larger tile.")
-    if not settings.background_images:
-        tiling = tiling.without_empty_views()
+    # That a model found nothing in a view does not make it background.
+    tiling = tiling.without_empty_views(tiling.catalog.by_model if settings.background_images else True)
     empty = int((tiling.catalog.box_counts == 0).sum())
     log.info(f"An epoch has {len(tiling.catalog):,} views of {len(images):,} images. {empty:,} of them hold no box.")
     return tiling

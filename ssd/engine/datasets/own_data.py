@@ -1,30 +1,35 @@
-"""Evaluating a model on the data that it was trained on: reading that as training did, and noticing trained images."""
+"""Data for a trained model: reading its own as its run did, and keeping what it was trained on out of the score."""
 
-import hashlib
 import logging
-import os
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from ssd.data.catalog import Catalog
-from ssd.engine.datasets.catalogs import reading_of
+from ssd.data.labels.reading import DataSet
+from ssd.data.labels.splits import identities, with_seen_marked
+from ssd.engine.datasets.catalogs import Reading, reading_of
 from ssd.engine.storage.origin import READING_SETTINGS, Origin
 from ssd.errors import UserError
 from ssd.settings.resolution import on_data, with_stored
-from ssd.settings.schema import Settings
+from ssd.settings.schema import DataSettings, Settings
 from ssd.settings.validation import flag_name
 
 log = logging.getLogger(__name__)
 
 
-def image_digests(catalog: Catalog) -> torch.Tensor:
-    """A number for each image, from its file's name and size and its sides. It does not depend on the folder."""
-    facts = zip(map(os.path.basename, catalog.files), catalog.file_sizes.tolist(), catalog.sizes.tolist())
-    digests = b"".join(hashlib.blake2b(repr((bytes(n), s, wh)).encode(), digest_size=8).digest() for n, s, wh in facts)
-    return torch.from_numpy(np.frombuffer(digests, "<i8").copy())
+def _own_data(reading: Reading, origin: Origin) -> DataSet | None:
+    """The data, if it has the run's training labels."""
+    logging.disable(logging.INFO)  # what this trial holds out is not what will be scored
+    try:
+        data = reading.read()
+    except UserError:
+        return None
+    finally:
+        logging.disable(logging.NOTSET)
+    return data if data.labels_fingerprint == origin.labels_fingerprint else None
 
 
 def _is_own_data(settings: Settings, origin: Origin) -> bool:
@@ -33,9 +38,7 @@ def _is_own_data(settings: Settings, origin: Origin) -> bool:
     given, stored = ([Path(path).expanduser().resolve() for path in s.data_paths] for s in (settings, trained))
     if given == stored:
         return True
-    with suppress(UserError):
-        return reading_of(settings, settings.data_paths).read().labels_fingerprint == origin.labels_fingerprint
-    return False
+    return _own_data(reading_of(settings, settings.data_paths), origin) is not None
 
 
 def reading_as_trained(settings: Settings, origin: Origin) -> Settings:
@@ -45,6 +48,9 @@ def reading_as_trained(settings: Settings, origin: Origin) -> Settings:
             f"The model was trained with {' and '.join(missing)}, and an export keeps no path outside the data set. "
             "If this is the same data, give that again, or other images may be scored."
         )
+    had_own_split = origin.labels_fingerprint and "/" not in origin.labels_fingerprint
+    if origin.trained_images is None and not had_own_split:  # only drawing them again tells the held-out images
+        settings = with_stored(settings, origin.settings, ["split_by"])
     stored = {name: origin.settings.get(name) for name in READING_SETTINGS if not settings.chosen(name)}
     stored = {name: value for name, value in stored.items() if value not in (None, getattr(settings, name))}
     restored = with_stored(settings, stored, READING_SETTINGS)
@@ -54,14 +60,52 @@ def reading_as_trained(settings: Settings, origin: Origin) -> Settings:
     return restored
 
 
-def warn_of_trained_images(name: str, catalog: Catalog, origin: Origin) -> None:
+def trained_identities(origin: Origin, paths: Sequence[str]) -> np.ndarray | None:
+    """What a model was trained on. If its file doesn't say, its own data is read again as its run read it."""
+    if origin.trained_images is not None or origin.settings.get("split_by") != "name":
+        return origin.trained_images
+    stored = {name: value for name, value in origin.settings.items() if name in DataSettings.model_fields}
+    data = _own_data(reading_of(DataSettings(**stored), paths), origin)
+    return identities(data.split("train")) if data else None
+
+
+def reading_to_train(s: Settings, paths: Sequence[str], origin: Origin, is_resumed: bool) -> Reading:
+    """`origin` is the starting model's. A resumed run keeps its split, and so does one that knows no more than that."""
+    reading = reading_of(s, paths)
+    trained = origin.trained_images if is_resumed else trained_identities(origin, paths)
+    held_out = origin.held_out if is_resumed or trained is None else ()
+    return reading._replace(splitting=replace(reading.splitting, trained=trained, held_out=held_out))
+
+
+def reading_to_score(s: Settings, paths: Sequence[str], origin: Origin, scores_unseen: bool) -> Reading:
+    """With `scores_unseen`, all that the model has not seen stands in for a missing validation split.
+
+    A user who asks for another share or seed gets that instead.
+    """
+    # The checkpoint's names for classes need not all occur in other data.
+    reading = reading_of(s, paths, is_strict=s.chosen("classes") or s.chosen("rename_classes"))
+    asks_for_share = bool(s.val_share) and any(
+        s.chosen(name) and getattr(s, name) != origin.settings.get(name) for name in ("val_share", "split_seed")
+    )
+    scores_unseen = scores_unseen and not asks_for_share
+    knows_unseen = origin.trained_images is not None and (scores_unseen or asks_for_share)
+    splitting = replace(
+        reading.splitting,
+        share=s.val_share or DataSettings().val_share,
+        trained=origin.trained_images,
+        held_out=() if knows_unseen else origin.held_out,
+        scores_unseen=scores_unseen,
+    )
+    return reading._replace(splitting=splitting)
+
+
+def with_trained_marked(catalog: Catalog, origin: Origin) -> Catalog:
+    """Mark the images that the model has seen, and those that its run found to be nearly identical to such."""
+    if (is_near := np.isin(catalog.digests, origin.near_training)).any():
+        catalog = replace(catalog, is_near_training=catalog.is_near_training | is_near, is_compared=True)
     if origin.trained_images is not None:
-        trained = int(torch.isin(image_digests(catalog), origin.trained_images).sum())
-    else:  # an export keeps only a fingerprint of the whole split
-        as_trained = catalog.for_training(bool(origin.settings.get("background_images")))
-        trained = len(as_trained) if as_trained.fingerprint() == origin.catalog_fingerprint else 0
-    if trained:
-        log.warning(
-            f"The model was trained on {trained:,} of the {len(catalog):,} images of {name}, so the score overstates "
-            "how well it does on new ones."
-        )
+        return with_seen_marked(catalog, origin.trained_images)
+    as_trained = catalog.for_training(bool(origin.settings.get("background_images")))
+    if as_trained.fingerprint() != origin.catalog_fingerprint:  # an export keeps no more than that
+        return catalog
+    return replace(catalog, is_seen=np.isin(catalog.files, as_trained.files))

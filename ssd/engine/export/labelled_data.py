@@ -12,8 +12,8 @@ from ssd.data.media.images import ImageFault, read_upright, resized
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.data.tiles import Tiling
 from ssd.detection.exported_model import ExportedModel
-from ssd.engine.datasets.catalogs import for_model, most_boxes, read_shared, reading_of
-from ssd.engine.datasets.own_data import reading_as_trained, warn_of_trained_images
+from ssd.engine.datasets.catalogs import crowding, for_model, log_caveats, read_shared
+from ssd.engine.datasets.own_data import reading_as_trained, reading_to_score, with_trained_marked
 from ssd.engine.export.exporting import exporter_of
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.runtime.launch import usable_cores
@@ -23,7 +23,7 @@ from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.storage.origin import Origin
 from ssd.errors import UserError
 from ssd.model.network import SSD
-from ssd.settings.resolution import for_scored_images, on_data
+from ssd.settings.resolution import for_crowding, on_data
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 
@@ -51,11 +51,11 @@ def read_splits(
 ) -> tuple[Catalog | None, Catalog, Settings]:
     """The training split if int8 needs it, the validation split, and the settings with which they were read."""
     s, calibrates = reading_as_trained(settings, origin), settings.export_precision == "int8"
-    reading = reading_of(s, s.data_paths, is_strict=s.chosen("classes") or s.chosen("rename_classes"))
+    reading = reading_to_score(s, s.data_paths, origin, scores_unseen=True)
     data = read_shared(reading, ("train", "val") if calibrates else ("val",), ranks)
-    validation = for_model(data.split("val"), spec.classes, str(reading))
-    warn_of_trained_images("the val split", validation, origin)
-    return data.split("train") if calibrates else None, validation, s
+    validation = for_model(with_trained_marked(data.split("val"), origin), spec.classes, str(reading))
+    log_caveats({"": validation})
+    return data.splits.get("train", validation) if calibrates else None, validation, s
 
 
 def calibration_pictures(catalog: Catalog, spec: ModelSpec) -> np.ndarray:
@@ -79,7 +79,7 @@ def calibration_pictures(catalog: Catalog, spec: ModelSpec) -> np.ndarray:
 
 def score_both(network: SSD, path: Path, catalog: Catalog, s: Settings, ranks: Ranks) -> dict[str, float]:
     """Both run on the CPU and get the same pixels, and the checkpoint runs in fp32."""
-    s = for_scored_images(s, most_boxes([catalog]))
+    s = for_crowding(s, crowding([catalog]))
     runtime = Runtime(torch.device("cpu"), workers=min(s.num_workers, usable_cores()))
     check_batch_fits(network, runtime, min(s.eval_batch_size, len(catalog)), 1, training=False)
     evaluator = Evaluator({"": catalog}, s, runtime, ranks, decoding=None, criterion=None)

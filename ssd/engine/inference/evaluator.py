@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, takewhile
 
 import numpy as np
@@ -35,8 +35,9 @@ from ssd.settings.schema import EvaluationSettings
 
 log = logging.getLogger(__name__)
 METRICS = (*FIGURES, "F1", "val_loss")
-# By image: its detections and its loss. The loss is NaN if the outputs are not finite, and None if it is unknown.
-ImageResults = dict[int, tuple[Found, float | None]]
+# By image: its detections, its loss, and whether it could not be read. The loss is NaN if the outputs are not finite,
+# and None if it is unknown.
+ImageResults = dict[int, tuple[Found, float | None, bool]]
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,8 @@ class Outcome:
         return all(math.isfinite(value) for name, value in self.metrics.items() if name.endswith("val_loss"))
 
 
-def _frames(model: Model, job: Job, images: range, stop: Callable[[], int]) -> Iterator[Frame]:
-    catalog, bad = job.catalog, BadImages(job)
+def _frames(model: Model, job: Job, images: range, bad: BadImages, stop: Callable[[], int]) -> Iterator[Frame]:
+    catalog = job.catalog
 
     def read(image: int) -> Frame:
         try:
@@ -93,7 +94,8 @@ def _losses(model: TorchModel, criterion: Criterion | None, outputs: Outputs, pl
         return [None] * len(plan)
     known, device, head = plan.labels <= len(model.spec.classes), model.runtime.device, model.network.head
     boxes, labels = to_device(plan.boxes * known[..., None], device), to_device(plan.labels * known, device)
-    losses = criterion(*outputs, criterion.match(boxes, labels, head.anchors), head, pooled=False)
+    unlabelled = None if plan.unlabelled is None else to_device(plan.unlabelled[:, : model.network.labels], device)
+    losses = criterion(*outputs, criterion.match(boxes, labels, head.anchors, unlabelled), head, pooled=False)
     return torch.where(finite_images(outputs), losses, torch.nan).tolist()
 
 
@@ -132,11 +134,11 @@ class Evaluator:
     def __post_init__(self) -> None:
         cap = self.settings.eval_max_detections
         for name, catalog in self.sets.items():
-            counts = np.bincount(catalog.owners[catalog.kinds == PLAIN], minlength=1)
+            counts = catalog.with_boxes(catalog.kinds == PLAIN).most_of_one_class
             if crowded := int((counts > cap).sum()):
                 log.warning(
-                    f"{crowded:,} images of {name or 'the validation split'} hold more than {cap} boxes (up to "
-                    f"{counts.max():,}), and the metric counts only {cap} detections an image and class. Raise "
+                    f"{crowded:,} images of {name or 'the validation split'} hold more than {cap} boxes of a class (up "
+                    f"to {counts.max():,}), and the metric counts only {cap} detections an image and class. Raise "
                     "--eval-max-detections and --max-detections."
                 )
 
@@ -150,12 +152,15 @@ class Evaluator:
     def _through_loader(self, model: TorchModel, job: Job, decoding: Decoding, stop: Callable[[], int]) -> ImageResults:
         plans = evaluation_plans(job.catalog, Sharing(job.batch_size, 1, self.ranks.size, self.ranks.rank))
         results: ImageResults = {}
-        with closing(load(job, plans, decoding, training=False)) as batches:
+        bad = BadImages(job)
+        with closing(load(job, plans, decoding, training=False, bad=bad)) as batches:
             total = math.ceil(len(job.catalog) / self.ranks.size / job.batch_size)
             for plan, images in track(batches, total, "Evaluating"):
                 outputs = model.run(images)
                 found = map(in_pixels, model.found(outputs), job.catalog.sizes[plan.images])
-                results.update(zip(plan.images.tolist(), zip(found, _losses(model, self.criterion, outputs, plan))))
+                losses = _losses(model, self.criterion, outputs, plan)
+                for image, own, loss in zip(plan.images.tolist(), found, losses):
+                    results[image] = own, loss, image in bad.seen
                 if stop():
                     break
         return results
@@ -165,12 +170,13 @@ class Evaluator:
         if self.criterion and isinstance(model, TorchModel):
             model = _WithLosses(model, self.criterion, job.catalog, share)
         results: ImageResults = {}
-        detected = find_objects(model, _frames(model, job, share, stop), job.batch_size)
+        bad = BadImages(job)
+        detected = find_objects(model, _frames(model, job, share, bad, stop), job.batch_size)
         for (frame, found), image in zip(track(detected, len(share), "Evaluating"), share):
             frame.picture.close()  # so that two huge images are never in memory together
             if model.spec.tile:  # the metric counts no more, and hundreds of windows can give tens of thousands
                 found = found.best_of_each_class(self.settings.eval_max_detections)
-            results[image] = found, model.loss_of(image) if isinstance(model, _WithLosses) else None
+            results[image] = found, model.loss_of(image) if isinstance(model, _WithLosses) else None, image in bad.seen
         return results
 
     def _detect(self, model: Model, catalog: Catalog, stop: Callable[[], int]) -> ImageResults:
@@ -199,7 +205,8 @@ class Evaluator:
         metrics: dict[str, float] = {}
         main = None
         for name, catalog in self.sets.items():
-            found, losses = zip(*(results[name][image] for image in range(len(catalog))))
+            detected, losses, is_blank = zip(*(results[name][image] for image in range(len(catalog))))
+            found, catalog = catalog.scorable(detected), replace(catalog, is_blank=np.array(is_blank))
             truth = [catalog.truth(image) for image in range(len(catalog))]
             scores = score(truth, found, catalog.classes, self.settings.evaluator, self.settings.eval_max_detections)
             diagnosis = diagnose(truth, found, len(catalog.classes))

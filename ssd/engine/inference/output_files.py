@@ -154,6 +154,7 @@ class Prelabels:
             labels=np.array(self._labels),
             kinds=np.full(len(boxes), PLAIN),
             areas=area(boxes),
+            by_model=np.ones(images, bool),
         )
 
     def ranking(self) -> list[dict[str, object]]:

@@ -1,18 +1,18 @@
 """What in a readable data set will spoil a run."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from ssd.boxes import iou
 from ssd.data.catalog import CROWD, PLAIN, Catalog
+from ssd.data.labels.names import mirror_images
 from ssd.data.labels.problems import Problem
 from ssd.data.labels.reading import DataSet
+from ssd.settings.resolution import for_sided_classes
 from ssd.settings.schema import Settings
 
 SAME_BOX_IOU = 0.9
-_SIDE_WORD = re.compile(r"(?i)(?<![a-z])(left|right)(wards?|most|hand(ed)?)?(?![a-z])")
 
 
 def listed(names: Sequence[str]) -> str:
@@ -55,14 +55,6 @@ def boxes_drawn_twice(data: DataSet) -> list[Problem]:
     return [Problem("noted", what, places) for what, places in kinds.items() if places]
 
 
-def _most_of_one_class(catalog: Catalog) -> np.ndarray:
-    stride = len(catalog.classes) + 1
-    pairs, counts = np.unique(catalog.owners * stride + catalog.labels, return_counts=True)
-    most = np.zeros(len(catalog), int)
-    np.maximum.at(most, pairs // stride, counts)
-    return most
-
-
 def crowded_images(data: DataSet, settings: Settings) -> list[str]:
     if settings.tile:  # the limit on detections is then for each window, and that on scoring follows the data
         return []
@@ -71,7 +63,7 @@ def crowded_images(data: DataSet, settings: Settings) -> list[str]:
         ("--max-detections", settings.max_detections, "objects", "detected", [c.box_counts for c in catalogs]),
         (
             "--eval-max-detections", settings.eval_max_detections, "objects of one class", "scored",
-            [_most_of_one_class(catalog) for catalog in catalogs],
+            [catalog.most_of_one_class for catalog in catalogs],
         ),
     )  # fmt: skip
     warnings = []
@@ -79,19 +71,20 @@ def crowded_images(data: DataSet, settings: Settings) -> list[str]:
         if names := [c.name(int(at)) for c, own in zip(catalogs, counts) for at in np.flatnonzero(own > limit)]:
             warnings.append(
                 f"Images with more {what} than the {limit} that can be {verb} ({len(names):,}): {listed(names)}. "
-                f"Give {flag} {np.concatenate(counts).max()} or more."
+                f"Give {flag} {np.concatenate(counts).max()} or more. Without that flag, every recipe but reference "
+                "raises the limit."
             )
     return warnings
 
 
-def classes_with_a_side(classes: Sequence[str], settings: Settings) -> list[str]:
-    names = [name for name in classes if _SIDE_WORD.search(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))]
-    if not (settings.flip and settings.flip_probability and names):
+def classes_with_a_side(classes: Sequence[str], s: Settings) -> list[str]:
+    partners = mirror_images(classes) if s.swap_sides and s.flip and s.flip_probability else {}
+    if not (lone := [name for name, other in partners.items() if not other]):
         return []
-    return [
-        f"Training mirrors images, which swaps left and right, but keeps these classes' names: {listed(names)}. "
-        "If they name a side, train with --no-flip."
-    ]
+    effect = (
+        "Mirroring will make their labels wrong" if for_sided_classes(s, partners).flip else "Training won't mirror"
+    )
+    return [f"Classes that name a side, and have no class for the other side: {listed(lone)}. {effect}."]
 
 
 def classes_missing_from_a_split(splits: Sequence[str], counts: dict[str, list[int]]) -> list[str]:

@@ -75,4 +75,4 @@ def score_facts(evaluation: Evaluation) -> dict[str, Any]:
         "class_AP": evaluation.scores.class_ap,
         "class_thresholds": dict.fromkeys(catalog.classes) | evaluation.class_thresholds,
         "scored_data": {"images": len(catalog), "boxes": len(catalog.boxes), "digest": scored_data_digest(catalog)},
-    }
+    } | catalog.caveat_counts()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
@@ -68,8 +69,14 @@ class Checkpoint:
         if self.is_export:
             return from_metadata(self.content["origin"], self.source)
         run, images = self.content.get("run", {}), self.content.get("trained_images")
-        origin = Origin(self.settings, self.progress.metrics, run.get("labels"), run.get("catalog"), images)
-        return replace(origin, class_thresholds=self.progress.class_thresholds)
+        origin = Origin(self.settings, self.progress.metrics, run.get("labels"), run.get("catalog"))
+        return replace(
+            origin,
+            trained_images=None if images is None else np.asarray(images),
+            held_out=tuple(run.get("held_out", ())),
+            near_training=tuple(run.get("near_training", ())),
+            class_thresholds=self.progress.class_thresholds,
+        )
 
     def describe(self) -> str:
         figures = [

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import numpy as np
 
-from ssd.settings.migrations import VERSION_KEY, current_version, migrate
+from ssd.settings.migrations import READING_OF_VERSION_2, VERSION_KEY, current_version, migrate
 from ssd.settings.resolution import RESTORED_FOR_SCORING
 from ssd.settings.validation import validate
 
 PATH_SETTINGS = ("images", "train_split", "val_split", "test_split")
-READING_SETTINGS = ("format", "box_format", *PATH_SETTINGS)
+READING_SETTINGS = ("format", "box_format", "unlabelled_images", "unlabelled_classes", "split_by", *PATH_SETTINGS)
 _EXPORTED_SETTINGS = (*RESTORED_FOR_SCORING, *READING_SETTINGS)
 
 
@@ -23,7 +23,9 @@ class Origin:
     metrics: dict[str, float] = field(default_factory=dict)  # of the latest evaluation
     labels_fingerprint: str | None = None
     catalog_fingerprint: str | None = None  # of the training split
-    trained_images: Tensor | None = None  # their digests, which would outweigh a small export
+    trained_images: np.ndarray | None = None  # their identities, which would outweigh a small export
+    held_out: tuple[int, ...] = ()  # the digests of the validation images that the run chose itself
+    near_training: tuple[int, ...] = ()  # and of those that are nearly identical to training images
     withheld_paths: tuple[str, ...] = ()  # the settings whose paths an export left out
     class_thresholds: dict[str, float] = field(default_factory=dict)  # of the classes that were ever found correctly
 
@@ -46,6 +48,7 @@ def as_metadata(origin: Origin) -> dict[str, Any]:
     training = {
         "settings": {VERSION_KEY: current_version()} | {k: v for k, v in settings.items() if v is not None},
         "withheld_paths": [name for name, value in settings.items() if value is None],
+        "held_out": list(origin.held_out),
         "labels_fingerprint": origin.labels_fingerprint,
         "catalog_fingerprint": origin.catalog_fingerprint,
     }
@@ -59,12 +62,14 @@ def from_metadata(metadata: dict[str, Any], source: str) -> Origin:
     """Earlier releases' exports tell nothing of their run. Malformed metadata raises a TypeError or the like."""
     training = metadata.get("training", {})
     stored = migrate(training.get("settings", {}), source)
+    stored = stored if "held_out" in training else READING_OF_VERSION_2 | stored
     checked = validate({name: stored[name] for name in _EXPORTED_SETTINGS if name in stored}, f"{source}: ")
     return Origin(
         {name: getattr(checked, name) for name in checked.model_fields_set},
         {name: float(metadata[name]) for name in ("F1", "F1_threshold") if "F1" in metadata},
         training.get("labels_fingerprint"),
         training.get("catalog_fingerprint"),
+        held_out=tuple(map(int, training.get("held_out", ()))),
         withheld_paths=tuple(name for name in PATH_SETTINGS if name in training.get("withheld_paths", ())),
         class_thresholds={name: float(value) for name, value in metadata.get("class_thresholds", {}).items()},
     )

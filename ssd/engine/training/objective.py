@@ -49,7 +49,8 @@ class Objective(nn.Module):
     def match(self, plan: Plan) -> Matched:
         """The only part of a step whose work depends on the number of boxes. It is never captured or compiled."""
         boxes, labels = (to_device(array, self.runtime.device) for array in (plan.boxes, plan.labels))
-        return self.criterion.match(boxes, labels, self.network.anchors)
+        unlabelled = None if plan.unlabelled is None else to_device(plan.unlabelled, self.runtime.device)
+        return self.criterion.match(boxes, labels, self.network.anchors, unlabelled)
 
     def forward(self, images: Tensor, matched: Matched) -> Losses:
         features_of, loss_of = self._regions or (self._features, self._loss)

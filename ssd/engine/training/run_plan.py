@@ -4,18 +4,25 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ssd.data.catalog import Catalog
+from ssd.data.labels.names import mirror_images
+from ssd.data.labels.reading import DataSet
+from ssd.data.labels.splits import identities, with_seen_marked
 from ssd.data.loading.plan import Sharing
 from ssd.data.synthetic import demo_set
 from ssd.data.tiles import Tiling
-from ssd.engine.datasets.catalogs import data_facts, further_validation_sets, most_boxes, read_shared, reading_of
+from ssd.engine.datasets.catalogs import crowding, data_facts, further_validation_sets, log_caveats, read_shared
 from ssd.engine.datasets.loaders import training_tiling
+from ssd.engine.datasets.own_data import reading_to_train
 from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime
 from ssd.engine.storage.checkpoint import Progress
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.engine.storage.named_models import published_file
+from ssd.engine.storage.origin import Origin
 from ssd.engine.training.network_setup import (
     adapt_to_images,
     choose_detector,
@@ -51,6 +58,7 @@ class RunPlan:
     validation_sets: dict[str, Catalog]  # the main one has an empty name
     sharing: Sharing
     facts: dict[str, Any]  # the checkpoint's `run` key
+    trained_images: np.ndarray  # the identities of this run's training images, and of its ancestors'
 
 
 def _settings_at(start: StartingPoint, given: Settings) -> Settings:
@@ -83,13 +91,35 @@ def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
         raise UserError(f"The nodes were given different settings: {', '.join(differing)}. Give all the same.")
 
 
+def _validation_sets(s: Settings, data: DataSet, seen: np.ndarray | None, ranks: Ranks) -> dict[str, Catalog]:
+    if not s.val_share:
+        return {}
+    train, val = data.split("train"), with_seen_marked(data.split("val"), seen)
+    sets = {"": val} | further_validation_sets(s, train.classes, ranks, identities(train, seen))
+    log_caveats(sets)
+    return sets
+
+
+def _validation_facts(s: Settings, data: DataSet, sets: dict[str, Catalog]) -> dict[str, Any]:
+    if not sets:
+        return {"validation": None}
+    val = sets[""]
+    return {
+        "validation": sets.get(s.best_metric.rpartition("/")[0], val).fingerprint(),
+        "held_out": val.digests[np.isin(val.sets, data.unsplit)].tolist(),
+        "near_training": val.digests[val.is_near_training].tolist(),
+    }
+
+
 def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     """Complete the settings from the checkpoint, then from the device and the data, and last from the weights."""
     with ranks.together():
         s = _settings_at(start, given)
         paths = s.data_paths or [str(demo_set())]
     runtime = start_runtime(s, ranks, s.deterministic)
-    data = read_shared(reading_of(s, paths), ("train", "val"), ranks)
+    parent = start.resumed or start.initial
+    reading = reading_to_train(s, paths, parent.origin if parent else Origin(), bool(start.resumed))
+    data, seen = read_shared(reading, ("train", "val"), ranks), reading.splitting.trained
     s, start, fallback = _from_detector(s, start, runtime.on_gpu, ranks)
     for warning in idle_settings(s, given):
         log.warning(warning)
@@ -98,6 +128,7 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     tiling = training_tiling(images, s)
     catalog = tiling.catalog
     s = recipe_of(s).for_data(s, data_facts(catalog), ranks.size, runtime.on_gpu)
+    s = resolution.for_sided_classes(s, mirror_images(catalog.classes))
     _require_same_on_all_nodes(s, ranks)
     sharing = Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
     facts: dict[str, Any] = {
@@ -107,9 +138,10 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     if start.resumed:
         check_same_run(start.resumed, s, catalog.classes, facts)
 
-    sets = {"": data.split("val")} | further_validation_sets(s, catalog.classes, ranks)
-    s = resolution.for_scored_images(s, most_boxes(sets.values()))
-    facts["validation"] = sets.get(s.best_metric.rpartition("/")[0], sets[""]).fingerprint()
+    sets = _validation_sets(s, data, seen, ranks)
+    views = crowding([catalog] if s.tile else [catalog, *sets.values()])
+    s = resolution.for_crowding(s, crowding(sets.values()), views)
+    facts |= _validation_facts(s, data, sets)
     progress = comparable_progress(start.resumed, s, facts["validation"]) if start.resumed else Progress()
 
     s, spec = choose_model(s, start, catalog, ranks)
@@ -122,4 +154,5 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
                 adapt_to_images(network, images, tiling, runtime)
     if s.pretrained or start.initial:
         s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
-    return RunPlan(s, runtime, start, progress, network, images, tiling, sets, sharing, facts)
+    trained = identities(data.split("train"), seen)
+    return RunPlan(s, runtime, start, progress, network, images, tiling, sets, sharing, facts, trained)

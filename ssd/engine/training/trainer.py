@@ -11,7 +11,6 @@ from ssd.console import TrainingBar, duration, show_scores, show_table
 from ssd.data.loading.loader import load
 from ssd.data.loading.plan import training_plans
 from ssd.engine.datasets.loaders import agree_on_decoder, augmentation_of, training_job
-from ssd.engine.datasets.own_data import image_digests
 from ssd.engine.export.exporting import check_exportable
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.runtime.ranks import Ranks
@@ -77,7 +76,7 @@ class Trainer:
     def _make_evaluator(self) -> Evaluator:
         s, sets = self.settings, self.plan.validation_sets
         evaluator = Evaluator(sets, s, self.runtime, self.ranks, self.decoding, criterion_of(s), s.cuda_graph)
-        if s.best_metric not in (names := evaluator.metric_names()):
+        if sets and s.best_metric not in (names := evaluator.metric_names()):
             raise UserError(f"--best-metric {s.best_metric} is not measured. Choose from {', '.join(names)}.")
         return evaluator
 
@@ -115,8 +114,8 @@ class Trainer:
     def _train(self, recorder: Recorder, writer: CheckpointWriter | None, stop: StopRequest) -> None:
         s, state, progress = self.settings, self.step.state, self.progress
         validator = Validator(s, s.epochs, self.evaluator, state, progress, recorder)
-        digests = image_digests(self.plan.images)
-        description = {"settings": stored_form(s), "run": self.plan.facts, "trained_images": digests}
+        trained = torch.from_numpy(self.plan.trained_images)
+        description = {"settings": stored_form(s), "run": self.plan.facts, "trained_images": trained}
         export_best = s if s.export_best else None
         checkpointer = Checkpointer(s, state, progress, description, recorder, writer, export_best)
         loop = Loop(

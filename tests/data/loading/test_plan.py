@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -7,6 +8,9 @@ from hypothesis import strategies as st
 
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading.plan import Augmentation, Sharing, evaluation_plans, training_plans
+from ssd.engine.datasets.loaders import augmentation_of
+from ssd.settings.resolution import resolve
+from ssd.spec import ModelSpec
 
 
 @pytest.fixture(scope="module")
@@ -100,3 +104,25 @@ def test_a_mosaics_pieces_tile_its_sample_and_lie_inside_their_images(catalog, s
         if len(alone.images) == 1:  # the other random streams are as they were
             assert (alone.windows[0] == whole.windows[sample]).all()
     assert (plan.boxes >= 0).all() and (plan.boxes <= 1).all()
+
+
+def test_mirroring_swaps_the_classes_that_name_a_side(catalog):
+    s = resolve({"mosaic": 0.5})
+    sided, plain = (augmentation_of(s, ModelSpec(classes=(name, "RightArrow", "sign"))) for name in ("left_arrow", "a"))
+    assert (sided.mirrored_labels, plain.mirrored_labels) == ((0, 2, 1, 3), ())
+    assert not augmentation_of(resolve({"swap_sides": False}), ModelSpec(classes=("left", "right"))).mirrored_labels
+    swapped, kept = (next(training_plans(catalog, a, 0, Sharing(32))) for a in (sided, plain))
+    x, y = (swapped.boxes[..., :2] + swapped.boxes[..., 2:]).transpose(2, 0, 1) * 150
+    for (sample, left, top, width, height), is_flipped in zip(swapped.places, swapped.flips):
+        own = (left < x[sample]) & (x[sample] < left + width) & (top < y[sample]) & (y[sample] < top + height)
+        table = np.array([0, 2, 1, 3] if is_flipped else [0, 1, 2, 3])
+        assert (swapped.labels[sample, own] == table[kept.labels[sample, own]]).all()
+    assert (swapped.labels != kept.labels).any()
+
+
+def test_a_plan_says_which_classes_are_unlabelled_in_each_sample(catalog):
+    merged = replace(catalog, sets=np.arange(12) // 8, unlabelled=(frozenset(), frozenset(catalog.classes[:1])))
+    plan = next(training_plans(merged, Augmentation(mosaic=0.5), 0, Sharing(24)))
+    assert (plan.unlabelled[plan.samples] == np.outer(plan.images >= 8, [0, 1, 0, 0])).all()
+    assert (plan.rows(np.array([5, 2])).unlabelled == plan.unlabelled[[5, 2]]).all()
+    assert next(training_plans(catalog, Augmentation(), 0, Sharing(2))).unlabelled is None

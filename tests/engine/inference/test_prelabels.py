@@ -42,11 +42,11 @@ def test_merged_with_another_set_they_are_trained_on_and_never_scored(ssd, train
     flags = ["--checkpoint", trained / "best.pt", "--input", "new/train", "--no-draw", "--draw-threshold", 0.1]
     ssd("--mode", "predict", *flags, "--write-labels", "coco", "--save", "out")
     both = ["--mode", "check-data", "--data", shapes, "out/labels", "--images", "new/train", "--save", "both"]
-    assert "none of its images is held out" in ssd(*both)
+    assert "model-labelled images (change" in ssd(*both)
     assert [split["images"] for split in read_json("both/summary.json")["splits"].values()] == [22, 5]
     for form in ("out/labels/annotations/instances_train.json", shutil.make_archive("packed", "zip", "out", "labels")):
         flags = ["--data", form, "--images", "new/train", "--write-labels", "voc", "--save", "converted"]
-        assert "is model-labelled" in ssd("--mode", "check-data", *flags)
+        assert "all are model-labelled" in ssd("--mode", "check-data", *flags)
         assert Path("converted/labels/MODEL_LABELLED").exists()
     Path("out/labels/MODEL_LABELLED").unlink()
     assert "model-labelled" not in ssd(*both)

@@ -12,7 +12,7 @@ def check(ssd):
 
 def test_a_sound_set_gets_no_warning(check):
     coco(classes=["bright light", "leftover", "copyright"])
-    assert not re.search("twice|--max-detections|--no-flip|missing|--image-size|--tile", check())
+    assert not re.search("twice|--max-detections|other side|missing|--image-size|--tile", check())
 
 
 def test_boxes_drawn_twice(check):
@@ -35,10 +35,10 @@ def test_more_objects_than_are_detected_or_scored(check):
     assert "max-detections" not in check("--tile", 64)
 
 
-def test_left_and_right_while_flips_are_on(check):
-    coco(classes=["left_hand", "TurnRight", "upright"])
-    assert "left_hand, TurnRight. If they name a side, train with --no-flip" in check()
-    assert "--no-flip" not in check("--no-flip")
+def test_a_side_without_the_other(check):
+    coco(classes=["left_hand", "TurnRight", "Right Hand"])
+    assert "for the other side: TurnRight. Training won't mirror" in check()
+    assert "will make their labels wrong" in check("--flip") and "other side" not in check("--no-flip")
 
 
 def test_classes_missing_from_a_split(check):

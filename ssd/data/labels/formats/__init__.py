@@ -170,14 +170,17 @@ def read_labels(source: Source, wanted: tuple[str, ...]) -> tuple[Labels, Path]:
     if names_images and not index.images and name_key(f"{root.name}/x") == ("x",):
         index.scan(root.parent, take_files=False)  # from a folder such as `labels`, the images lie beside it
     sources = {split: _existing(path, f"--{split}-split", root) for split, path in source.split_sources.items()}
-    request = Request(index, file, sources, wanted, source.box_format, archive_top)
+    request = Request(index, file, sources, wanted, source.box_format, source.unlabelled_images, archive_top)
     format, others = _detect(request) if format == "auto" else (format, {})
     passed_over = [f"{found[0]} ({name})" for name, found in others.items()]
     if others and format in _PREFERRED:
         request = replace(request, index=_without(index, {path for found in others.values() for path in found}))
     labels = FORMATS[format].read(request)
+    labels.folder = index.root
     labels.problems.hints |= dict.fromkeys(warnings)
     labels.problems.add("noted", "labels in another format, not read unless --format names it", passed_over)
+    if source.unlabelled_images == "skip" and format != "yolo":
+        labels.problems.add("noted", "labels that are not YOLO's, so --unlabelled-images has no effect", source.path)
     if source.box_format != "auto" and not labels.uses_box_format:
         what = "labels that say what their numbers are, so --box-format has no effect"
         labels.problems.add("noted", what, source.path)

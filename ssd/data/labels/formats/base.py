@@ -25,11 +25,12 @@ class Source:
     format: str = "auto"
     images: str | None = None
     split_sources: Mapping[str, str] = field(default_factory=dict)
-    val_share: float = 0.2  # 0: make no validation split
+    val_share: float = 0.2  # held out by name where there is no validation split; 0 holds out nothing
     split_seed: int = 0
     flag: str = "--data"  # that named it, for messages
     box_format: str = "auto"
     own_images_first: bool = False  # `images` is only for a set that holds none, as in a merge
+    unlabelled_images: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Request:
     split_sources: Mapping[str, Path]  # from --train-split, --val-split and --test-split
     wanted: tuple[str, ...]
     box_format: str = "auto"
+    unlabelled_images: str = "auto"
     archive_top: Path | None = None  # if the set came in an archive, none of its paths may lead out of this folder
 
 
@@ -65,6 +67,7 @@ class Labels:
     as_xywh: bool = False  # boxes were written as x, y, width and height, which users mistake for corners
     has_voc_metrics: bool = False
     uses_box_format: bool = False  # the labels don't say what their boxes' numbers are
+    folder: Path = Path()  # where the label files' paths start
     image_root: Path | None = None  # where the images' paths start, if not at the data set's folder
     entries: list[Entry] = field(default_factory=list)
     classes: dict[str, int] = field(default_factory=dict)  # name to position

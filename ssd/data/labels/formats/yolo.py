@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections import Counter
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -180,19 +181,34 @@ def _name_classes(labels: Labels, names: dict[int, str]) -> None:
     labels.category_ids["train"] = own_ids
 
 
-def _add_backgrounds(index: FolderIndex, description: Description, labels: Labels) -> None:
-    """In YOLO, an image without a label file is a background image, provided that it is in one of the data folders."""
+def _add_unlabelled(index: FolderIndex, description: Description, labels: Labels) -> list[Entry]:
+    """The images without a label file that lie in one of the data folders."""
     labelled = {entry.match.path for entry in labels.entries if entry.match}
     folders = set(map(folder_of, labelled))
     named = [place.resolve() for split, places in description.splits.items() if split != "test" for place in places]
-    for path in index.images:
-        if path in labelled:
-            continue
+    added = []
+    for path in (path for path in index.images if path not in labelled):
         if folder_of(path) in folders or any((index.root / path).is_relative_to(place) for place in named):
-            labels.add_entry(Entry(path, path, Match(path, ())))
-            labels.problems.add("noted", "images without a label file, taken to show no object", path)
+            added.append(Entry(path, path, Match(path, ())))
         else:
             labels.problems.add("left out", "images in folders without labels", path)
+    labels.entries += added
+    return added
+
+
+def _settle_unlabelled(unlabelled: list[Entry], choice: str, labels: Labels) -> None:
+    """In YOLO they show no object. But where they are most of a folder, its labelling is probably unfinished."""
+    images = Counter(folder_of(entry.match.path) for entry in labels.entries if entry.match)
+    lacking = Counter(folder_of(entry.name) for entry in unlabelled)
+    for entry in unlabelled:
+        folder = folder_of(entry.name)
+        is_unfinished = 2 * lacking[folder] > images[folder] or 2 * len(unlabelled) > len(labels.entries)
+        if choice == "skip" or (choice == "auto" and is_unfinished):
+            entry.splits = ()
+            what = "images that are not labelled yet (if they show no object, give --unlabelled-images background)"
+            labels.problems.add("left out", what, entry.name)
+        else:
+            labels.problems.add("noted", "images without a label file, taken to show no object", entry.name)
 
 
 def _listed_names(index: FolderIndex) -> dict[int, str]:
@@ -233,7 +249,8 @@ def _with_described_places(request: Request, description: Description) -> Reques
 
 def read(request: Request) -> Labels:
     labels, index = Labels("yolo", fractions=True), request.index
-    description = describe(request, labels.problems) or Description({}, {})
+    described = describe(request, labels.problems)
+    description = described or Description({}, {})
     if not description.names:
         description = replace(description, names=_listed_names(index))
     else:
@@ -248,8 +265,10 @@ def read(request: Request) -> Labels:
     if not labels.entries:
         raise UserError(f"{index.root} has no YOLO label files: a .txt file for each image, of the same name.")
     _refuse_other_text(index.root, bad_lines, labels)
-    _add_backgrounds(index, description, labels)
+    unlabelled = _add_unlabelled(index, description, labels)
     lists.assign_splits(labels, request, description.splits)
+    is_finished = described and request.unlabelled_images == "auto"
+    _settle_unlabelled(unlabelled, "background" if is_finished else request.unlabelled_images, labels)
     _judge(bad_lines, description.names, labels)
     _name_classes(labels, description.names)
     return labels
