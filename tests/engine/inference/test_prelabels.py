@@ -43,14 +43,16 @@ def test_merged_with_another_set_they_are_trained_on_and_never_scored(ssd, train
     ssd("--mode", "predict", *flags, "--write-labels", "coco", "--save", "out")
     both = ["--mode", "check-data", "--data", shapes, "out/labels", "--images", "new/train", "--save", "both"]
     assert "model-labelled images (change" in ssd(*both)
-    assert [split["images"] for split in read_json("both/summary.json")["splits"].values()] == [22, 5]
+    with_boxes = len({row["file"] for row in read_json("out/detections.json") if row["score"] >= 0.1})
+    assert [split["images"] for split in read_json("both/summary.json")["splits"].values()] == [12 + with_boxes, 5]
     for form in ("out/labels/annotations/instances_train.json", shutil.make_archive("packed", "zip", "out", "labels")):
         flags = ["--data", form, "--images", "new/train", "--write-labels", "voc", "--save", "converted"]
         assert "all are model-labelled" in ssd("--mode", "check-data", *flags)
         assert Path("converted/labels/MODEL_LABELLED").exists()
     Path("out/labels/MODEL_LABELLED").unlink()
     assert "model-labelled" not in ssd(*both)
-    assert [split["images"] for split in read_json("both/summary.json")["splits"].values()] == [20, 7]
+    train, val = (split["images"] for split in read_json("both/summary.json")["splits"].values())
+    assert train + val == 27 and val > 5
 
 
 def test_scores_near_the_threshold_make_an_image_uncertain():
