@@ -36,8 +36,8 @@ def test_findings(ssd):
     rewrite_json(lambda content: content["images"][1].update(width=92), "**/*val.json")
     before = sorted(Path("data").rglob("*"))
     output = ssd("--mode", "check-data", "--data", "data", "--save", "out")
-    assert "50.0% of the boxes are too small" in output and "To find them" in output
-    assert "both the train and the val split" in output and "val/p09.jpg = train/p02.jpg" in output
+    assert "52.2% of the boxes are too small" in output and "To find them" in output
+    assert "copies of validation images" in output and "train/p02.jpg = val/p09.jpg" in output
     assert read_json("out/summary.json")["classes"]["bee"] == [16, 2]
     assert sorted(Path("data").rglob("*")) == before
     assert "inside the data set" in ssd("--mode", "check-data", "--data", "data", "--save", "data/out", status=2)
