@@ -127,7 +127,8 @@ def load_detector(
     """Load a model for your own program. An ONNX export needs only NumPy, Pillow and ONNX Runtime.
 
     Args:
-        checkpoint: The path or URL of a checkpoint, or of an ONNX or weights export; or a published detector's name.
+        checkpoint: The path or URL of a checkpoint, or of an ONNX or weights export; or the name of a published
+            detector or of a Hugging Face repository.
         device: Where a checkpoint runs, in fp32. By default that is a GPU, if there is one. ONNX runs on the CPU.
         score_threshold: The least score of a detection: a number, a mapping by class name, or "per-class" for each
             class's validated one. By default it is the one with the best F1 in validation, or else 0.3.

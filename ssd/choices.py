@@ -3,6 +3,8 @@
 They stand apart from their modules so that --help can list them without importing torch.
 """
 
+import os
+import re
 from typing import Literal
 
 # ssd/data/labels/formats/NAME.py defines FORMAT
@@ -17,6 +19,15 @@ LossName = Literal["multibox", "quality"]  # ssd/model/losses/NAME.py defines LO
 # ssd/engine/export/NAME.py, with _ for -, defines EXPORTER
 ExportName = Literal["onnx", "onnx-plain", "pt2", "nvidia", "weights"]
 ExportPrecision = Literal["fp32", "fp16", "int8"]
+
+
+def is_repository(location: str) -> bool:
+    """Whether it is a Hugging Face model: a folder of one, or an OWNER/NAME that can't be a mistyped path."""
+    if os.path.isfile(os.path.join(os.path.expanduser(location), "config.json")):
+        return bool(location)
+    names_a_file = location.lower().endswith((".pt", ".pth", ".onnx", ".safetensors", ".pt2", ".ckpt", ".bin"))
+    name = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", location)
+    return bool(name and not names_a_file and name[1] != "runs" and not os.path.exists(name[1]))
 
 
 def is_onnx(location: str) -> bool:

@@ -72,8 +72,8 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"choices": choices}
     if typing.get_origin(field.annotation) in (list, dict):
         return {"nargs": "*", "action": "extend", "metavar": "X"}
-    if name in ("data", "input"):
-        return {"nargs": "+", "metavar": "PATH"}
+    if name in ("data", "input", "class_thresholds"):
+        return {"nargs": "+", "metavar": "NAME=SCORE" if name == "class_thresholds" else "PATH"}
     if name == "image_size":
         return {"metavar": "N|WxH"}
     if name == "ema":

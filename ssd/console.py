@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 PLAIN_LINE_PERIOD = 10.0
+_READERS = (
+    "data.loading.loader", "data.loading.dali_executor", "data.loading.decoders", "detection.inputs",
+    "engine.inference.prediction_run",
+)  # fmt: skip
 _bars: "list[Progress]" = []  # the live display, while there is one
 
 
@@ -67,8 +71,8 @@ def logging_to_console(speaks: bool) -> Iterator[None]:
         random.setstate(numbers)
         _earlier.append((logger.level, logger.propagate))
         logger.setLevel(logging.INFO if speaks else logging.ERROR)
-        for reader in ("loader", "dali_executor", "decoders"):
-            logging.getLogger(f"ssd.data.loading.{reader}").setLevel(logging.WARNING)
+        for reader in _READERS:
+            logging.getLogger(f"ssd.{reader}").setLevel(logging.NOTSET if speaks else logging.WARNING)
         logger.addHandler(_handler)
         logger.propagate = False
     try:

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Literal
 
@@ -73,9 +73,9 @@ class Inputs:
             try:
                 self.videos[path] = Video(path)
             except VideoFault as fault:
-                self._pass_over(path, fault)
+                self.pass_over(path, fault)
 
-    def _pass_over(self, path: str, fault: Exception | str) -> None:
+    def pass_over(self, path: str, fault: Exception | str) -> None:
         log.warning(f"{path} is passed over: {fault}.")
         self.unreadable.append(path)
 
@@ -84,12 +84,12 @@ class Inputs:
             math.ceil(video.stated_frames / self.frame_stride) for video in self.videos.values()
         )
 
-    def _image_frames(self, model: Model, workers: int) -> Iterator[Frame]:
-        spec = model.spec
+    def image_frames(self, paths: Iterable[str], model: Model, workers: int) -> Iterator[Iterator[Frame]]:
+        """For each file, the frames that can be read from it: one, or a TIFF's pages."""
 
         def pages_of(path: str) -> Iterator[Frame | ImageFault]:
             try:
-                for picture, page in read_pages(path, spec.pixel_range):
+                for picture, page in read_pages(path, model.spec.pixel_range):
                     yield Frame(picture, model.prepare(picture), path, page=page)
             except ImageFault as fault:
                 yield fault
@@ -98,28 +98,34 @@ class Inputs:
             first = next(pages := pages_of(path))
             return path, chain([first], pages) if isinstance(first, Frame) and first.page is not None else [first]
 
-        for path, pages in ahead(begin, self.images, pixel_count, workers):
+        def readable(path: str, pages: Iterable[Frame | ImageFault]) -> Iterator[Frame]:
             for count, frame in enumerate(pages):
                 if isinstance(frame, Frame):
                     self._flattened += [path] if FLATTENED in frame.picture.info else []
                     yield frame
                 else:
-                    self._pass_over(path, f"from page {count} on, {frame}" if count else frame)
+                    self.pass_over(path, f"from page {count} on, {frame}" if count else frame)
+
+        return starmap(readable, ahead(begin, paths, pixel_count, workers))
+
+    def warn_of_flat_images(self, model: Model) -> None:
         if self._flattened:
-            what = f"deep images that show little contrast in the model's range ({describe_range(spec.pixel_range)})"
+            limits = describe_range(model.spec.pixel_range)
+            what = f"deep images that show little contrast in the model's range ({limits})"
             log.warning(Problem("noted", what, self._flattened))
 
-    def _video_frames(self, video: Video, model: Model) -> Iterator[Frame]:
+    def video_frames(self, video: Video, model: Model) -> Iterator[Frame]:
         try:
             for picture, number, seconds in video.frames(self.frame_stride):
                 yield Frame(picture, model.prepare(picture), video.path, number, seconds)
         except VideoFault as fault:
-            self._pass_over(video.path, fault)
+            self.pass_over(video.path, fault)
         if video.fault:
             log.warning(f"{video.path} is used as far as it can be read: {video.fault}.")
 
     def frames(self, model: Model, workers: int) -> Iterator[Frame]:
         """The images, and then each video's frames. A file that can't be read is named, and noted in `unreadable`."""
-        yield from self._image_frames(model, workers)
+        yield from chain.from_iterable(self.image_frames(self.images, model, workers))
+        self.warn_of_flat_images(model)
         for video in self.videos.values():
-            yield from self._video_frames(video, model)
+            yield from self.video_frames(video, model)

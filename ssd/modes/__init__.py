@@ -18,7 +18,7 @@ from ssd.settings.resolution import resolve
 from ssd.settings.warnings import idle_settings
 
 log = logging.getLogger(__name__)
-_ON_ONE_RANK = ("check-data", "predict", "export", "download-weights", "self-test", "compare")
+_ON_ONE_RANK = ("check-data", "export", "download-weights", "self-test", "compare")
 _WITHOUT_TORCH = ("check-data", "compare")
 
 

@@ -2,105 +2,113 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Iterable
-from itertools import chain, takewhile
-from typing import Any
+from dataclasses import replace
+from itertools import chain
+from typing import Any, cast
 
 from ssd.console import track
 from ssd.data.labels.writers import refuse_shared_stems
 from ssd.detection.inputs import Inputs
-from ssd.detection.model import find_objects
+from ssd.detection.model import Model
+from ssd.detection.thresholds import ScoreFilter
 from ssd.engine.datasets.label_files import write_labels
 from ssd.engine.inference.loading import load_model
-from ssd.engine.inference.output_files import DetectionsFile, Pictures, Prelabels, Result
+from ssd.engine.inference.output_files import DetectionsFile, Pictures, Prelabels, Tally
+from ssd.engine.inference.prediction_run import PredictionRun, decoding_for, require_same_files, video_scratch
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.signals import StopRequest
-from ssd.engine.storage.named_models import with_coco_detector
+from ssd.engine.storage.named_models import default_detector
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.errors import Stopped, UserError
+from ssd.settings.resolution import with_checkpoint
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
 
 
-def _check_inputs(inputs: Inputs, s: Settings) -> None:
+def _score_filter(model: Model, s: Settings) -> ScoreFilter:
+    """What is counted, drawn and pre-labelled."""
+    classes, only = model.spec.classes, s.classes if s.chosen("classes") and s.classes else None
+    keep = ScoreFilter(classes, model.validated, None, only)
+    overall = s.draw_threshold if s.chosen("draw_threshold") else max(s.draw_threshold, s.score_threshold)
+    if by_class := s.class_thresholds:
+        keep = ScoreFilter(classes, replace(model.validated, overall=overall), by_class, only)
+    elif overall != keep.default:
+        keep = ScoreFilter(classes, model.validated, overall, only)
+    if keep.lowest < s.score_threshold:
+        log.warning(f"The model drops scores under {s.score_threshold:g}. To get those too, lower --score-threshold.")
+    return keep
+
+
+def _checked_inputs(s: Settings, folder: RunFolder) -> Inputs:
+    inputs = Inputs(s.input_paths, s.frame_stride, folder.owns)
     if s.frame_stride > 1 and not inputs.videos:
         log.warning("--frame-stride has no effect without a video.")
-    if s.chosen("draw_threshold") and s.draw_threshold < s.score_threshold:
-        log.warning(f"The model drops scores under {s.score_threshold:g}. To get those too, lower --score-threshold.")
     if s.write_labels != "none":
         refuse_shared_stems(inputs.images, s.write_labels)
     if s.write_labels != "none" and inputs.videos:
         remedy = "To pre-label a video, save its frames as images first."
         if not inputs.images:
-            raise UserError(f"--write-labels needs image files, and --input {s.input} has only videos. {remedy}")
+            raise UserError(f"--write-labels needs image files, and --input has only videos. {remedy}")
         log.warning(f"--write-labels covers the images, and not the videos. {remedy}")
+    return inputs
 
 
-def _record(results: Iterable[Result], detections: DetectionsFile, prelabels: Prelabels | None) -> Counter[str]:
-    """Returns the number of frames of each video. The images are counted together, under an empty name."""
-    counts: Counter[str] = Counter()
-    for frame, found in results:
-        detections.add(frame, found)
-        is_image = frame.number is None
-        counts["" if is_image else frame.file] += 1
-        if prelabels and frame.page == 0:
-            log.warning(f"{frame.file} is not pre-labelled: no label format can name its pages. Save each as an image.")
-        if prelabels and is_image and frame.page is None:
-            prelabels.add(frame, found)
-        frame.picture.close()  # so that two huge images are never in memory together
-    return counts
-
-
-def _write_prelabels(prelabels: Prelabels, s: Settings, folder: RunFolder) -> dict[str, Any]:
-    catalog = prelabels.catalog()
-    note = f"Model-labelled: an SSD model's boxes with a score of {s.draw_threshold:.3g} or more."
-    labels = write_labels({"train": catalog}, s.write_labels, folder, model_note=note)
+def _write_prelabels(prelabels: Prelabels, keep: ScoreFilter, s: Settings, folder: RunFolder) -> dict[str, Any]:
+    catalog, note = prelabels.catalog(), f"Model-labelled: a model's boxes with {keep.describe()}."
+    labels = write_labels({"train": catalog}, s.write_labels, folder, model_note=" ".join(note.split()))
     ranking = folder.write_json("label_next.json", prelabels.ranking(), indent=1)
     log.info(f"These {len(catalog.boxes):,} boxes are model-labelled. Review them in the order of {ranking}")
     return {"labels": str(labels), "model_labelled_boxes": len(catalog.boxes)}
 
 
+def _write(items: Iterable[Any], work: PredictionRun, s: Settings, folder: RunFolder, tally: Tally) -> dict[str, Any]:
+    inputs, keep, classes = work.inputs, work.keep, work.model.spec.classes
+    folder.write_config(s)
+    folder.write_summary({"finished": False})  # an earlier run's summary must not vouch for these results
+    pictures = Pictures(inputs.common_folder, folder) if s.draw else None
+    detections = DetectionsFile(folder, classes)
+    prelabels = Prelabels(inputs.root, classes, keep) if s.write_labels != "none" else None
+    results = pictures.saving(items, work.runtime.workers) if pictures else items
+    for result in track(results, inputs.expected_frames(), "Predicting"):
+        for record in filter(None, (detections, tally, prelabels)):
+            record.add(result)
+    tally.show()
+    if pictures:
+        log.info(f"They are drawn in {pictures.path}")
+    log.info(f"{detections.path} lists all {detections.rows:,} that score above {s.score_threshold:g}.")
+    return _write_prelabels(prelabels, keep, s, folder) if prelabels and prelabels.files else {}
+
+
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     if not settings.input:
         raise UserError("Name an image, a video, a folder or a pattern, as in `ssd predict photo.jpg` or with --input.")
-    model, runtime, s, _ = load_model(settings if settings.checkpoint else with_coco_detector(settings), ranks)
-    folder = RunFolder(s)
-    inputs, classes = Inputs(s.input_paths, s.frame_stride, folder.owns), model.spec.classes
-    _check_inputs(inputs, s)
-    prelabels = Prelabels(inputs.root, classes, s.draw_threshold) if s.write_labels != "none" else None
+    checkpoint = settings.checkpoint or ranks.from_first(lambda: default_detector(settings))
+    model, runtime, s, _ = load_model(with_checkpoint(settings, checkpoint), ranks)
+    with ranks.together():
+        keep = _score_filter(model, s)
+        folder = RunFolder(s) if ranks.is_first else None
+    inputs = ranks.from_first(lambda: _checked_inputs(s, cast(RunFolder, folder)))
+    require_same_files(inputs, ranks)
+    decoding = decoding_for(model, s.loader, runtime, ranks) if inputs.images else None
 
-    began, stop, workers = time.perf_counter(), StopRequest(ranks), runtime.workers
-    frames = takewhile(lambda _: not stop.here(), inputs.frames(model, workers))
-    found = find_objects(model, frames, s.eval_batch_size)
-    if not (first := next(found, None)):  # before anything is written, so that an earlier run's results stay
-        raise UserError(f"No image or video in --input {s.input} can be read. The warnings above give the causes.")
-    folder.write_config(s)
-    folder.write_summary({"finished": False})  # an earlier run's summary must not vouch for these results
-    results: Iterable[Result] = chain([first], found)
-    if s.draw:
-        pictures = Pictures(inputs, folder, classes, s.draw_threshold)
-        results = pictures.drawing(results, workers)
-    with stop.listening():
-        detections = DetectionsFile(folder, classes)
-        counts = _record(track(results, inputs.expected_frames(), "Predicting"), detections, prelabels)
-
-    seconds, total, images = time.perf_counter() - began, counts.total(), counts.pop("", 0)
-    amounts = {"images": images, "video frames": total - images}
-    sources = " and ".join(f"{amount:,} {kind}" for kind, amount in amounts.items() if amount)
-    log.info(f"{detections.rows:,} detections in {sources}: {detections.path}")
-    if s.draw:
-        log.info(f"Those that score {s.draw_threshold:.3g} or more (--draw-threshold) are drawn in {pictures.path}")
-    facts = {
-        "finished": not stop.here(), "images": images, "unreadable": inputs.unreadable,
-        "videos": [{"file": file, "frames": n, "fault": inputs.videos[file].fault} for file, n in counts.items()],
-        "seconds": seconds, "images_per_second": total / seconds,
-    }  # fmt: skip
-    if prelabels and prelabels.files:
-        facts |= _write_prelabels(prelabels, s, folder)
-    summary = folder.write_summary(facts | model.summary() | runtime.summary())
-    if stop.here():
+    began, stop, tally = time.perf_counter(), StopRequest(ranks), Tally(model.spec.classes, keep)
+    with stop.listening(), video_scratch(folder) as scratch:
+        work = PredictionRun(model, inputs, keep, runtime, ranks, stop, decoding, s.eval_batch_size, s.draw, scratch)
+        # Nothing is written before the first result, so that an earlier run's stay. The other ranks never get one.
+        first = next(results := work.results(), None)
+        facts = _write(chain([first], results), work, s, folder, tally) if first and folder else {}
+    seconds, signal_number = time.perf_counter() - began, max(ranks.gather(stop.here()))
+    shares, summary = ranks.collect(inputs), {}
+    with ranks.together():
+        if folder and first:
+            facts |= {"finished": not signal_number, "world_size": ranks.size} | tally.summary(shares, seconds)
+            facts |= decoding.summary() if decoding else {}
+            summary = folder.write_summary(facts | model.summary() | runtime.summary())
+        elif folder and not signal_number:
+            raise UserError("No image or video of the input can be read. The warnings above give the causes.")
+    if signal_number:
         log.info("Stopped by a signal. The results so far are kept.")
-        raise Stopped("The prediction was stopped by a signal.", stop.here())
+        raise Stopped("The prediction was stopped by a signal.", signal_number)
     return summary

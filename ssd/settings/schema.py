@@ -76,6 +76,20 @@ def _renames(value: Any) -> Any:
     return value
 
 
+def _class_thresholds(value: Any) -> Any:
+    """A summary has null for a class that was never found."""
+    entries = [value] if isinstance(value, str) else [] if value is None else value
+    if entries == ["per-class"]:
+        return "per-class"
+    if isinstance(entries, list):
+        if not all("=" in str(entry) for entry in entries):
+            raise ValueError("Write each as NAME=SCORE, such as fish=0.4, or give the word per-class")
+        return dict(str(entry).rsplit("=", 1) for entry in entries)
+    if isinstance(entries, dict):
+        return {name: score for name, score in entries.items() if score not in (None, *YAML_NULLS)}
+    return value
+
+
 def _image_size(value: Any) -> ImageSize:
     """From 448, "640x384" or [640, 384]. A square becomes a number."""
     parts = value if isinstance(value, list | tuple) else re.split(r"\s*[xX\u00d7]\s*", str(value).strip())
@@ -159,7 +173,7 @@ class DataSettings(Strict):
     )
     split_seed: Count = flag(0, "picks the held-out images; independent of --seed")
     rename_classes: Annotated[dict[str, str], BeforeValidator(_renames)] = flag({}, "rename or join classes: OLD=NEW")
-    classes: list[str] = flag([], "keep only these classes, by their names after renaming")
+    classes: list[str] = flag([], "keep only these classes, by their names after renaming; also in predict")
 
     @property
     def data_paths(self) -> list[str]:
@@ -384,7 +398,10 @@ class DeploymentSettings(Strict):
     frame_stride: Positive = flag(1, "use every Nth frame of a video")
     draw: bool = flag(True, "write the pictures with their boxes")
     draw_threshold: Fraction = flag(
-        0.3, "draw and pre-label boxes from this score on; by default the checkpoint's best-F1 threshold"
+        0.3, "count, draw and pre-label boxes from this score on; by default the checkpoint's best-F1 threshold"
+    )
+    class_thresholds: Annotated[dict[str, Fraction] | Literal["per-class"], BeforeValidator(_class_thresholds)] = flag(
+        {}, "the same for single classes, as NAME=SCORE; or per-class, for those that the model's report suggests"
     )
     write_labels: Literal["none", "coco", "yolo", "voc"] = flag(
         "none", "write check-data's cleaned labels, or predict's boxes, as a data set in this format"

@@ -1,6 +1,7 @@
 """Giving values their types, with an error that names the flag or the file."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any, Literal, get_args, get_origin
@@ -34,9 +35,12 @@ def validate(values: Mapping[str, Any], source: str = "") -> Settings:
         fault = error.errors(include_url=False)[0]
     key, *inside = (str(part) for part in fault["loc"])
     setting = source + key if source else flag_name(key)
-    where = " ".join([setting, *(part for part in inside if not part.isdigit())])
+    where = " ".join([setting, *(part for part in inside if not (part.isdigit() or "[" in part))])  # nor a type's name
     if fault["type"] == "extra_forbidden":
         close = [] if inside else difflib.get_close_matches(key, Settings.model_fields, n=1)
         raise UserError(f"{where} is no setting. " + (f"Did you mean {close[0]}?" if close else "See --help-all."))
     value = without_secrets(fault["input"]) if isinstance(fault["input"], str) else fault["input"]
-    raise UserError(f"{where} can't be {reprlib.repr(value)}. {fault['msg'].removeprefix('Value error, ')}.")
+    remedy = fault["msg"].removeprefix("Value error, ")
+    if key in ("score_threshold", "draw_threshold") and re.search("[=:]|per-class", str(value)):
+        remedy = "It takes one number. For thresholds by class in predict, use --class-thresholds"
+    raise UserError(f"{where} can't be {reprlib.repr(value)}. {remedy}.")

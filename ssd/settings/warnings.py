@@ -1,6 +1,6 @@
 """Warnings about settings that can have no effect."""
 
-from ssd.choices import is_onnx
+from ssd.choices import is_onnx, is_repository
 from ssd.settings.migrations import written_by_a_run
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import (
@@ -28,13 +28,14 @@ _TRAINED_MODEL = {"checkpoint", "ema"} | _NETWORK | _DETECTING
 _RUNNING = _DEVICE | {"deterministic", "num_workers", "compile", "cuda_graph"}
 _WEIGHTS = {"backbone", "backbone_weights", "backbone_path", "torchvision_weights_version"}
 _BENCHMARK = _RUNNING | _names(DataSettings, BenchmarkSettings) | {"recipe", "seed", "loader", "json_summary"}
-_DRAWING = {"input", "frame_stride", "draw", "draw_threshold"}
 _VALIDATING = ["split_seed", "val_sets", "eval_interval", "patience", "best_metric"]
+_DRAWING = {"input", "frame_stride", "draw", "draw_threshold", "class_thresholds"}
 _EXPORTING = {"export_format", "export_nms", "export_precision"}
 _SCORING_AN_EXPORT = _names(DataSettings) | {
     "loader", "num_workers", "eval_batch_size", "evaluator", "eval_max_detections",
 }  # fmt: skip
 _ONLY_IN_TORCH = (_DEVICE - {"cuda"}) | {"compile", "cuda_graph", "ema", "matching", "loss", "background_images"}
+_NOT_IN_TRANSFORMERS = (_ONLY_IN_TORCH - {"allow_tf32", "local_rank"}) | {"nms_iou"}
 # The settings that take effect in each mode. A test holds this table against what the modes really read.
 USED_IN_MODE = {
     "training": _names(*TOPICS) - _names(BenchmarkSettings) - _DRAWING - {"split", "write_labels", "runs"},
@@ -50,7 +51,7 @@ USED_IN_MODE = {
         "image_size", "neck", "write_labels", "flip", "flip_probability", "max_detections", "eval_max_detections",
         "head", "tile", "swap_sides",
     },
-    "predict": _TRAINED_MODEL | _RUNNING | _DRAWING | {"eval_batch_size", "write_labels", "tile"},
+    "predict": _TRAINED_MODEL | _RUNNING | _DRAWING | {"eval_batch_size", "write_labels", "tile", "classes", "loader"},
     "export": _TRAINED_MODEL | _SCORING_AN_EXPORT | _EXPORTING | {"tile"},
     "compare": {"runs"},
     "download-weights": _WEIGHTS | {"recipe", "data", "load_from", "checkpoint", "cuda", "pretrained", "neck", "head"},
@@ -102,7 +103,6 @@ def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
             s.export_format in ("nvidia", "onnx-plain", "weights"),
             f"with --export-format {s.export_format}",
         ),
-        (["draw_threshold"], not s.draw and s.write_labels == "none", "with --no-draw"),
         (["local_rank"], not s.cuda, "with --no-cuda"),
         (
             ["batch_size", "eval_batch_size"],
@@ -111,6 +111,7 @@ def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
         ),
         (["amp"], s.precision in ("fp16", "bf16"), f"beside --precision {s.precision}"),
         (sorted(_ONLY_IN_TORCH), is_onnx(s.checkpoint or ""), "on an ONNX model"),
+        (sorted(_NOT_IN_TRANSFORMERS), is_repository(s.checkpoint or ""), "on a Hugging Face model"),
     ]
     reasons = {name: reason for names, idle, reason in conditions if idle for name in names} | reasons
     # A whole config.yaml may be given to any mode, so only what differs from its recipe's value is worth a warning.

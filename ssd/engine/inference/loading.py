@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ssd.choices import is_onnx
+from ssd.choices import is_onnx, is_repository
 from ssd.detection.exported_model import OnnxModel
 from ssd.detection.model import Model
 from ssd.detection.onnx_file import OnnxFile, parse_onnx
 from ssd.detection.thresholds import Validated
 from ssd.engine.inference.torch_model import TorchModel
+from ssd.engine.inference.transformers_model import TransformersModel
 from ssd.engine.runtime.device import default_device, named_device
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime, start_runtime
@@ -43,7 +44,7 @@ def trained_checkpoint(settings: Settings, ranks: Ranks) -> Checkpoint:
     return checkpoint
 
 
-def _completed(settings: Settings, file: Checkpoint | OnnxFile, origin: Origin) -> Settings:
+def _completed(settings: Settings, file: Checkpoint | OnnxFile | TransformersModel, origin: Origin) -> Settings:
     settings = for_trained_model(settings, origin.settings, file.spec, origin.metrics)
     if settings.backbone != file.spec.backbone:
         raise UserError(f"{file.source} holds a {file.spec.backbone}, not a {settings.backbone}. Leave --backbone out.")
@@ -90,10 +91,23 @@ def _load_onnx(location: str, settings: Settings, ranks: Ranks) -> Loaded:
         return Loaded(OnnxModel(file, spec, torch.get_num_threads()), runtime, s, origin)
 
 
+def _load_repository(location: str, settings: Settings, ranks: Ranks) -> Loaded:
+    with ranks.together():
+        model = TransformersModel(location)
+    log.info(f"Loaded {location}: {model.spec.describe()}. It runs in transformers.")
+    s = _completed(settings, model, Origin())
+    if s.image_size != model.spec.image_size:
+        raise UserError(f"{location} resizes images in its own way. Leave --image-size out.")
+    runtime = replace(start_runtime(s, ranks, s.deterministic), precision="fp32")
+    return Loaded(model.ready(runtime.device, {name: getattr(s, name) for name in SPEC_SETTINGS}), runtime, s, Origin())
+
+
 def load_model(settings: Settings, ranks: Ranks) -> Loaded:
     """The model of --checkpoint, of any kind, with its runtime started."""
     if is_onnx(location := settings.checkpoint or ""):
         return _load_onnx(location, settings, ranks)
+    if ranks.from_first(lambda: is_repository(location)):
+        return _load_repository(location, settings, ranks)
     checkpoint = trained_checkpoint(settings, ranks)
     network, s = trained_network(settings, checkpoint)
     runtime = start_runtime(s, ranks, s.deterministic)
@@ -104,7 +118,10 @@ def load_model(settings: Settings, ranks: Ranks) -> Loaded:
 
 def model_for_program(location: str, device: str | torch.device | None, changes: dict[str, Any]) -> Model:
     """For `ssd.load_detector`: in fp32, and with the process's switches left alone. `changes` are to its spec."""
+    runtime = Runtime(named_device(device) if device else default_device())
+    if is_repository(location):
+        return TransformersModel(location).ready(runtime.device, changes)
     checkpoint = read_checkpoint(location, "The checkpoint")
-    model = TorchModel(checkpoint.network(**changes), Runtime(named_device(device) if device else default_device()))
+    model = TorchModel(checkpoint.network(**changes), runtime)
     model.validated = Validated.from_metadata(as_metadata(checkpoint.origin))
     return model

@@ -4,27 +4,46 @@ import json
 import logging
 import os
 from array import array
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from itertools import chain, groupby
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, takewhile
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ssd.boxes import Found, area, sides
+from ssd.console import show_table
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.loading.prefetch import ahead
-from ssd.data.media.video import LONGEST_H264_SIDE, VideoWriter
 from ssd.detection.inputs import Inputs
-from ssd.detection.model import Frame
 from ssd.detection.results import named
+from ssd.detection.thresholds import ScoreFilter
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.files import MAX_NAME_BYTES
-from ssd.pages.drawing import Mark, draw_marks
+from ssd.pages.drawing import Mark
 
 log = logging.getLogger(__name__)
-Result = tuple[Frame, Found]
-LONGEST_JPEG_SIDE = 65_500
+
+
+class Result(NamedTuple):
+    """What was found in an image, a page or a video's frame. It is small enough to send to another rank."""
+
+    file: str
+    size: tuple[int, int]
+    found: Found
+    number: int | None = None  # in its video
+    seconds: float | None = None
+    page: int | None = None
+    jpeg: bytes = b""  # an image with its boxes drawn
+
+
+class VideoPiece(NamedTuple):
+    """Bytes of a video with its boxes drawn. An empty piece ends it."""
+
+    file: str
+    content: bytes
 
 
 def found_marks(found: Found, classes: tuple[str, ...], threshold: float) -> list[Mark]:
@@ -39,31 +58,65 @@ class DetectionsFile:
         self.path, self._classes, self.rows = folder.file("detections.json"), classes, 0
         self._file = folder.growing(self.path, start="[", ending="\n]\n")
 
-    def add(self, frame: Frame, found: Found) -> None:
-        source: dict[str, object] = {"file": frame.file}
-        if frame.seconds is not None:
-            source |= {"frame": frame.number, "seconds": round(frame.seconds, 6)}
-        if frame.page is not None:
-            source["page"] = frame.page
+    def add(self, result: Result) -> None:
+        source: dict[str, object] = {"file": result.file}
+        if result.seconds is not None:
+            source |= {"frame": result.number, "seconds": round(result.seconds, 6)}
+        if result.page is not None:
+            source["page"] = result.page
         rows = [
             source | {"class": item.class_name, "score": item.score, "bbox": [round(value, 3) for value in item.bbox]}
-            for item in named(found, self._classes)
+            for item in named(result.found, self._classes)
         ]
         if rows:
             self._file.append(("," if self.rows else "") + "\n" + json.dumps(rows, allow_nan=False)[1:-1])
             self.rows += len(rows)
 
 
-class Pictures:
-    """Draws the results. A picture keeps its input's name and folders, so that no two collide."""
+class Tally:
+    """The images, each video's frames, and the detections that reach their threshold."""
 
-    def __init__(self, inputs: Inputs, folder: RunFolder, classes: tuple[str, ...], threshold: float) -> None:
-        self._inputs, self._folder, self._classes, self._threshold = inputs, folder, classes, threshold
+    def __init__(self, classes: tuple[str, ...], keep: ScoreFilter) -> None:
+        self._classes, self._keep, self._images = classes, keep, 0
+        self._frames, self._counts = Counter[str](), Counter(dict.fromkeys(keep.thresholds, 0))
+
+    def add(self, result: Result) -> None:
+        self._counts.update(self._classes[label - 1] for label in self._keep(result.found).labels)
+        if result.number is None:
+            self._images += 1
+        else:
+            self._frames[result.file] += 1
+
+    def show(self) -> None:
+        amounts = {"image": self._images, "video frame": self._frames.total()}
+        sources = " and ".join(f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in amounts.items() if n)
+        log.info(f"Found {self._counts.total():,} in {sources}, with {self._keep.describe()} (--draw-threshold).")
+        if rows := [(name, f"{count:,}") for name, count in self._counts.most_common() if count]:
+            show_table(["class", "count"], rows)
+
+    def summary(self, inputs_by_rank: Sequence[Inputs], seconds: float) -> dict[str, Any]:
+        """Only the rank that read a file knows its fault."""
+        videos = [
+            {"file": file, "frames": count, "fault": max(inputs.videos[file].fault for inputs in inputs_by_rank)}
+            for file, count in self._frames.items()
+        ]
+        return {
+            "images": self._images, "videos": videos, "counts": dict(self._counts), "thresholds": self._keep.thresholds,
+            "unreadable": sorted({file for inputs in inputs_by_rank for file in inputs.unreadable}),
+            "seconds": seconds, "images_per_second": (self._images + self._frames.total()) / seconds,
+        }  # fmt: skip
+
+
+class Pictures:
+    """Saves what was drawn. A picture keeps its input's name and folders, so that no two collide."""
+
+    def __init__(self, common_folder: str, folder: RunFolder) -> None:
+        self._common_folder, self._folder = common_folder, folder
         self.path = folder.empty_subfolder("pictures")
         self._taken: set[str] = set()
 
     def _target(self, file: str, suffixes: tuple[str, ...], page: int | None = None) -> Path:
-        name = os.path.relpath(file, self._inputs.common_folder)
+        name = os.path.relpath(file, self._common_folder)
         if page is not None:
             folder, base = os.path.split(name)
             name = os.path.join(folder, f"{os.fsdecode(os.fsencode(base)[: MAX_NAME_BYTES - 20])}.page-{page}")
@@ -74,87 +127,89 @@ class Pictures:
         self._taken.add(name.casefold())
         return self.path / name
 
-    def _draw(self, result: Result) -> Result:
-        frame, found = result
-        draw_marks(frame.picture, found_marks(found, self._classes, self._threshold))
-        return result
-
-    def _save_image(self, task: tuple[Result, Path]) -> Result:
+    def _save_image(self, task: tuple[Result, Path | None]) -> Result:
         result, target = task
-        frame, _ = self._draw(result)
-        if max(frame.picture.size) > LONGEST_JPEG_SIDE:
-            log.warning(f"{frame.file} is not drawn: a JPEG's side can't exceed {LONGEST_JPEG_SIDE:,} pixels.")
-            return result
-        frame.picture.info.clear()  # it is upright now; the old orientation must not turn it again
-        with self._folder.replacing(target) as scratch:
-            frame.picture.save(scratch, "JPEG", quality=90)
+        if target:
+            self._folder.write(target, result.jpeg)
         return result
 
-    def _save_video(self, file: str, results: Iterator[Result]) -> Iterator[Result]:
-        first, video = next(results), self._inputs.videos[file]
-        shape = first[0].picture.size, video.rate / self._inputs.frame_stride, video.pixel_aspect
-        with (
-            self._folder.replacing(self._target(file, (".mp4",))) as scratch,
-            closing(VideoWriter(scratch, *shape)) as writer,
-        ):
-            if writer.is_reduced:
-                log.warning(f"{file} is drawn smaller: H.264 allows {LONGEST_H264_SIDE:,} pixels a side.")
-            for frame, found in map(self._draw, chain([first], results)):
-                writer.add(frame.picture, frame.seconds or 0)
-                yield frame, found
-
-    def drawing(self, results: Iterable[Result], workers: int) -> Iterator[Result]:
-        """Pass the results on, each once it is drawn."""
-        for video, run in groupby(results, lambda result: result[0].number is not None and result[0].file):
+    def saving(self, items: Iterable[Any], workers: int) -> Iterator[Result]:
+        """From results and pieces of videos. It passes the results on, each once it is saved."""
+        for video, run in groupby(items, lambda item: isinstance(item, VideoPiece) and item.file):
             if video:
-                yield from self._save_video(video, run)
+                with self._folder.replacing(self._target(video, (".mp4",))) as scratch, scratch.open("wb") as file:
+                    file.writelines(takewhile(len, (piece.content for piece in run)))
             else:
-                tasks = ((result, self._target(result[0].file, (".jpg", ".jpeg"), result[0].page)) for result in run)
-                yield from ahead(self._save_image, tasks, lambda task: task[0][0].pixels, workers)
+                tasks = (
+                    (one, self._target(one.file, (".jpg", ".jpeg"), one.page) if one.jpeg else None) for one in run
+                )
+                yield from ahead(self._save_image, tasks, lambda task: len(task[0].jpeg), workers)
 
 
-def uncertainty(scores: np.ndarray, threshold: float) -> float:
-    """A soft count of the detections near the threshold. One counts as 1 on it, and as 0 at a score of 0 or 1."""
-    nearness = np.where(scores < threshold, scores / max(threshold, 1e-9), (1 - scores) / max(1 - threshold, 1e-9))
-    return float((nearness**3).sum())
+def catalog_without_boxes(root: str, names: Sequence[str], sizes: Sequence[Any]) -> Catalog:
+    return Catalog(
+        root=root,
+        classes=(),
+        category_ids=(),
+        files=np.array(list(map(os.fsencode, names)), bytes),
+        ids=np.array([json.dumps(number).encode() for number in range(1, len(names) + 1)]),
+        sizes=np.array(sizes, int).reshape(-1, 2),
+        file_sizes=np.zeros(len(names), int),
+        pillow_only=np.zeros(len(names), bool),
+        starts=np.zeros(len(names) + 1, int),
+        boxes=np.zeros((0, 4)),
+        labels=np.zeros(0, int),
+        kinds=np.zeros(0, int),
+        areas=np.zeros(0),
+    )
+
+
+def doubts(scores: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
+    """For each detection: 1 on its threshold, and 0 at a score of 0 or 1."""
+    below, above = scores / np.maximum(thresholds, 1e-9), (1 - scores) / np.maximum(1 - thresholds, 1e-9)
+    return np.where(scores < thresholds, below, above) ** 3
 
 
 class Prelabels:
     """The columns are flat arrays, so that an image costs little more than its boxes."""
 
-    def __init__(self, root: str, classes: tuple[str, ...], threshold: float) -> None:
-        self._root, self._classes, self._threshold = root, classes, threshold
+    def __init__(self, root: str, classes: tuple[str, ...], keep: ScoreFilter) -> None:
+        self._root, self._classes, self._keep = root, classes, keep
         self.files: list[str] = []
         self._sizes, self._counts, self._labels = array("q"), array("q"), array("q")
         self._boxes, self._uncertainties = array("d"), array("d")
 
-    def add(self, frame: Frame, found: Found) -> None:
-        boxes = found.boxes.clip(0, frame.picture.size * 2).round(2)
-        kept = (found.scores >= self._threshold) & (sides(boxes) >= 1).all(axis=1)
-        self.files.append(frame.file)
-        self._sizes.extend(frame.picture.size)
+    def add(self, result: Result) -> None:
+        if result.page == 0:
+            log.warning(f"{result.file} is not pre-labelled: no label format can name its pages. Save each as a file.")
+        if result.page is not None or result.number is not None:
+            return
+        found, sure = result.found, self._keep(result.found)
+        boxes = sure.boxes.clip(0, result.size * 2).round(2)
+        kept = (sides(boxes) >= 1).all(axis=1)
+        self.files.append(result.file)
+        self._sizes.extend(result.size)
         self._counts.append(int(kept.sum()))
         self._boxes.extend(boxes[kept].ravel().tolist())
-        self._labels.extend(found.labels[kept].tolist())
-        self._uncertainties.append(uncertainty(found.scores, self._threshold))
+        self._labels.extend(sure.labels[kept].tolist())
+        by_label = np.bincount(found.labels, doubts(found.scores, self._keep.threshold_of(found.labels)), minlength=1)
+        self._uncertainties.append(by_label.sum())
 
     def catalog(self) -> Catalog:
-        boxes, images = np.array(self._boxes).reshape(-1, 4), len(self.files)
-        return Catalog(
-            root=self._root,
-            classes=self._classes,
-            category_ids=tuple(range(1, len(self._classes) + 1)),
-            files=np.array([os.fsencode(os.path.relpath(file, self._root)) for file in self.files]),
-            ids=np.array([json.dumps(number).encode() for number in range(1, images + 1)]),
-            sizes=np.array(self._sizes).reshape(-1, 2),
-            file_sizes=np.zeros(images, int),
-            pillow_only=np.zeros(images, bool),
+        """It lists only the classes that were asked for."""
+        boxes, classes = np.array(self._boxes).reshape(-1, 4), tuple(self._keep.thresholds)
+        new_labels = np.cumsum([False, *(name in self._keep.thresholds for name in self._classes)])
+        names = [os.path.relpath(file, self._root) for file in self.files]
+        return replace(
+            catalog_without_boxes(self._root, names, self._sizes),
+            classes=classes,
+            category_ids=tuple(range(1, len(classes) + 1)),
             starts=np.append(0, np.cumsum(self._counts)),
             boxes=boxes,
-            labels=np.array(self._labels),
+            labels=new_labels[np.array(self._labels)],
             kinds=np.full(len(boxes), PLAIN),
             areas=area(boxes),
-            by_model=np.ones(images, bool),
+            by_model=np.ones(len(names), bool),
         )
 
     def ranking(self) -> list[dict[str, object]]:

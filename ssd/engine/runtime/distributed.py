@@ -1,10 +1,12 @@
 """Several ranks, over torch.distributed. No shared disk is assumed."""
 
 import contextlib
+import pickle
 import socket
+import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -20,6 +22,7 @@ MEETING_TIMEOUT = timedelta(minutes=5)
 STEP_TIMEOUT = timedelta(minutes=10)
 # For waits on one rank's long work, such as reading data or scoring. A dead rank closes its sockets and ends it.
 LONG_TIMEOUT = timedelta(hours=6)
+SPOOLED_IN_MEMORY = 2**26
 _FAILURE_KEY = "failure"
 _LOST_PEER = ("connection closed", "connection reset", "broken pipe", "timed out waiting", "nccl", "gloo")
 
@@ -55,6 +58,27 @@ class ManyRanks(Ranks):
         values: list[Any] = [None] * self.size if self.is_first else []
         dist.gather_object(value, values or None, dst=0)
         return values
+
+    def _received(self, rank: int) -> Any:
+        dist.recv_object_list(box := [None], src=rank)
+        return box[0]
+
+    def relay(self, items: Iterable[T]) -> Iterator[T]:
+        if self.is_first:
+            yield from items
+            for rank in range(1, self.size):
+                yield from (self._received(rank) for _ in range(self._received(rank)))
+            return
+        # Sending waits for this rank's turn, so the items are all made before.
+        with tempfile.SpooledTemporaryFile(SPOOLED_IN_MEMORY) as spool:
+            count = 0
+            for item in items:
+                pickle.dump(item, spool)
+                count += 1
+            spool.seek(0)
+            dist.send_object_list([count], dst=0)
+            for _ in range(count):
+                dist.send_object_list([pickle.load(spool)], dst=0)
 
     def _shared(self, make: Callable[[], T], maker: int, group: Any) -> T:
         with self.together():

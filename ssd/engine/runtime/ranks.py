@@ -1,6 +1,6 @@
 """What the ranks of a run do together. `Ranks` is the case of a single process, and needs no torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -33,6 +33,10 @@ class Ranks:
     def collect(self, value: T) -> list[T]:
         """Every rank's value, on the first; nothing on the others."""
         return [value]
+
+    def relay(self, items: Iterable[T]) -> Iterator[T]:
+        """Like `collect`, for more than memory holds: the first gets each rank's items in turn. All must iterate."""
+        yield from items
 
     def from_first(self, make: Callable[[], T]) -> T:
         """The first rank makes a value, and all get it."""

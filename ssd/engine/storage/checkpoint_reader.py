@@ -15,7 +15,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from ssd.choices import is_onnx
+from ssd.choices import is_onnx, is_repository
 from ssd.engine.storage.checkpoint import Checkpoint, Progress
 from ssd.engine.storage.migrations import FORMAT_VERSION, migrate_checkpoint
 from ssd.engine.storage.named_models import located
@@ -104,6 +104,11 @@ def weights_in(content: dict[str, Any]) -> dict[str, Tensor]:
 
 def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
     location = located(location)
+    if is_repository(location):
+        raise UserError(
+            f"{flag} {location} is no checkpoint file. Check the path. A Hugging Face detector serves only predict "
+            "and evaluate: to train from one, pre-label your images with it."
+        )
     content, source = load_file(location, flag), without_secrets(location)
     version = content.get("format_version", 0)
     if not isinstance(version, int) or version > FORMAT_VERSION:

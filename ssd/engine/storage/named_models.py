@@ -20,7 +20,6 @@ from ssd.errors import UserError, brief
 from ssd.files import write_whole
 from ssd.model.published import PUBLISHED
 from ssd.settings.recipes import coco_detectors
-from ssd.settings.resolution import with_checkpoint
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -100,7 +99,7 @@ def first_available(names: Sequence[str]) -> tuple[str | None, list[str]]:
     return None, faults
 
 
-def with_coco_detector(settings: Settings) -> Settings:
+def default_detector(settings: Settings) -> str:
     """For prediction without --checkpoint: the detector that training would start from on this device."""
     on_gpu = settings.cuda and torch.cuda.is_available() and not gpu_problem()
     name, faults = first_available(coco_detectors(on_gpu))
@@ -109,4 +108,4 @@ def with_coco_detector(settings: Settings) -> Settings:
     for fault in faults:
         log.warning(f"{fault} Meanwhile, {name} is used.")
     log.info(f"Without --checkpoint, {name} finds COCO's 80 classes, such as people, cars and dogs.")
-    return with_checkpoint(settings, name)
+    return name

@@ -52,7 +52,7 @@ def test_predict_on_a_folder(ssd, trained, shapes):
 def test_predict_draws_at_the_threshold_with_the_best_f1(ssd, trained, shapes):
     flags = ["--mode", "predict", "--checkpoint", trained / "last.pt", "--input", shapes / "val", *EXACT]
     threshold = read_json(trained / "summary.json")["F1_threshold"]
-    assert f"score {threshold:.3g} or more" in ssd(*flags, "--save", "default")
+    assert f"score of {threshold:.3g} or more" in ssd(*flags, "--save", "default")
     ssd(*flags, "--save", "same", "--draw-threshold", threshold)
     ssd(*flags, "--save", "bare", "--draw-threshold", 1)
     default, same, bare = (
@@ -127,3 +127,60 @@ def test_the_longest_file_names_are_drawn(ssd, trained, shapes):
     assert len(list(Path("out/pictures").glob("*.jpg"))) == 3
     assert "would share a yolo file" in ssd(*flags, "--write-labels", "yolo", status=2)
     assert read_json("out/summary.json")["finished"]
+
+
+def test_counts_follow_the_thresholds_and_the_classes(ssd, trained, shapes):
+    def predict(*more, status=0):
+        flags = ["--checkpoint", trained / "best.pt", "--no-draw", "--save", "out", *EXACT]
+        return ssd("predict", shapes / "val", *flags, *more, status=status)
+
+    def reaching(**thresholds):
+        return {
+            name: sum(row["class"] == name and row["score"] >= least for row in rows)
+            for name, least in thresholds.items()
+        }
+
+    output, rows, summary = predict(), read_json("out/detections.json"), read_json("out/summary.json")
+    stored = load(trained / "best.pt")["progress"]
+    assert summary["counts"] == reaching(**dict.fromkeys(summary["counts"], stored["metrics"]["F1_threshold"]))
+    assert 0 < sum(summary["counts"].values()) < len(rows)
+    assert all(re.search(rf"{name} +{count}\n", output) for name, count in summary["counts"].items() if count)
+    predict("--class-thresholds", "per-class")
+    assert stored["class_thresholds"].items() <= read_json("out/summary.json")["thresholds"].items()
+
+    _, second, third = summary["counts"]
+    chosen = ["--classes", third, second, "--class-thresholds", f"{third}=0.06", "--draw-threshold", 0.1]
+    predict(*chosen, "--write-labels", "coco")
+    expected = reaching(**{second: 0.1, third: 0.06})
+    assert read_json("out/summary.json")["counts"] == expected and expected[third]
+    assert read_json("out/detections.json") == [row for row in rows if row["class"] in expected]
+    labels = read_json("out/labels/annotations/instances_train.json")
+    ids = [box["category_id"] for box in labels["annotations"]]
+    assert {category["name"]: ids.count(category["id"]) for category in labels["categories"]} == expected
+    ssd("--config", "out/config.yaml", "--save", "again")
+    assert read_json("again/summary.json")["counts"] == expected
+    assert f"Did you mean {third!r}" in predict("--classes", f"{third}s", status=2)
+    assert "--class-thresholds fish can't be '2'" in ssd("predict", "a", "--class-thresholds", "fish=2", status=2)
+    assert "use --class-thresholds" in ssd("predict", "a", "--score-threshold", "fish=0.2", status=2)
+
+
+def test_dali_decodes_the_jpegs_as_in_evaluation_and_pillow_the_rest(ssd, trained, shapes):
+    shutil.copytree(shapes / "val", "in")
+    photo, content = Image.open("in/val_0001.jpg").resize((200, 150)), Path("in/val_0001.jpg").read_bytes()
+    (exif := Image.Exif())[274] = 6
+    photo.transpose(Image.Transpose.ROTATE_90).save("in/turned.jpg", exif=exif)
+    photo.save("in/val_0002.png")
+    Path("in/val_0003a.jpg").write_bytes(content[:-600] + b"\xff\xc1" * 50 + content[-500:])
+    flags = ["--checkpoint", trained / "best.pt", "--ebs", 3, *EXACT]
+    found = {}
+    for loader in ("dali", "torch"):
+        assert "val_0003a.jpg is passed over" in ssd("predict", "in", *flags, "--loader", loader, "--save", loader)
+        for row in read_json(f"{loader}/detections.json"):
+            found.setdefault(loader, {}).setdefault(row["file"], []).append(row)
+    assert read_json("dali/summary.json")["loader"] == "dali" and list(found["dali"]) == list(found["torch"])
+    assert len(list(Path("dali/pictures").iterdir())) == 7
+    for file, rows in found["dali"].items():
+        assert np.abs(table(found["torch"][file]) - table(rows)[0]).max(axis=1).min() < 1
+    ssd("evaluate", *flags, "--data", shapes, "--loader", "dali", "--save", "scored")
+    scored = table(row for row in read_json("scored/detections.json") if row["image_id"] == 2)
+    np.testing.assert_allclose(table(found["dali"]["in/val_0002.jpg"])[:, 0], scored[:, 0], atol=1e-5)

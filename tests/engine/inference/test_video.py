@@ -1,6 +1,7 @@
 """Videos as input, checked by decoding what is written."""
 
 import os
+import shutil
 import signal
 from fractions import Fraction
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from helpers import read_json, table
+from helpers import Process, free_port, read_json, table, torchrun
 from PIL import Image
 
 import ssd as package
@@ -118,3 +119,31 @@ def test_ctrl_c_keeps_what_is_done(predict, pictures, monkeypatch):
     summary = read_json("out/summary.json")
     assert not summary["finished"] and summary["videos"][0]["frames"] == 4
     assert list(by_frame("out")) == [0, 1, 2, 3] and len(decoded("out/pictures/clip.mp4")) == 4
+
+
+def test_two_nodes_write_what_one_rank_writes(ssd, trained, shapes, pictures, monkeypatch):
+    shutil.copytree(shapes / "train", "first/in")
+    Path("first/in/train_0003.jpg").write_text("for the second rank")
+    for name in "abc":
+        write_video(f"first/in/{name}.mkv", pictures, TIMES)
+    os.truncate("first/in/b.mkv", os.path.getsize("first/in/b.mkv") // 2)
+    shutil.copytree("first", "second")
+    flags = ["predict", "in", "--checkpoint", trained / "best.pt", "--no-cuda", "--no-amp", "--ebs", 2]
+    flags += ["--write-labels", "yolo", "--draw-threshold", 0.1]
+    port, main = free_port(), ["-m", "ssd.main", *flags, "--save", "two"]
+    with (
+        Process(*torchrun(1, 2, 0, port), *main, cwd="first") as first,
+        Process(*torchrun(1, 2, 1, port), *main, cwd="second") as second,
+    ):
+        first.finish()
+        assert "train_0003.jpg is passed over" in second.finish() and os.listdir("second") == ["in"]
+    monkeypatch.chdir("first")
+    ssd(*flags, "--save", "one")
+    one, two = read_json("one/summary.json"), read_json("two/summary.json")
+    assert all(one[key] == two[key] for key in ("images", "videos", "unreadable")) and two["videos"][1]["fault"]
+    rows, expected = read_json("two/detections.json"), read_json("one/detections.json")
+    assert [(row["file"], row.get("frame")) for row in rows] == [(row["file"], row.get("frame")) for row in expected]
+    np.testing.assert_allclose(table(rows)[:, 0], table(expected)[:, 0], atol=1e-5)  # the threads may differ
+    for folder in ("pictures", "labels/labels/train"):
+        assert sorted(os.listdir(f"two/{folder}")) == sorted(os.listdir(f"one/{folder}"))
+    assert len(decoded("two/pictures/b.mkv.mp4")) == two["videos"][1]["frames"]
