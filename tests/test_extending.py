@@ -1,4 +1,4 @@
-"""The four recipes of docs/development.md, followed in a copy of the source."""
+"""The examples of docs/development.md, followed in a copy of the source."""
 
 import re
 import shutil
@@ -13,29 +13,21 @@ def replace_in(path, old, new):
     Path(path).write_text(text.replace(old, new, 1))
 
 
-def test_a_backbone_a_format_a_loss_and_an_export_take_one_file_and_one_line_each(shapes):
+def test_each_kind_of_part_takes_one_file_and_one_line(shapes):
     shutil.copytree(ROOT / "ssd", "ssd")
     for path, code in re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/development.md").read_text(), re.S):
         Path(path).write_text(code)
-    for table, name in (("FormatName", "pipes"), ("LossName", "dense"), ("ExportName", "traced")):
-        replace_in("ssd/choices.py", f"{table} = Literal[", f'{table} = Literal["{name}", ')
+    names = {"Format": "pipes", "Loss": "dense", "Export": "traced", "Neck": "plain", "Head": "pointwise"}
+    for table, name in names.items():
+        replace_in("ssd/choices.py", f"{table}Name = Literal[", f'{table}Name = Literal["{name}", ')
     table = "ssd/model/backbones/__init__.py"
     replace_in(table, "BACKBONES:", "from ssd.model.backbones.tiny import Tiny\nBACKBONES:")
     replace_in(table, "Backbone]] = {", 'Backbone]] = {"tiny": Tiny,')
     for image in Path(shutil.copytree(shapes / "train", "data")).glob("*.jpg"):
         image.with_suffix(".pipes").write_text("cat|10|20|110|90\ndog|50|60|150|170\n")
 
-    flags = [
-        "--backbone",
-        "tiny",
-        "--loss",
-        "dense",
-        "--export-best",
-        "--export-format",
-        "traced",
-        "--layer-decay",
-        0.5,
-    ]
+    flags = ["--backbone", "tiny", "--neck", "plain", "--head", "pointwise", "--loss", "dense", "--layer-decay", 0.5]
+    flags += ["--export-best", "--export-format", "traced"]
     output = python("-m", "ssd.main", *TINY, *flags, "--data", "data", "--save", "run")
     assert "(pipes)" in output and "stem decay" in output and Path("run/model.traced.pt").exists(), output
     assert load()["spec"]["classes"] == ["cat", "dog"] and read_json("run/summary.json")["val_loss"] > 0

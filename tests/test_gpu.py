@@ -109,7 +109,9 @@ def test_a_graphed_run_has_the_eager_runs_losses_and_detections(train, ssd, shap
     assert got == pytest.approx(expected, abs=1e-3) and got
 
 
-@pytest.mark.parametrize(("backbone", "neck"), [("test_efficientnet", "fpn"), ("test_vit", "extras")])
+@pytest.mark.parametrize(
+    ("backbone", "neck"), [("test_efficientnet", "fpn"), ("test_vit", "extras"), ("yolox-nano", "pan")]
+)
 def test_other_families_of_networks_are_captured(train, backbone, neck):
     """The run has compared the graph's step with the eager one, or it would have fallen back."""
     train(*ON_GPU, "--backbone", backbone, "--neck", neck, "--bs", 2, *signal_at(1), status=143)

@@ -93,6 +93,10 @@ class SSD(nn.Module):
         for name, own in self.named_parameters():
             if own in of_classes and name in weights and weights[name].shape[1:] == own.shape[1:]:
                 fitted[name] = own.detach().cpu().clone()
-                self.head.carry_classes(fitted[name], weights[name].float(), self.labels, len(classes) + 1, kept)
+                rows = list(self.head.label_rows(fitted[name], self.labels))
+                stored_rows = list(self.head.label_rows(weights[name], len(classes) + 1))
+                for label, stored in ({0: 0} | kept).items():
+                    if (row := rows[label]) is not None:
+                        row.copy_(stored_rows[stored])
         self.load_weights(fitted, source)
         return [self.spec.classes[label - 1] for label in kept]

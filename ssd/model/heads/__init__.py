@@ -2,6 +2,8 @@
 
 import importlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import cycle
 
 import torch
 from torch import Tensor, nn
@@ -55,10 +57,9 @@ class Head(nn.Module, ABC):
     def start_as_background(self, std: float) -> None:
         """Small weights and a background bias, so that the first steps don't wreck a pretrained backbone."""
 
-    def carry_classes(self, own: Tensor, stored: Tensor, labels: int, stored_labels: int, kept: dict[int, int]) -> None:
-        """Copy rows of a weight or bias of `conf` from a model with other classes. `kept` maps our labels to its."""
-        rows = {0: 0} | kept
-        own.unflatten(0, (labels, -1))[list(rows)] = stored.unflatten(0, (stored_labels, -1))[list(rows.values())]
+    @abstractmethod
+    def label_rows(self, tensor: Tensor, labels: int) -> Iterable[Tensor | None]:
+        """For each of so many labels, a view of its part of a weight or bias of `conf`, or None if it has none."""
 
     def attach_to(self, network: nn.Module) -> None:
         network.head = self
@@ -71,6 +72,16 @@ class Head(nn.Module, ABC):
 
     def prepare_export(self) -> None:
         """Make the weights constants of the forward pass, if they are not. It may leave the head unfit to train."""
+
+
+def rows_of(output: Tensor, width: int) -> Tensor:
+    """(batch, anchors, width), from a convolution's output in which each shape's `width` channels lie side by side."""
+    return output.permute(0, 2, 3, 1).flatten(1).unflatten(1, (-1, width))
+
+
+def by_anchor(layers: nn.ModuleList, levels: list[Tensor], width: int) -> Tensor:
+    """Each level through its own layer, or all through the only one."""
+    return torch.cat([rows_of(layer(level), width) for layer, level in zip(cycle(layers), levels)], dim=1)
 
 
 def make_head(spec: ModelSpec, neck: Neck) -> Head:

@@ -4,7 +4,6 @@ After hard negative mining, few cells of the large levels have a gradient, so it
 """
 
 import math
-from itertools import cycle
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ssd.model.anchors import anchor_shapes, stretched_grid
-from ssd.model.heads import BACKGROUND_PRIOR, Head
+from ssd.model.heads import BACKGROUND_PRIOR, Head, by_anchor, rows_of
 from ssd.model.necks import Neck
 from ssd.model.winograd import conv3x3
 from ssd.spec import ModelSpec
@@ -72,10 +71,6 @@ def _by_shape(tensors: list[Tensor], shapes: int, width: int) -> Tensor:
     return padded.transpose(0, 1).flatten(0, 1)
 
 
-def _by_anchor(output: Tensor, width: int) -> Tensor:
-    return output.permute(0, 2, 3, 1).flatten(1).unflatten(1, (-1, width))
-
-
 class Multibox(Head):
     """A convolution's channels are ordered by output and then by shape, as NVIDIA's are."""
 
@@ -116,6 +111,9 @@ class Multibox(Head):
                 layer.bias.zero_()
             conf.bias[:shapes] = math.log(odds)
 
+    def label_rows(self, tensor: Tensor, labels: int) -> Tensor:
+        return tensor.unflatten(0, (labels, -1))
+
     def use_sparse_backward(self) -> None:
         self.sparse_backward = True
 
@@ -131,15 +129,12 @@ class Multibox(Head):
         """Each level runs its two convolutions as one. Padding a shape's outputs to a multiple of 4 makes its channels
         a multiple of 8, as tensor cores want, and leaves its output a view of one row per anchor."""
         if self._is_exported:
-            return tuple(
-                torch.cat([_by_anchor(layer(level), width) for layer, level in zip(cycle(layers), levels)], dim=1)
-                for layers, width in ((self.loc, 4), (self.conf, self.labels))
-            )
+            return by_anchor(self.loc, levels, 4), by_anchor(self.conf, levels, self.labels)
         convolve = sparse_conv if self.sparse_backward and not torch.compiler.is_compiling() else conv3x3
         width, rows = math.ceil((4 + self.labels) / 4) * 4, []
         for level, (loc, conf, shapes) in zip(levels, self.pairs() * self._repeats):
             weight = _by_shape([loc.weight, conf.weight], shapes, width)
-            rows.append(_by_anchor(convolve(level, weight, _by_shape([loc.bias, conf.bias], shapes, width)), width))
+            rows.append(rows_of(convolve(level, weight, _by_shape([loc.bias, conf.bias], shapes, width)), width))
         return torch.cat(rows, dim=1).split([4, self.labels, width - 4 - self.labels], dim=2)[:2]
 
 

@@ -11,13 +11,9 @@ from ssd.errors import UserError
 from ssd.model.anchors import PYRAMID_STRIDES, YOLOX_CELLS, anchor_grid, anchor_shapes
 from ssd.model.backbones.darknet import ConvUnit, scale_of, spatial_unit
 from ssd.model.coder import CENTRE_UNIT, SIZE_UNIT
-from ssd.model.heads import BACKGROUND_PRIOR, Head
+from ssd.model.heads import BACKGROUND_PRIOR, Head, by_anchor
 from ssd.model.necks import Neck
 from ssd.spec import ModelSpec
-
-
-def _by_anchor(layers: nn.ModuleList, levels: list[Tensor]) -> Tensor:
-    return torch.cat([layer(level).permute(0, 2, 3, 1).flatten(1, 2) for layer, level in zip(layers, levels)], dim=1)
 
 
 def _log_odds(objectness: Tensor, logits: Tensor) -> Tensor:
@@ -66,16 +62,15 @@ class Decoupled(Head):
                 layer.get_parameter("weight").normal_(std=std)
                 layer.get_parameter("bias").copy_(torch.tensor(bias))
 
-    def carry_classes(self, own: Tensor, stored: Tensor, labels: int, stored_labels: int, kept: dict[int, int]) -> None:
-        for label, stored_label in kept.items():
-            own[label - 1] = stored[stored_label - 1]
+    def label_rows(self, tensor: Tensor, labels: int) -> list[Tensor | None]:
+        return [None, *tensor]  # the objectness speaks for the background
 
     def forward(self, levels: list[Tensor]) -> tuple[Tensor, Tensor]:
         levels = [stem(level) for stem, level in zip(self.stems, levels)]
         for_boxes = [tower(level) for tower, level in zip(self.box_towers, levels)]
         for_classes = [tower(level) for tower, level in zip(self.class_towers, levels)]
-        logits = torch.cat([_by_anchor(self.objectness, for_boxes), _by_anchor(self.conf, for_classes)], dim=2)
-        return _by_anchor(self.loc, for_boxes) * self.scale + self.shift, logits
+        logits = [by_anchor(self.objectness, for_boxes, 1), by_anchor(self.conf, for_classes, self._classes)]
+        return by_anchor(self.loc, for_boxes, 4) * self.scale + self.shift, torch.cat(logits, dim=2)
 
     def scores(self, logits: Tensor) -> Tensor:
         chances = logits.float().sigmoid()
