@@ -19,6 +19,7 @@ from ssd.engine.training.runners.graph import GraphRunner
 from ssd.engine.training.runners.static import Varying
 from ssd.engine.training.state import TrainState
 from ssd.errors import UserError, brief
+from ssd.model import norm_silu
 from ssd.model.criterion import Criterion
 from ssd.model.losses.base import Losses
 from ssd.optim.schedules import StepValues
@@ -82,7 +83,7 @@ class Step:
         if self.runner is None:
             return facts
         objective = self.runner.objective
-        facts |= {"runner": self.runner.name, "runner_fallbacks": self.fallbacks}
+        facts |= {"runner": self.runner.name, "runner_fallbacks": self.fallbacks + norm_silu.fallbacks}
         is_sparse = objective.network.head.sparse_backward and not objective.compiled
         return facts | {"compiled": objective.compiled, "sparse_heads": is_sparse}
 

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from ssd.errors import UserError
 from ssd.model.backbones.base import Backbone
+from ssd.model.norm_silu import norm_silu
 from ssd.spec import ModelSpec
 
 NORM_EPS = 1e-3
@@ -47,7 +48,7 @@ class ConvUnit(nn.Module):
         self.bn = nn.BatchNorm2d(outputs, NORM_EPS)
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.silu(self.bn(self.conv(features)))
+        return norm_silu(self.conv(features), self.bn)
 
 
 class _StridedDepthwise(ConvUnit):
@@ -58,7 +59,7 @@ class _StridedDepthwise(ConvUnit):
             return super().forward(features)
         with torch.autocast("cpu", enabled=False):
             output = self.conv(features.float())
-        return F.silu(self.bn(output.to(features.dtype)))
+        return norm_silu(output.to(features.dtype), self.bn)
 
 
 def joined(parts: list[Tensor]) -> Tensor:

@@ -1,0 +1,76 @@
+"""The fused kernel against torch's two operators in double precision."""
+
+import copy
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from ssd.model import norm_silu as kernel
+
+pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the kernel needs gcc")
+
+
+def results(operation, norm, features, direction):
+    output = operation(features.requires_grad_(), norm)
+    gradients = torch.autograd.grad(output, [features, norm.weight, norm.bias], direction.to(output.dtype))
+    return [output, *gradients, *norm.buffers()]
+
+
+def plain(features, norm):
+    return F.silu(norm(features))
+
+
+def channels_last(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+@given(
+    st.sampled_from([1, 16, 24, 37, 256]),
+    st.integers(3, 12),
+    st.sampled_from([(torch.float32, 1e-4), (torch.bfloat16, 0.02)]),
+    st.sampled_from([0.1, 1, 100]),
+)
+def test_outputs_gradients_and_statistics_are_torchs(channels, side, precision, gain):
+    torch.manual_seed(side)
+    (dtype, tolerance), norm = precision, nn.BatchNorm2d(channels, eps=1e-3, momentum=0.3)
+    nn.init.normal_(norm.weight, std=gain)
+    nn.init.normal_(norm.bias)
+    features = (channels_last(2, channels, side, side + 1) + 20).to(dtype)
+    direction = torch.randn(features.shape).to(dtype)
+    expected = results(plain, copy.deepcopy(norm).double(), features.double(), direction)
+    got = results(kernel.norm_silu, norm, features, direction)
+    assert "NormSilu" in got[0].grad_fn.name()
+    for ours, theirs in zip(got, expected, strict=True):
+        assert (ours - theirs).double().norm() <= tolerance * (theirs.double().norm() + 1)
+
+
+def test_the_number_of_threads_changes_nothing():
+    features, threads, outcomes = channels_last(3, 16, 40, 40), torch.get_num_threads(), []
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        outcomes.append(results(kernel.norm_silu, nn.BatchNorm2d(16), features, features.detach()))
+    torch.testing.assert_close(outcomes[0], outcomes[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_an_overflow_reaches_the_gradients_so_that_the_step_is_skipped(dtype, value):
+    features = channels_last(2, 16, 4, 4).to(dtype)
+    features[1, 5, 2, 2] = value
+    output, gradient, *_ = results(kernel.norm_silu, nn.BatchNorm2d(16), features, torch.ones_like(features))
+    assert output[:, 5].isnan().all() and gradient[:, 5].isnan().all() and gradient[:, :5].isfinite().all()
+
+
+def test_without_gcc_torch_does_the_work_and_that_is_recorded_once(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(kernel, "_library", cache(kernel._library.__wrapped__))
+    monkeypatch.setattr(kernel, "fallbacks", [])
+    features, norm = channels_last(2, 16, 4, 4), nn.BatchNorm2d(16)
+    assert all(torch.equal(kernel.norm_silu(features, norm), plain(features, norm)) for _ in range(2))
+    assert len(kernel.fallbacks) == 1 and "gcc" in kernel.fallbacks[0]
