@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ssd.api import check_data, evaluate, export, load_detector, predict, train
+    from ssd.api import check_data, compare, evaluate, export, load_detector, predict, train
     from ssd.detection.detector import Detector
     from ssd.detection.results import Detection, Detections
     from ssd.engine.training.callbacks import Callback, Event
@@ -12,11 +12,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 __all__ = [
-    "Callback", "Detection", "Detections", "Detector", "Event", "UserError", "check_data", "evaluate", "export",
-    "load_detector", "predict", "train",
+    "Callback", "Detection", "Detections", "Detector", "Event", "UserError", "check_data", "compare", "evaluate",
+    "export", "load_detector", "predict", "train",
 ]  # fmt: skip
 _MODULES = {
-    "ssd.api": ("check_data", "evaluate", "export", "load_detector", "predict", "train"),
+    "ssd.api": ("check_data", "compare", "evaluate", "export", "load_detector", "predict", "train"),
     "ssd.detection.detector": ("Detector",),
     "ssd.detection.results": ("Detection", "Detections"),
     "ssd.engine.training.callbacks": ("Callback", "Event"),

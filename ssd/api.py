@@ -1,6 +1,7 @@
 """The modes as Python functions. Each takes settings as the command line does, and returns what summary.json holds."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -96,6 +97,19 @@ def check_data(config: Config = None, **settings: Any) -> dict[str, Any]:
         >>> ssd.check_data(data="bees.zip")["classes"]
     """
     return _run_mode("check-data", config, settings)
+
+
+def compare(runs: Iterable[str | os.PathLike[str]] = (), config: Config = None, **settings: Any) -> dict[str, Any]:
+    """Compare the trainings or evaluations in the folders `runs`. The other arguments are as in `train`.
+
+    Returns:
+        What summary.json holds. "winner" is a run's folder, or None if the data can't tell the best runs apart.
+
+    Example:
+        >>> ssd.compare(["runs/bees", "runs/bees-large"])["winner"]
+    """
+    folders = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    return _run_mode("compare", config, settings | ({"runs": folders} if folders else {}))
 
 
 def _exported_model(location: str, device: object, changes: dict[str, Any]) -> Model:

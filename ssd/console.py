@@ -3,6 +3,7 @@
 import datetime
 import importlib
 import logging
+import math
 import os
 import random
 import re
@@ -185,10 +186,35 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_col
         log.info("".join(segment.text for segment in line).rstrip())
 
 
-def figure(value: float) -> str:
-    return "-" if value == -1 else f"{value:.4f}"
+def digits_of(metrics: Mapping[str, float], name: str = "mAP") -> int:
+    """The decimals that an evaluation supports: up to the first digit of its interval's half width."""
+    width = metrics.get(f"{name}_high", 0) - metrics.get(f"{name}_low", 0)
+    return min(max(math.ceil(-math.log10(width / 2)), 2), 4) if width > 0 else 3
+
+
+def figure(value: float, digits: int) -> str:
+    return "-" if value == -1 else f"{value:.{digits}f}"
+
+
+def map_text(metrics: Mapping[str, float], name: str = "mAP") -> str:
+    """With its interval, unless an earlier release scored it."""
+    digits, low, high = digits_of(metrics, name), metrics.get(f"{name}_low", -1), metrics.get(f"{name}_high", -1)
+    interval = f" (95%: {figure(low, digits)} to {figure(high, digits)})" if low >= 0 else ""
+    return figure(metrics[name], digits) + interval
+
+
+def headline(metrics: Mapping[str, float], name: str = "") -> str:
+    """The main scores on the set of that `name`."""
+    mean, ap50 = (f"{name}/{metric}".lstrip("/") for metric in ("mAP", "AP50"))
+    return f"{mean} {map_text(metrics, mean)}, {ap50} {figure(metrics[ap50], digits_of(metrics, mean))}"
 
 
 def show_scores(metrics: Mapping[str, float], class_ap: Mapping[str, float]) -> None:
-    show_table(["class", "AP"], [(name, figure(value)) for name, value in class_ap.items() if value >= 0])
-    show_table(["metric", "value"], [(name, figure(value)) for name, value in metrics.items()])
+    show_table(["class", "AP"], [(name, figure(ap, digits_of(metrics))) for name, ap in class_ap.items() if ap >= 0])
+    rows = []
+    for name, value in metrics.items():
+        of_set, slash, metric = name.rpartition("/")
+        if metric not in ("mAP_low", "mAP_high"):
+            digits = 3 if metric == "F1_threshold" else digits_of(metrics, f"{of_set}{slash}mAP")
+            rows.append((name, figure(value, digits)))
+    show_table(["metric", "value"], rows)

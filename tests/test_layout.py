@@ -93,7 +93,7 @@ def test_a_test_that_skips_although_the_shared_folder_is_there_fails():
 
 
 def test_the_public_names():
-    functions = ["check_data", "evaluate", "export", "load_detector", "predict", "train"]
+    functions = ["check_data", "compare", "evaluate", "export", "load_detector", "predict", "train"]
     assert ssd.__all__ == ["Callback", "Detection", "Detections", "Detector", "Event", "UserError", *functions]
     assert all(getattr(ssd, name).__name__ == name for name in ssd.__all__)
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from ssd.console import figure, show_table
+from ssd.console import map_text, show_table
 from ssd.engine.reports.comparison import (
     different_data_warning,
     differing_settings,
@@ -12,6 +12,7 @@ from ssd.engine.reports.comparison import (
     run_summary,
 )
 from ssd.engine.reports.comparison_page import comparison_view
+from ssd.engine.reports.verdict import verdict
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.pages.page import render_page
@@ -23,19 +24,26 @@ log = logging.getLogger(__name__)
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     runs, skipped = read_runs(settings.runs)
     folder = RunFolder(settings)
-    rows = [[r.name, r.status, *(figure(r.metrics.get(name, -1)) for name in ("mAP", "AP50"))] for r in runs]
-    show_table(["run", "status", "mAP", "AP50"], rows, text_columns=2)
+    rows = [[r.name, r.status, map_text(r.metrics) if r.metrics else "-"] for r in runs]
+    show_table(["run", "status", "mAP"], rows, text_columns=3)
     for note in (notes := notes_on_gaps(runs)):
         log.info(note)
     warnings = [f"{name} is left out. {reason}" for name, reason in skipped.items()]
     if data_warning := different_data_warning(runs):
         log.warning(data_warning)
         warnings.insert(0, data_warning)
+    for caveat in (f"{run.name}: {caveat}" for run in runs for caveat in run.summary.caveats):
+        log.warning(caveat)
+        warnings.append(caveat)
+    judged = verdict(runs, same_data=not data_warning)
+    log.info(judged.reason)
 
-    page = render_page("Comparison", {}, comparison=comparison_view(runs, not data_warning, warnings, notes))
+    page = render_page("Comparison", {}, comparison=comparison_view(runs, judged, warnings, notes))
     log.info(f"See {folder.write(folder.file('report.html'), page)}")
     folder.write_config(settings)
     return folder.write_summary({
+        "winner": judged.winner,
+        "verdict": judged.reason,
         "runs": list(map(run_summary, runs)),
         "skipped": skipped,
         "same_data": not data_warning,

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ssd.console import show_scores
+from ssd.console import headline, show_scores
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.engine.datasets.catalogs import (
     crowding,
@@ -21,7 +21,8 @@ from ssd.engine.datasets.pixel_range import in_models_range
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.inference.loading import load_model
 from ssd.engine.inference.torch_model import TorchModel
-from ssd.engine.reports.evaluation_page import evaluation_view, score_facts
+from ssd.engine.reports.advice import advice
+from ssd.engine.reports.evaluation_page import evaluation_view, score_facts, write_resamples
 from ssd.engine.reports.label_errors import write_label_errors
 from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
@@ -29,6 +30,7 @@ from ssd.engine.storage.dllogger import DLLog
 from ssd.engine.storage.run_folder import METRICS, RunFolder
 from ssd.engine.training.step_setup import criterion_of
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, without_secrets
+from ssd.evaluation.uncertainty import with_intervals
 from ssd.pages.page import render_page
 from ssd.settings.migrations import stored_form
 from ssd.settings.resolution import for_crowding, on_data
@@ -80,11 +82,13 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     folder.write_json(METRICS, metrics)
     folder.write_json("detections.json", outcome.main.coco_results())
     facts = {"Checkpoint": source, "Model": spec.describe(), "Data": f"{reading} ({s.split})"}
-    page = render_page("Evaluation", facts, evaluation=evaluation_view(outcome.main))
+    write_resamples(outcome.main, folder)
+    advised = advice(outcome.main)
+    view = evaluation_view(outcome.main)
+    page = render_page("Evaluation", facts | {"Score": headline(metrics)}, evaluation=view, advice=advised)
     report = folder.write(folder.file("report.html"), page)
-    log.info(f"mAP {metrics['mAP']:.4f}, AP50 {metrics['AP50']:.4f}. See {report}")
+    log.info(f"{headline(metrics)}. See {report}")
     speed = {"images": len(catalog), "seconds": seconds, "images_per_second": len(catalog) / seconds}
-    results = (
-        {"world_size": ranks.size} | metrics | score_facts(outcome.main) | write_label_errors(outcome.main, folder)
-    )
+    results = {"world_size": ranks.size} | with_intervals(metrics) | score_facts(outcome.main) | {"advice": advised}
+    results |= write_label_errors(outcome.main, folder)
     return folder.write_summary(decoding.summary() | speed | results | model.summary() | runtime.summary())

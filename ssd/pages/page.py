@@ -76,6 +76,8 @@ class LabelErrorGroup:
 @dataclass(frozen=True)
 class EvaluationView:
     figures: Mapping[str, float]
+    digits: int  # that the scores support
+    caveats: list[str]
     classes: list[ClassRow]
     operating_point: Mapping[str, float]  # threshold, f1, precision, recall
     confusion_names: list[str]  # the last is "nothing"
@@ -106,6 +108,7 @@ class ComparisonView:
     """Each table's rows have a cell for each run."""
 
     runs: list[tuple[str, str]]  # folder, colour
+    verdict: str
     warnings: list[str]
     notes: list[str]
     overview: dict[str, list[Cell]]
@@ -130,5 +133,5 @@ def _template() -> "Template":
 
 def render_page(title: str, facts: Mapping[str, Any], rows: Sequence[Mapping[str, Any]] = (), **parts: object) -> str:
     """`rows` are a training's log. The `parts` are the sections that report.html can show."""
-    absent = dict.fromkeys(("evaluation", "data", "comparison", "batch", "seconds"))
+    absent = dict.fromkeys(("evaluation", "data", "comparison", "batch", "seconds", "advice", "failure"))
     return _template().render(absent | parts, title=title, facts=facts, charts=plots.curves(rows))

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -41,6 +42,7 @@ class Line(NamedTuple):
     x: Sequence[float]
     y: Sequence[float]
     style: int = 0
+    band: tuple[tuple[float, float, float], ...] = ()  # x, low, high
 
 
 def line_colour(style: int) -> str:
@@ -61,9 +63,11 @@ def _draw_lines(lines: tuple[Line, ...], x_label: str) -> str:
     axes = _axes(x_label, "")
     axes.ticklabel_format(axis="y", scilimits=(-3, 5))  # keeps the labels within the margin
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
-    for name, x, y, style in lines:
+    for name, x, y, style, band in lines:
         dashes = _DASHES[style // len(_COLOURS) % len(_DASHES)]
         axes.plot(x, y, dashes, color=line_colour(style), marker="." * (len(x) < 40), label=name)
+        if band:
+            axes.fill_between(*zip(*band), color=line_colour(style), alpha=0.15, linewidth=0, label="95%")
     axes.set_xlim(left=min(axes.get_xlim()[0], 0))
     axes.set_ylim(bottom=0)
     if len(lines) <= len(_COLOURS):  # a longer legend would hide the lines
@@ -71,21 +75,35 @@ def _draw_lines(lines: tuple[Line, ...], x_label: str) -> str:
     return _data_url(axes)
 
 
+def _loss_by_epoch(rows: Sequence[Mapping[str, Any]]) -> Line:
+    losses = defaultdict(list)
+    for row in rows:
+        if row.get("loss") is not None:
+            losses[row["epoch"]].append(row["loss"])
+    return Line("training", list(losses), [sum(own) / len(own) for own in losses.values()])
+
+
 def curves(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     """A training run's. Each chart takes the rows that have a value for it."""
-    charts = {}
-    for title, x_key, x_label, keys in (
-        ("Loss", "iteration", "step", ["loss"]),
-        ("The loss's parts", "iteration", "step", ["box_loss", "class_loss"]),
-        ("Learning rate", "iteration", "step", ["lr"]),
-        ("Validation", "epoch", "epoch", ["mAP", "AP50"]),
-    ):
-        points = [row for row in rows if all(row.get(key) is not None for key in keys)]
-        if points:
-            x = [point[x_key] for point in points]
-            lines = [Line(key, x, [point[key] for point in points], at) for at, key in enumerate(keys)]
-            charts[title] = line_chart(lines, x_label)
-    return charts
+
+    def line(key: str, x_key: str, style: int = 0, name: str = "") -> Line:
+        points = [row for row in rows if row.get(key) is not None]
+        return Line(name or key, [row[x_key] for row in points], [row[key] for row in points], style)
+
+    band = tuple((row["epoch"], row["mAP_low"], row["mAP_high"]) for row in rows if "mAP_low" in row)
+    charts = {
+        "Validation": [line("mAP", "epoch")._replace(band=band), line("AP50", "epoch", 1)],
+        "Validation loss": [_loss_by_epoch(rows), line("val_loss", "epoch", 1, "validation")],
+        "Loss": [line("loss", "iteration")],
+        "The loss's parts": [line("box_loss", "iteration"), line("class_loss", "iteration", 1)],
+        "Learning rate": [line("lr", "iteration")],
+    }
+    by_epoch = ("Validation", "Validation loss")
+    return {
+        title: line_chart(lines, "epoch" if title in by_epoch else "step")
+        for title, lines in charts.items()
+        if lines[-1].x
+    }
 
 
 def box_sizes(sides: np.ndarray, anchors: np.ndarray) -> str:

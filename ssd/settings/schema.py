@@ -330,6 +330,10 @@ class EvaluationSettings(Strict):
     )
     patience: Count = flag(0, "stop after N evaluations without a new best; 0 is off")
 
+    @property
+    def best_is_lowest(self) -> bool:
+        return self.best_mode == "min" or (self.best_mode == "auto" and self.best_metric.endswith("val_loss"))
+
 
 class CheckpointSettings(Strict):
     """Checkpoints"""

@@ -38,7 +38,7 @@ def test_a_training_report(trained):
         "Curves", "COCO metrics", "AP per class", "Suggested thresholds", "Confusion matrix", "Best images",
         "Worst images", "An augmented training batch", "Where the time went",
     ]  # fmt: skip
-    assert page.xpath("//img/@alt") == ["Loss", "The loss's parts", "Learning rate", "Validation"]
+    assert page.xpath("//img/@alt") == ["Validation", "Validation loss", "Loss", "The loss's parts", "Learning rate"]
     assert "threshold with the best F1" in page.text_content()
 
 

@@ -28,6 +28,7 @@ from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
 from ssd.evaluation.coco import FIGURES, Scores, score
 from ssd.evaluation.diagnosis import Diagnosis, diagnose
+from ssd.evaluation.uncertainty import BOUNDS, Uncertainty, uncertainty_of
 from ssd.evaluation.voc import VOC_FIGURES, devkit_scores
 from ssd.model.criterion import Criterion
 from ssd.model.network import SSD
@@ -46,6 +47,19 @@ class Evaluation:
     found: list[Found]
     scores: Scores
     diagnosis: Diagnosis
+    uncertainty: Uncertainty
+
+    @classmethod
+    def of(cls, catalog: Catalog, found: list[Found], settings: EvaluationSettings) -> "Evaluation":
+        truth, cap = [catalog.truth(image) for image in range(len(catalog))], settings.eval_max_detections
+        scores = score(truth, found, catalog.classes, settings.evaluator, cap)
+        uncertainty = uncertainty_of(scores.figures["mAP"], truth, found, cap, catalog.digests, catalog.groups)
+        return cls(catalog, found, scores, diagnose(truth, found, len(catalog.classes)), uncertainty)
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        best_f1 = {"F1": self.diagnosis.f1, "F1_threshold": self.diagnosis.threshold}
+        return self.scores.figures | dict(zip(BOUNDS, self.uncertainty.interval)) | best_f1
 
     @property
     def class_thresholds(self) -> dict[str, float]:
@@ -207,16 +221,14 @@ class Evaluator:
         for name, catalog in self.sets.items():
             detected, losses, is_blank = zip(*(results[name][image] for image in range(len(catalog))))
             found, catalog = catalog.scorable(detected), replace(catalog, is_blank=np.array(is_blank))
-            truth = [catalog.truth(image) for image in range(len(catalog))]
-            scores = score(truth, found, catalog.classes, self.settings.evaluator, self.settings.eval_max_detections)
-            diagnosis = diagnose(truth, found, len(catalog.classes))
-            figures = scores.figures | {"F1": diagnosis.f1, "F1_threshold": diagnosis.threshold}
+            evaluation = Evaluation.of(catalog, found, self.settings)
+            figures = evaluation.metrics
             if catalog.is_voc:
-                figures |= devkit_scores(truth, found)
+                figures |= devkit_scores([catalog.truth(image) for image in range(len(catalog))], found)
             if None not in losses:
                 figures["val_loss"] = float(np.mean(losses))
             metrics |= {f"{name}/{key}".lstrip("/"): value for key, value in figures.items()}
-            main = main or Evaluation(catalog, list(found), scores, diagnosis)
+            main = main or evaluation
         return Outcome(metrics, main)
 
     def score_for_all_ranks(self, results: dict[str, ImageResults]) -> Outcome:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ssd.engine.reports.run_record import RunRecord, read_run
 from ssd.errors import UserError
+from ssd.evaluation.uncertainty import with_intervals
 from ssd.settings.warnings import USED_IN_MODE
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def _same_data(one: RunRecord, other: RunRecord) -> bool:
 
 
 def different_data_warning(runs: Sequence[RunRecord]) -> str | None:
-    scored = [run for run in runs if run.evaluations]
+    scored = [run for run in runs if run.metrics]
     if all(_same_data(*pair) for pair in combinations(scored, 2)):
         return None
     listed = "; ".join(f"{run.name} on {describe_data(run)}" for run in scored)
@@ -84,9 +85,9 @@ def different_data_warning(runs: Sequence[RunRecord]) -> str | None:
 
 def notes_on_gaps(runs: Sequence[RunRecord]) -> list[str]:
     """What the comparison can't know, and what it does instead."""
-    scored = [run for run in runs if run.evaluations]
+    scored = [run for run in runs if run.metrics]
     gaps = {
-        "Not evaluated yet": [run for run in runs if not run.evaluations],
+        "Not evaluated yet": [run for run in runs if not run.metrics],
         "Whether the data is the same is judged only by the settings, for lack of its digest, in": [
             run for run in scored if not run.summary.scored_data and len(scored) > 1
         ],
@@ -104,6 +105,6 @@ def notes_on_gaps(runs: Sequence[RunRecord]) -> list[str]:
 def run_summary(run: RunRecord) -> dict[str, Any]:
     """A run's row in the comparison's summary.json."""
     facts = {"folder": run.name, "mode": run.settings.mode, "status": run.status}
-    scores = {name: run.metrics.get(name) for name in ("mAP", "AP50")}
+    scores = {name: with_intervals(run.metrics).get(name) for name in ("mAP", "mAP_interval", "AP50")}
     speed = {"images_per_second": run.summary.images_per_second, "parameters": run.summary.parameters}
     return facts | scores | speed | {"model_bytes": run.model_bytes}

@@ -4,9 +4,11 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ssd.console import duration
+from ssd.console import digits_of, duration, figure, map_text
 from ssd.engine.reports.comparison import describe_data, differing_settings
 from ssd.engine.reports.run_record import Row, RunRecord
+from ssd.engine.reports.verdict import Verdict
+from ssd.evaluation.uncertainty import BOUNDS
 from ssd.pages.page import Cell, ComparisonView
 from ssd.pages.plots import Line, line_chart, line_colour
 from ssd.settings.validation import flag_name
@@ -15,7 +17,6 @@ from ssd.spec import size_text
 Table = dict[str, list[Cell]]
 _STEP_CURVES = {"Loss": "loss", "Box loss": "box_loss", "Class loss": "class_loss", "Learning rate": "lr"}
 _EVALUATION_CURVES = {"mAP": "mAP", "AP50": "AP50", "Validation loss": "val_loss"}
-_NOT_RANKED = ("val_loss", "F1_threshold")  # for these, higher is not better
 
 
 def _epochs_done(steps: Sequence[Row]) -> list[float]:
@@ -63,7 +64,7 @@ def _model(run: RunRecord) -> str:
 
 def _best(run: RunRecord) -> str | None:
     best = run.summary.best
-    return f"{best.metric} {best.value:.4f}, in epoch {best.epoch}" if best and best.value is not None else None
+    return f"epoch {best.epoch}, by {best.metric}" if best and best.value is not None else None
 
 
 def _hardware(run: RunRecord) -> str | None:
@@ -81,27 +82,14 @@ def _scaled(value: float | None, unit: float, name: str) -> str | None:
     return f"{value / unit:,.1f} {name}" if value else None
 
 
-def _scores(by_run: Sequence[Mapping[str, float | None]], ranks: bool) -> Table:
+def _scores(runs: Sequence[RunRecord], by_run: Sequence[Mapping[str, float | None]]) -> Table:
     """A score of -1 stands for one that could not be computed."""
-    table = {}
+    table, digits = {}, min(digits_of(run.metrics) for run in runs)
     for name in dict.fromkeys(name for scores in by_run for name in scores):
-        values = [value if (value := scores.get(name)) != -1 else None for scores in by_run]
-        if known := {value for value in values if value is not None}:
-            table[name] = [
-                Cell("") if value is None else Cell(f"{value:.4f}", ranks and len(known) > 1 and value == max(known))
-                for value in values
-            ]
+        values = [-1 if (value := scores.get(name)) is None else value for scores in by_run]
+        if max(values) != -1:
+            table[name] = [Cell(figure(value, digits)) for value in values]
     return table
-
-
-def _metrics(runs: Sequence[RunRecord], same_data: bool) -> Table:
-    """Only the main set is known to be the same, so the further ones, named NAME/mAP and so on, are not ranked."""
-    table = _scores([run.metrics for run in runs], same_data)
-    return {
-        name: [Cell(cell.text) for cell in cells] if "/" in name or name in _NOT_RANKED else cells
-        for name, cells in table.items()
-        if name != "epoch"
-    }
 
 
 def _setting_text(value: Any) -> str:
@@ -109,16 +97,16 @@ def _setting_text(value: Any) -> str:
 
 
 def comparison_view(
-    runs: Sequence[RunRecord], same_data: bool, warnings: list[str], notes: list[str]
+    runs: Sequence[RunRecord], verdict: Verdict, warnings: list[str], notes: list[str]
 ) -> ComparisonView:
     overview = _table(runs, {
         "Folder": lambda run: run.name,
         "Kind": _progress,
         "Model": _model,
-        "Scored on": lambda run: run.evaluations and describe_data(run),
-        "Last mAP": lambda run: run.metrics and f"{run.metrics['mAP']:.4f}",
-        "Best": _best,
+        "Scored on": lambda run: run.metrics and describe_data(run),
+        "best.pt": _best,
     })  # fmt: skip
+    overview["mAP"] = [Cell(map_text(run.metrics) if run.metrics else "", run.name == verdict.winner) for run in runs]
     speed_and_size = _table(runs, {
         "Training speed": lambda run: _speed(run, "training"),
         "Evaluation speed": lambda run: _speed(run, "evaluation"),
@@ -132,14 +120,16 @@ def comparison_view(
         flag_name(name): [Cell(_setting_text(values[run.name]) if run.name in values else "") for run in runs]
         for name, values in differing_settings(runs).items()
     }
+    metrics = _scores(runs, [run.metrics for run in runs])
     return ComparisonView(
         [(run.name, line_colour(at)) for at, run in enumerate(runs)],
+        verdict.reason,
         warnings,
         notes,
         overview,
         settings,
         _charts(runs),
-        _metrics(runs, same_data),
-        _scores([run.summary.class_AP for run in runs], same_data),
+        {name: cells for name, cells in metrics.items() if not name.endswith(("epoch", *BOUNDS))},
+        _scores(runs, [run.summary.class_AP for run in runs]),
         speed_and_size,
     )

@@ -2,18 +2,23 @@
 
 import hashlib
 import json
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ssd.console import digits_of
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.engine.inference.evaluator import Evaluation
 from ssd.engine.inference.output_files import found_marks
 from ssd.engine.reports.label_errors import label_error_groups
 from ssd.engine.reports.pictures import truth_picture
+from ssd.engine.storage.run_folder import RESAMPLES, RunFolder
+from ssd.evaluation.diagnosis import FALSE
 from ssd.pages.page import ClassRow, EvaluationView, Picture
 
-EXTREMES = 4
+BEST, WORST = 4, 6  # images
 CONFUSION_CLASSES = 30
 
 
@@ -27,6 +32,39 @@ def _shortened(confusion: np.ndarray, classes: tuple[str, ...]) -> tuple[list[st
     return names, np.array([[confusion[np.ix_(a, b)].sum() for b in groups] for a in groups]), len(others)
 
 
+def _spread(ranked: list[int], count: int, groups: np.ndarray, class_of: Callable[[int], int]) -> list[int]:
+    """The first `count` images, except that no group, and then no class, gets a second turn before all had one."""
+    kinds = {image: (groups[image], class_of(image)) for image in ranked}
+    by_group, by_class, chosen = Counter[int](), Counter[int](), list[int]()
+    while kinds and len(chosen) < count:
+        chosen.append(min(kinds, key=lambda image: (by_group[kinds[image][0]], by_class[kinds[image][1]])))
+        group, label = kinds.pop(chosen[-1])
+        by_group[group] += 1
+        by_class[label] += 1
+    return chosen
+
+
+def _best_and_worst(evaluation: Evaluation) -> tuple[list[int], list[int]]:
+    catalog, diagnosis = evaluation.catalog, evaluation.diagnosis
+
+    def commonest(image: int) -> int:
+        return int(np.bincount(catalog.truth(image).labels, minlength=1).argmax())
+
+    def most_often_wrong(image: int) -> int:
+        truth, found, matches = catalog.truth(image), evaluation.found[image], diagnosis.matches[image]
+        is_sure, is_missed = found.scores >= diagnosis.threshold, ~truth.ignored
+        is_missed[matches[is_sure & (matches >= 0)]] = False
+        wrong = np.append(truth.labels[is_missed], found.labels[is_sure & (matches == FALSE)])
+        return int(np.bincount(wrong, minlength=1).argmax())
+
+    # Among equals, an image with more boxes says more.
+    f1, counts = diagnosis.image_f1, catalog.box_counts
+    judged = sorted(np.flatnonzero(~np.isnan(f1)).tolist(), key=lambda image: (-f1[image], -counts[image]))
+    better, worse = judged[: (len(judged) + 1) // 2], judged[(len(judged) + 1) // 2 :]
+    worse = sorted((image for image in worse if f1[image] < 1), key=f1.__getitem__)
+    return _spread(better, BEST, catalog.groups, commonest), _spread(worse, WORST, catalog.groups, most_often_wrong)
+
+
 def evaluation_view(evaluation: Evaluation, with_label_errors: bool = True) -> EvaluationView:
     catalog, found, scores, diagnosis = evaluation.catalog, evaluation.found, evaluation.scores, evaluation.diagnosis
 
@@ -35,11 +73,7 @@ def evaluation_view(evaluation: Evaluation, with_label_errors: bool = True) -> E
         marks = found_marks(found[image], catalog.classes, diagnosis.threshold)
         return truth, Picture(truth.url, truth.size, marks, f"Prediction: F1 {diagnosis.image_f1[image]:.2f}")
 
-    # Among equals, an image with more boxes says more.
-    judged, f1 = np.flatnonzero(~np.isnan(diagnosis.image_f1)).tolist(), diagnosis.image_f1
-    counts = catalog.box_counts
-    best = sorted(judged, key=lambda image: (-f1[image], -counts[image]))[: min(EXTREMES, (len(judged) + 1) // 2)]
-    worst = sorted(set(judged) - set(best), key=lambda image: (f1[image], -counts[image]))[:EXTREMES]
+    best, worst = _best_and_worst(evaluation)
     boxes = np.bincount(catalog.labels[catalog.kinds == PLAIN], minlength=len(catalog.classes) + 1)[1:]
     points = {label: point._asdict() for label, point in diagnosis.class_points.items()}
     rows = [
@@ -49,6 +83,8 @@ def evaluation_view(evaluation: Evaluation, with_label_errors: bool = True) -> E
     ]
     return EvaluationView(
         scores.figures,
+        digits_of(evaluation.metrics),
+        catalog.caveats(),
         sorted(rows, key=lambda row: -row.ap),
         {name: getattr(diagnosis, name) for name in ("threshold", "f1", "precision", "recall")},
         *_shortened(diagnosis.confusion, catalog.classes),
@@ -69,9 +105,17 @@ def scored_data_digest(catalog: Catalog) -> str:
     return hashlib.sha256(b"".join(sorted(images))).hexdigest()
 
 
+def write_resamples(evaluation: Evaluation, folder: RunFolder) -> None:
+    """For --mode compare."""
+    _, resamples, units, draws = evaluation.uncertainty
+    facts = {"mAP": evaluation.scores.figures["mAP"], "units": units, "draws": draws}
+    folder.write_json(RESAMPLES, facts | {"resampled_mAP": resamples.round(5).tolist()})
+
+
 def score_facts(evaluation: Evaluation) -> dict[str, Any]:
     catalog = evaluation.catalog
     return {
+        "caveats": catalog.caveats(),
         "class_AP": evaluation.scores.class_ap,
         "class_thresholds": dict.fromkeys(catalog.classes) | evaluation.class_thresholds,
         "scored_data": {"images": len(catalog), "boxes": len(catalog.boxes), "digest": scored_data_digest(catalog)},

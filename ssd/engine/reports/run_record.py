@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ssd.engine.storage.run_folder import BEST, LAST, METRICS
+from ssd.engine.storage.run_folder import BEST, LAST, METRICS, RESAMPLES
 from ssd.errors import UserError
+from ssd.evaluation.uncertainty import BOUNDS
 from ssd.files import read_bytes
 from ssd.settings.config_file import read_config
 from ssd.settings.migrations import written_by_a_run
@@ -39,9 +40,21 @@ class ScoredData(_Stored):
     digest: str
 
 
+class Resamples(_Stored):
+    mAP: float
+    units: int
+    draws: str
+    resampled_mAP: list[float | None]
+
+
 class Summary(_Stored):
     """The keys of summary.json that a comparison shows. Any may be absent."""
 
+    model_config = ConfigDict(extra="allow")  # the metrics
+    mAP_interval: tuple[float, float] | None = None
+    last: dict[str, Any] | None = None  # in earlier releases it is absent, and the results are the last evaluation's
+    caveats: list[str] = []
+    images_seen_in_training: int | None = None
     finished: bool | None = None
     failure: str | None = None
     iterations: int | None = None
@@ -66,12 +79,9 @@ class RunRecord:
     summary: Summary
     steps: list[Row]
     evaluations: list[Row]
+    metrics: Row  # of the model that the folder stands for: in a training, best.pt
+    resamples: Resamples | None
     model_bytes: int | None
-
-    @property
-    def metrics(self) -> Row:
-        """Those of the last evaluation."""
-        return self.evaluations[-1] if self.evaluations else {}
 
     @property
     def status(self) -> str:
@@ -139,6 +149,28 @@ def _rows_in(folder: Path, mode: str) -> list[Row]:
     return [row for row in rows if row]
 
 
+def _best_metrics(settings: Settings, summary: Summary, evaluations: list[Row]) -> Row:
+    """A run that is under way, was killed or is of an earlier release has them only in its log."""
+    stored = summary.model_extra or {}
+    if summary.last and summary.mAP_interval and isinstance(stored.get("mAP"), int | float):
+        metrics = {name: value for name in summary.last if isinstance(value := stored.get(name), int | float)}
+        return metrics | dict(zip(BOUNDS, summary.mAP_interval))
+    if settings.mode == "evaluation":
+        return evaluations[-1] if evaluations else {}
+    named = [row for row in evaluations if summary.best and row["epoch"] == summary.best.epoch]
+    pick, metric = min if settings.best_is_lowest else max, settings.best_metric
+    return named[0] if named else pick([r for r in evaluations if metric in r], key=lambda r: r[metric], default={})
+
+
+def _resamples_in(folder: Path, mode: str, metrics: Row) -> Resamples | None:
+    """Those of another checkpoint, as after a resume that was killed, are of no use."""
+    with suppress(OSError, ValueError, UserError):
+        if path := _own_file(folder, mode, RESAMPLES):
+            resamples = Resamples.model_validate_json(read_bytes(path))
+            return resamples if resamples.mAP == metrics.get("mAP") else None
+    return None
+
+
 def _model_bytes(folder: Path, settings: Settings) -> int | None:
     is_training = settings.mode == "training"
     for path in [folder / BEST, folder / LAST] if is_training else [Path(settings.checkpoint or folder)]:
@@ -166,4 +198,8 @@ def read_run(name: str) -> RunRecord:
     if steps and summary.iterations is not None and steps[-1]["iteration"] >= summary.iterations:
         summary = Summary()  # the run has been resumed since it was written
     evaluations = [row for row in rows if "mAP" in row]
-    return RunRecord(name, settings, summary, steps, evaluations, _model_bytes(folder, settings))
+    metrics = _best_metrics(settings, summary, evaluations)
+    if evaluations and not summary.last and metrics is not evaluations[-1]:
+        summary.class_AP = {}  # it is not best.pt's
+    resamples = _resamples_in(folder, settings.mode, metrics)
+    return RunRecord(name, settings, summary, steps, evaluations, metrics, resamples, _model_bytes(folder, settings))

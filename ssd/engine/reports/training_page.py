@@ -1,28 +1,34 @@
 """What the training report shows beside the curves."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image
 
+from ssd.console import headline
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import as_pictures
 from ssd.engine.reports.pictures import SAMPLES
 from ssd.engine.storage.checkpoint import Progress
+from ssd.engine.storage.run_folder import BEST
 from ssd.pages.drawing import Mark
 from ssd.pages.page import Picture
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 
 
-def run_facts(settings: Settings, spec: ModelSpec, progress: Progress) -> dict[str, Any]:
+def run_facts(
+    settings: Settings, spec: ModelSpec, progress: Progress, scored_file: str, metrics: Mapping[str, float]
+) -> dict[str, Any]:
     facts = {
         "Model": spec.describe(),
         "Data": " + ".join(settings.data_paths) or "the demo set",
         "Recipe": f"{settings.recipe}, seed {settings.seed}",
         "Progress": f"{progress.epoch} of {settings.epochs} epochs, {progress.iteration:,} steps",
     }
-    if progress.best_value is not None:
-        facts["Best"] = f"{settings.best_metric} {progress.best_value:.4f}, in epoch {progress.best_epoch}"
+    if metrics:
+        chosen = f", from epoch {progress.best_epoch}, chosen by {settings.best_metric}" if scored_file == BEST else ""
+        facts |= {"Checkpoint": scored_file + chosen, "Score": headline(metrics)}
     return facts
 
 

@@ -10,6 +10,7 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from ssd.console import map_text
 from ssd.engine.runtime.guest import building_a_network
 from ssd.engine.storage.migrations import FORMAT_VERSION
 from ssd.engine.storage.origin import Origin, from_metadata
@@ -38,6 +39,11 @@ class Progress:
         """Epochs count from 0, as in the log and in the names of the epoch_N.pt files."""
         where = f"in epoch {self.epoch}" if self.position or not self.epoch else f"after epoch {self.epoch - 1}"
         return f"{where}, at step {self.iteration}"
+
+    @property
+    def is_at_best(self) -> bool:
+        """Whether no step has been taken since the best evaluation."""
+        return self.best_epoch == self.epoch - 1 and not self.position
 
     def without_best(self) -> "Progress":
         return replace(self, best_value=None, best_epoch=None, evaluations_since_best=0)
@@ -79,9 +85,7 @@ class Checkpoint:
         )
 
     def describe(self) -> str:
-        figures = [
-            f"{name} {self.progress.metrics[name]:.4f}" for name in ("mAP", "AP50") if name in self.progress.metrics
-        ]
+        figures = [f"mAP {map_text(self.progress.metrics)}"] if "mAP" in self.progress.metrics else []
         progress = [self.progress.describe()] if self.progress.iteration else []
         return f"{self.source}: {', '.join([self.spec.describe(), *progress, *figures])}"
 

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 LAST, BEST = "last.pt", "best.pt"
 CHECKPOINT_NAME = re.compile(r"(last|best|epoch_\d+)\.pt")
 METRICS = "metrics.jsonl"
+RESAMPLES = "resamples.json"
 TRACKER_IDS = "trackers.json"
 RECORDS = ("config.yaml", "summary.json", "report.html")  # every mode has its own
 TENSORBOARD, TENSORBOARD_SUFFIX = "tensorboard", ".ssd"  # the folder, and the mark of our event files in it
@@ -146,7 +147,7 @@ class RunFolder:
     def _choose(self, name: str, is_free: Callable[[Path], bool]) -> Path:
         if name not in self._chosen:
             others = (f"{self.mode}{f'-{number}' if number > 1 else ''}.{name}" for number in itertools.count(1))
-            first = next(others) if self._beside_training and name in (*RECORDS, METRICS) else name
+            first = next(others) if self._beside_training and name in (*RECORDS, METRICS, RESAMPLES) else name
             path = next(
                 self.path / choice for choice in itertools.chain([first], others) if is_free(self.path / choice)
             )

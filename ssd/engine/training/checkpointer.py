@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from ssd.engine.export.base import ExportOptions
 from ssd.engine.export.exporting import export
-from ssd.engine.storage.checkpoint import Progress, describe_model, serialised
+from ssd.engine.storage.checkpoint import Checkpoint, Progress, describe_model, serialised
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.engine.storage.run_folder import BEST, LAST, RunFolder, surplus_epochs
 from ssd.engine.training.recorder import Recorder
@@ -100,7 +100,8 @@ class Checkpointer:
     def save_epoch(self, loss_is_finite: bool, ends_run: bool) -> None:
         """Call it when the progress has moved on to the next epoch."""
         epoch = self.progress.epoch - 1
-        is_best = self.progress.best_epoch == epoch
+        # Without validation the last weights are the best that are known.
+        is_best = self.progress.best_epoch == epoch or (ends_run and not self.progress.metrics)
         if not (loss_is_finite or is_best or ends_run):
             _warn_of_skipped_save(self.progress.iteration)
             return
@@ -108,6 +109,11 @@ class Checkpointer:
         if self.settings.keep_last != 0:
             names.append(f"epoch_{epoch}.pt")
         self._write([*names, LAST])
+
+    def read_best(self) -> Checkpoint:
+        assert self.writer
+        self.writer.wait()
+        return read_checkpoint(str(self.writer.folder.path / BEST), "The best checkpoint")
 
     def _copy_tensors(self) -> dict[str, Any]:
         state = self.state

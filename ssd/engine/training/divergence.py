@@ -1,6 +1,7 @@
 """Noticing that a run has diverged: as it goes, without waiting for the GPU at every step, and at its end."""
 
-import logging
+import math
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,9 +10,8 @@ from ssd.engine.inference.evaluator import Outcome
 from ssd.engine.training.state import TrainState
 from ssd.errors import NON_FINITE_OUTPUTS, UserError
 
-log = logging.getLogger(__name__)
 STEPS_TO_FIND_THE_SCALE = 16  # fp16's loss scale starts at 2**16, and halves with each step that it skips
-HOPELESS_MAP = 0.01
+DIVERGED_RISE = 100  # of the loss over the first step's
 
 
 class DivergenceGuard:
@@ -33,21 +33,23 @@ class DivergenceGuard:
             )
 
 
-def failure_of(outcome: Outcome, state: TrainState, steps: int) -> str:
-    """Why a run that reached its end has no usable model, if it has none."""
+def failure_of(outcome: Outcome | None, rows: Sequence[Mapping[str, float]], state: TrainState, steps: int) -> str:
+    """Why a run that reached its end has no usable model, if it has none. `rows` are those of its log."""
     skipped = int(state.skipped_steps)
     if skipped - (STEPS_TO_FIND_THE_SCALE if state.scales_loss else 0) > steps / 2:
         return (
             f"{skipped:,} of the run's {steps:,} steps were skipped, because their gradients were not finite. Train "
             "again with a lower --learning-rate, with --warmup or --clip-grad-norm, or with --precision fp32."
         )
-    return "" if outcome.is_finite else NON_FINITE_OUTPUTS
-
-
-def warn_if_nothing_was_learnt(outcome: Outcome, steps: int) -> None:
-    if outcome.metrics["mAP"] < HOPELESS_MAP:
-        log.warning(
-            f"The mAP is near 0, so the model has learnt next to nothing in its {steps:,} steps. Likely causes: too "
-            "few --epochs; a --learning-rate that is too high; no pretrained weights, or the reference recipe on a "
-            "small set (try --recipe accurate); wrong labels or tiny objects (see --mode check-data)."
+    if outcome and not outcome.is_finite:
+        return NON_FINITE_OUTPUTS
+    losses = [loss for row in rows if (loss := row.get("loss")) and math.isfinite(loss)]
+    if not losses:
+        return ""
+    kind, final = ("validation", outcome.metrics["val_loss"]) if outcome else ("training", losses[-1])
+    if final > DIVERGED_RISE * max(losses[0], 1):
+        return (
+            f"The run has diverged: its {kind} loss ends at {final:.3g}, and the first step's loss was "
+            f"{losses[0]:.3g}. Train again with a lower --learning-rate, or with --warmup or --clip-grad-norm."
         )
+    return ""

@@ -4,24 +4,29 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ssd.console import TrainingBar
+from ssd.console import TrainingBar, headline
+from ssd.data.catalog import Catalog
 from ssd.data.loading.loader import Batch
 from ssd.engine.inference.evaluator import Outcome
-from ssd.engine.reports.evaluation_page import evaluation_view, score_facts
+from ssd.engine.reports.advice import advice
+from ssd.engine.reports.evaluation_page import evaluation_view, score_facts, write_resamples
 from ssd.engine.reports.training_page import batch_pictures, run_facts
 from ssd.engine.storage.checkpoint import Progress
 from ssd.engine.storage.dllogger import DLLog
 from ssd.engine.storage.metrics_log import MetricsLog
-from ssd.engine.storage.run_folder import RunFolder
+from ssd.engine.storage.run_folder import BEST, LAST, RunFolder
 from ssd.engine.training.callbacks import Callback, Event, listens, notify
+from ssd.engine.training.divergence import failure_of
+from ssd.engine.training.state import TrainState
 from ssd.engine.training.trackers import start_trackers
 from ssd.errors import brief
+from ssd.evaluation.uncertainty import with_intervals
 from ssd.model.losses.base import Losses
-from ssd.model.network import SSD
 from ssd.optim.schedules import StepValues
 from ssd.pages.page import Picture, render_page
 from ssd.settings.migrations import stored_form
@@ -47,6 +52,7 @@ class Recorder:
     def evaluation_starts(self) -> None: ...
     def evaluated(self, outcome: Outcome) -> None: ...
     def keep_outcome(self, outcome: Outcome) -> None: ...
+    def keep_best(self, outcome: Outcome) -> None: ...
     def saving_starts(self) -> None: ...
     def saved(self, names: list[str], succeeded: bool) -> None: ...
     def epoch_ends(self) -> None: ...
@@ -57,18 +63,23 @@ class Recorder:
 class FirstRankRecorder(Recorder):
     settings: Settings
     folder: RunFolder
-    network: SSD
+    state: TrainState
+    training_images: Catalog
     progress: Progress
     global_batch: int
     images: int  # in an epoch
     callbacks: list[Callback]
     bar: TrainingBar
-    outcome: Outcome | None = None
+    outcome: Outcome | None = None  # of the latest evaluation
+    best: Outcome | None = None  # of best.pt, which the summary and the report are about
+    failure: str = ""
+    advice: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("data", "steps", "evaluation", "saving"), 0.0)
     )
 
     def __post_init__(self) -> None:
+        self.network, self.scored_file = self.state.network, BEST
         self._metrics = MetricsLog(self.folder, self.progress.epoch, self.progress.iteration)
         self._dllog = DLLog(self.settings.json_summary, stored_form(self.settings), append=self.progress.iteration > 0)
         self.callbacks = [*self.callbacks, *start_trackers(self.settings, self.folder, self.progress.iteration > 0)]
@@ -130,8 +141,9 @@ class FirstRankRecorder(Recorder):
     def evaluated(self, outcome: Outcome) -> None:
         self.keep_outcome(outcome)
         row = {"epoch": self._epoch} | outcome.metrics
-        shown = {name: value for name, value in outcome.metrics.items() if name.endswith(("mAP", "AP50", "val_loss"))}
-        log.info(f"Epoch {self._epoch}: " + ", ".join(f"{name} {value:.4f}" for name, value in shown.items()))
+        sets = [name.rpartition("/")[0] for name in outcome.metrics if name.endswith("mAP")]
+        scores = ", ".join(headline(outcome.metrics, name) for name in sets)
+        log.info(f"Epoch {self._epoch}: {scores}, val_loss {outcome.metrics['val_loss']:.4g}")
         self._metrics.add(row)
         self._dllog.add([self._epoch], {"mAP": outcome.metrics["mAP"]})
         self.notify("on_evaluation_end", row)
@@ -139,6 +151,10 @@ class FirstRankRecorder(Recorder):
     def keep_outcome(self, outcome: Outcome) -> None:
         """For the summary and the report, without a row in the logs."""
         self.outcome = outcome
+        self.spent("evaluation")
+
+    def keep_best(self, outcome: Outcome) -> None:
+        self.best = outcome
         self.spent("evaluation")
 
     def watches_checkpoints(self) -> bool:
@@ -160,18 +176,34 @@ class FirstRankRecorder(Recorder):
         self.notify("on_epoch_end")
 
     def run_ends(self, status: str) -> None:
-        self._status = status if not self.outcome or self.outcome.is_finite else "failed"
+        rows, progress = self._metrics.rows, self.progress
+        if status == "finished":
+            self.failure = failure_of(self.outcome, rows, self.state, progress.iteration)
+            if self.outcome and not self.best:
+                self.best = self.outcome
+                self.scored_file = BEST if progress.is_at_best else LAST
+            if self.best and self.best.main and not self.failure:
+                self.advice = advice(self.best.main, rows, self.training_images)
+        self._status = "failed" if self.failure else status
+
+    def _best_metrics(self) -> dict[str, float]:
+        """A resumed run that is stopped again may know them only from its log."""
+        if self.best:
+            return self.best.metrics
+        rows = [row for row in self._metrics.rows if "mAP" in row and row["epoch"] == self.progress.best_epoch]
+        return {name: value for row in rows for name, value in row.items() if name != "epoch"}
 
     def _report(self, least_age: float) -> None:
         if time.perf_counter() - self._reported < least_age:
             return
         self._reported, self._reported_outcome = time.perf_counter(), self.outcome
-        facts = run_facts(self.settings, self.network.spec, self.progress)
-        rows, seconds, main = list(self._metrics.rows), dict(self.seconds), self.outcome and self.outcome.main
+        facts = run_facts(self.settings, self.network.spec, self.progress, self.scored_file, self._best_metrics())
+        parts = {"seconds": dict(self.seconds), "batch": self._sample, "advice": self.advice, "failure": self.failure}
+        rows, best = list(self._metrics.rows), self.best and self.best.main
 
         def write() -> None:
-            evaluation = evaluation_view(main, with_label_errors=False) if main else None
-            page = render_page("Training", facts, rows=rows, seconds=seconds, batch=self._sample, evaluation=evaluation)
+            evaluation = evaluation_view(best, with_label_errors=False) if best else None
+            page = render_page("Training", facts, rows, evaluation=evaluation, **parts)
             self.folder.write(self.report_path, page)
 
         if self._waiting_report:
@@ -181,30 +213,30 @@ class FirstRankRecorder(Recorder):
     def close(self) -> dict[str, Any]:
         """Finish the logs and the report, and return this start's figures for the summary."""
         total = time.perf_counter() - self._began
-        metrics = self.outcome.metrics if self.outcome else self.progress.metrics
-        self._dllog.add([], {"total time": total} | ({"mAP": metrics["mAP"]} if metrics else {}))
+        last = self.outcome.metrics if self.outcome else self.progress.metrics
+        self._dllog.add([], {"total time": total} | ({"mAP": last["mAP"]} if last else {}))
         self._report(0)
         self.notify("on_run_end", {"status": self._status})
         self._report_thread.shutdown()
         images = (self.progress.iteration - self._first_iteration) * self.global_batch
-        scored = score_facts(self.outcome.main) if self.outcome and self.outcome.main else {}
-        return (
-            {
-                "parameters": sum(parameter.numel() for parameter in self.network.parameters()),
-                "iterations": self.progress.iteration,
-                "epochs": self.progress.epoch,
-                "seconds": total,
-                "images_per_second": images / max(self.seconds["data"] + self.seconds["steps"], 1e-9),
-                "data_wait_seconds": self.seconds["data"],
-                "best": {
-                    "metric": self.settings.best_metric,
-                    "value": self.progress.best_value,
-                    "epoch": self.progress.best_epoch,
-                },
-            }
-            | metrics
-            | scored
-        )
+        scored = with_intervals(self._best_metrics()) | ({"last": with_intervals(last)} if last else {})
+        if self.best and self.best.main:
+            scored |= score_facts(self.best.main) | {"advice": self.advice}
+            with suppress(OSError):  # the summary's own write reports a full disk
+                write_resamples(self.best.main, self.folder)
+        return {
+            "parameters": sum(parameter.numel() for parameter in self.network.parameters()),
+            "iterations": self.progress.iteration,
+            "epochs": self.progress.epoch,
+            "seconds": total,
+            "images_per_second": images / max(self.seconds["data"] + self.seconds["steps"], 1e-9),
+            "data_wait_seconds": self.seconds["data"],
+            "best": {
+                "metric": self.settings.best_metric,
+                "value": self.progress.best_value,
+                "epoch": self.progress.best_epoch,
+            },
+        } | scored
 
 
 def _warn_on_failure(write_report: Callable[[], None]) -> None:

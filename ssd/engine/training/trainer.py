@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from ssd.console import TrainingBar, duration, show_scores, show_table
+from ssd.console import TrainingBar, duration, headline, show_scores, show_table
 from ssd.data.loading.loader import load
 from ssd.data.loading.plan import training_plans
 from ssd.engine.datasets.loaders import agree_on_decoder, augmentation_of, training_job
 from ssd.engine.export.exporting import check_exportable
 from ssd.engine.inference.evaluator import Evaluator
+from ssd.engine.reports.advice import HOPELESS_MAP
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.runtime.signals import GRACE_SECONDS, StopRequest
@@ -20,7 +21,7 @@ from ssd.engine.storage.mirror import Mirror
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.engine.training.callbacks import Callback, TensorBoard, load_callback
 from ssd.engine.training.checkpointer import Checkpointer, CheckpointWriter
-from ssd.engine.training.divergence import DivergenceGuard, failure_of, warn_if_nothing_was_learnt
+from ssd.engine.training.divergence import DivergenceGuard
 from ssd.engine.training.loop import Loop
 from ssd.engine.training.recorder import FirstRankRecorder, Recorder
 from ssd.engine.training.resume import keep_what_would_be_replaced, restore_train_state
@@ -28,7 +29,6 @@ from ssd.engine.training.run_plan import RunPlan
 from ssd.engine.training.step_setup import criterion_of, make_schedules, make_step
 from ssd.engine.training.validator import Validator
 from ssd.errors import Stopped, UserError
-from ssd.evaluation.voc import VOC_FIGURES
 from ssd.model.folding import copy_of
 from ssd.model.network import SSD
 from ssd.settings.migrations import stored_form
@@ -54,6 +54,18 @@ def _seconds_per_image(network: SSD, runtime: Runtime, batch_size: int) -> float
         runtime.synchronize()
         times.append(time.perf_counter() - began)
     return min(times) / len(images)
+
+
+def _say_done(recorder: FirstRankRecorder) -> None:
+    best, file = recorder.best, recorder.folder.path / recorder.scored_file
+    if not (best and best.main):
+        log.info(f"Done: {file} holds the last weights, and nothing was scored. See {recorder.report_path}")
+        return
+    show_scores(best.metrics, best.main.scores.class_ap)
+    for caveat in best.main.catalog.caveats():
+        log.warning(caveat)
+    log.log(logging.WARNING if best.metrics["mAP"] < HOPELESS_MAP else logging.INFO, " ".join(recorder.advice))
+    log.info(f"Done: {headline(best.metrics)}, for {file}. See {recorder.report_path}")
 
 
 class Trainer:
@@ -113,11 +125,11 @@ class Trainer:
 
     def _train(self, recorder: Recorder, writer: CheckpointWriter | None, stop: StopRequest) -> None:
         s, state, progress = self.settings, self.step.state, self.progress
-        validator = Validator(s, s.epochs, self.evaluator, state, progress, recorder)
         trained = torch.from_numpy(self.plan.trained_images)
         description = {"settings": stored_form(s), "run": self.plan.facts, "trained_images": trained}
         export_best = s if s.export_best else None
         checkpointer = Checkpointer(s, state, progress, description, recorder, writer, export_best)
+        validator = Validator(s, s.epochs, self.evaluator, state, progress, recorder, checkpointer.read_best)
         loop = Loop(
             self.step, self.schedules, self.sharing, len(self.catalog), progress, validator, checkpointer, recorder,
             DivergenceGuard(self.runtime.device), stop, s.log_interval,
@@ -167,8 +179,10 @@ class Trainer:
 
         stopped = None
         with closing(writer), TrainingBar(s.epochs, progress.epoch + progress.position / images) as bar:
-            network, global_batch = self.step.state.network, self.sharing.global_batch
-            recorder = FirstRankRecorder(s, folder, network, progress, global_batch, images, self.callbacks, bar)
+            recorder = FirstRankRecorder(
+                s, folder, self.step.state, self.plan.images, progress, self.sharing.global_batch, images,
+                self.callbacks, bar,
+            )  # fmt: skip
             try:
                 self._train(recorder, writer, stop)
             except Stopped as request:
@@ -179,8 +193,7 @@ class Trainer:
         if writer.fault:
             raise UserError(f"{writer.fault} Free some space; --resume then continues from the last whole checkpoint.")
 
-        outcome = None if stopped else recorder.outcome
-        failure = failure_of(outcome, self.step.state, progress.iteration) if outcome else ""
+        failure = recorder.failure
         facts |= {"failure": failure} if failure else {}
         facts |= {"finished": not (stopped or failure)} | self.decoding.summary() | self.runtime.summary()
         summary = folder.write_summary(facts)
@@ -188,11 +201,8 @@ class Trainer:
             log.info(f"{stopped} To continue:\n{stop.command_to_continue(folder.path, bool(s.save))}")
         elif failure:
             raise UserError(failure)
-        elif outcome and outcome.main:
-            voc_figures = {name: outcome.metrics[name] for name in VOC_FIGURES if name in outcome.metrics}
-            show_scores(outcome.main.scores.figures | voc_figures, outcome.main.scores.class_ap)
-            warn_if_nothing_was_learnt(outcome, progress.iteration)
-            log.info(f"Done: mAP {summary['mAP']:.4f}, AP50 {summary['AP50']:.4f}. See {recorder.report_path}")
+        else:
+            _say_done(recorder)
         if mirror:
             mirror.finish(stop.deadline)
         if stopped:

@@ -2,13 +2,17 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.runtime.signals import StopRequest
-from ssd.engine.storage.checkpoint import Progress
+from ssd.engine.storage.checkpoint import Checkpoint, Progress
 from ssd.engine.training.recorder import Recorder
 from ssd.engine.training.state import TrainState
+from ssd.errors import UserError
+from ssd.model.folding import copy_of
+from ssd.model.network import SSD
 from ssd.settings.schema import EvaluationSettings
 
 log = logging.getLogger(__name__)
@@ -22,7 +26,9 @@ class Validator:
     state: TrainState
     progress: Progress
     recorder: Recorder
+    best_file: Callable[[], Checkpoint]  # for the first rank
     has_validated: bool = False
+    has_scored_best: bool = False
 
     @property
     def images(self) -> int:
@@ -30,7 +36,8 @@ class Validator:
 
     def is_due(self) -> bool:
         s, done = self.settings, self.progress.epoch + 1
-        return done == self.epochs or done - 1 in s.evaluation or bool(s.eval_interval and done % s.eval_interval == 0)
+        is_chosen = done - 1 in s.evaluation or bool(s.eval_interval and done % s.eval_interval == 0)
+        return bool(self.evaluator.sets) and (done == self.epochs or is_chosen)
 
     def run_is_over(self) -> bool:
         """After its last epoch, or when its patience has run out."""
@@ -51,20 +58,37 @@ class Validator:
         progress.class_thresholds = outcome.main.class_thresholds if outcome.main else {}
         if self._beats_best(value):
             progress.best_value, progress.best_epoch, progress.evaluations_since_best = value, progress.epoch, 0
+            self.has_scored_best = True
+            self.recorder.keep_best(outcome)
         else:
             progress.evaluations_since_best += 1
         return True
 
     def _beats_best(self, value: float) -> bool:
-        s, best = self.settings, self.progress.best_value
+        best = self.progress.best_value
         if not math.isfinite(value) or best is None:
             return math.isfinite(value)
-        lower_is_better = s.best_mode == "min" or (s.best_mode == "auto" and s.best_metric.endswith("val_loss"))
-        return value < best if lower_is_better else value > best
+        return value < best if self.settings.best_is_lowest else value > best
 
     def finish(self) -> None:
-        if not self.has_validated:  # a resumed run that had nothing left to do still needs figures for its summary
+        """Score what a resumed run has not scored since its start, and needs for its summary."""
+        if not self.evaluator.sets:
+            return
+        progress = self.progress
+        if not self.has_validated:
             self.recorder.keep_outcome(self.evaluator(self.state.evaluated_network))
-        elif self.progress.epoch < self.epochs:
-            metric, epoch = self.settings.best_metric, self.progress.best_epoch
-            log.info(f"Stopping early: {metric} has not improved since epoch {epoch}.")
+        elif progress.epoch < self.epochs:
+            log.info(f"Stopping early: {self.settings.best_metric} has not improved since epoch {progress.best_epoch}.")
+        if progress.best_epoch is not None and not (self.has_scored_best or progress.is_at_best):
+            network = copy_of(self.state.evaluated_network)  # the evaluator sends the first rank's weights to all
+            if self.evaluator.ranks.from_first(lambda: self._load_best(network)):
+                self.recorder.keep_best(self.evaluator(network))
+
+    def _load_best(self, network: SSD) -> bool:
+        try:
+            best = self.best_file()
+            network.load_weights(best.ema_weights or best.weights, best.source)
+        except UserError as error:
+            log.warning(f"{str(error).rpartition('. ')[0]}. The results are those of last.pt instead.")
+            return False
+        return True

@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import lxml.html
+import numpy as np
 import pytest
 import yaml
 from helpers import ROOT, load, python, read_json, rows
 
+import ssd as package
 from ssd.engine.reports.comparison_page import _epochs_done
 
 RELEASED = ROOT / "tests/release/version_1"
@@ -49,10 +51,10 @@ def test_two_trainings_on_the_same_data(compare, trained):
         "--ema": ["0.5", "null"],
     }
     assert table(page, "classes") == {
-        name: [f"{own['class_AP'][name]:.4f}", f"{ap:.4f}"] for name, ap in better.items()
+        name: [f"{own['class_AP'][name]:.2f}", f"{ap:.2f}"] for name, ap in better.items()
     }
-    assert len(page.xpath("//table[@id='classes']//td[2][@class='best']")) == len(better)
-    assert table(page, "metrics")["mAP"] == [f"{own['mAP']:.4f}"] * 2
+    assert summary["winner"] is None and not page.xpath("//td[@class='best']")
+    assert table(page, "metrics")["mAP"] == [f"{own['mAP']:.2f}"] * 2
     assert page.xpath("//img/@alt") == [
         "mAP", "AP50", "Validation loss", "Loss", "Box loss", "Class loss", "Learning rate",
     ]  # fmt: skip
@@ -74,13 +76,45 @@ def test_other_labels_under_the_same_path_get_a_warning_and_no_winner(compare, t
     assert page.xpath("//p[@class='warning']/text()") == [warning] and not page.xpath("//td[@class='best']")
 
 
+def scored_run(trained, name, value, wobble=0, draws="same", summary=None, **settings):
+    """A pretrained run on images whose choice moves its mAP by 0.05, and its lead over others by `wobble`."""
+    common, own = np.random.default_rng(0).normal(size=(2, 200))
+    scores = {"mAP": value, "mAP_interval": [value - 0.1, value + 0.1]} | (summary or {})
+    folder = copy_run(trained, name, scores, **{"pretrained": True} | settings)
+    resamples = (value + 0.05 * common + wobble * own).tolist()
+    content = {"mAP": value, "units": 50, "draws": draws, "resampled_mAP": resamples}
+    (folder / "resamples.json").write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("value", "changes", "wins"),
+    [
+        (0.44, {}, True),  # although the intervals overlap widely
+        (0.42, {}, False),  # another seed could give as much
+        (0.44, {"wobble": 0.03}, False),  # the two are good on different images
+        (0.44, {"draws": "other"}, False),
+        (0.6, {"draws": "other"}, True),
+        (0.44, {"pretrained": False}, False),
+        (0.6, {"seed": 2}, False),  # this is what seeds do here
+        (0.6, {"summary": {"images_seen_in_training": 3}}, False),
+    ],
+)
+def test_a_winner_is_named_only_where_the_data_can_tell(trained, value, changes, wins):
+    runs = [scored_run(trained, "weak", 0.1, epochs=1), scored_run(trained, "base", 0.4)]
+    summary = package.compare([*runs, scored_run(trained, "new", value, **changes)], save="out")
+    assert summary["winner"] == ("new" if wins else None) and summary == read_json("out/summary.json")
+    assert len(lxml.html.parse("out/report.html").xpath("//td[@class='best']")) == wins
+
+
 def test_evaluations_are_compared_by_their_own_settings(ssd, compare, trained):
     for split in ("val", "train"):
-        ssd("--mode", "evaluation", "--checkpoint", trained / "last.pt", "--no-cuda", "--split", split, "--save", split)
+        ssd("--mode", "evaluation", "--checkpoint", trained / "best.pt", "--no-cuda", "--split", split, "--save", split)
     _, page, summary = compare("val", trained)
     assert summary["same_data"] and "epochs" not in summary["differing_settings"]
-    assert table(page, "metrics")["mAP"][0] == f"{read_json('val/summary.json')['mAP']:.4f}"
+    assert table(page, "metrics")["mAP"][0] == f"{read_json('val/summary.json')['mAP']:.2f}"
     assert len(table(page, "speed")["Evaluation speed"]) == 2
+    assert read_json("val/resamples.json") == read_json(trained / "resamples.json")
     _, page, summary = compare("val", "train")
     assert not summary["same_data"] and table(page, "settings") == {"--split": ["val", "train"]}
 
@@ -105,7 +139,7 @@ def test_released_and_unfinished_runs_are_read_without_torch_and_without_a_chang
     summary = read_json("out/summary.json")
     assert [run["status"] for run in summary["runs"]] == ["unfinished"] * 3 and not summary["same_data"]
     assert [run["mAP"] for run in summary["runs"]] == [
-        *(rows(name, "mAP")[-1]["mAP"] for name in ("released", trained)),
+        *(max(row["mAP"] for row in rows(name, "mAP")) for name in ("released", trained)),
         None,
     ]
 

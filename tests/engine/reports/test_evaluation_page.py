@@ -16,8 +16,6 @@ from ssd.engine.inference.evaluator import Evaluation
 from ssd.engine.reports.evaluation_page import evaluation_view, score_facts, scored_data_digest
 from ssd.engine.reports.label_errors import write_label_errors
 from ssd.engine.storage.run_folder import RunFolder
-from ssd.evaluation.coco import score
-from ssd.evaluation.diagnosis import diagnose
 from ssd.pages.page import render_page
 from ssd.settings.resolution import resolve
 
@@ -45,8 +43,7 @@ def evaluate_with_faults():
     catalog = read_dataset(Source("data"), ("val",)).split("val")
     corners = np.array([[x, y, x + w, y + h] for (x, y, w, h), _ in SQUARES], float)
     found = [Found(corners, np.full(4, 0.75), np.array([label for _, label in SQUARES]))] * 2
-    truth = [catalog.truth(image) for image in range(2)]
-    return Evaluation(catalog, found, score(truth, found, catalog.classes), diagnose(truth, found, 3))
+    return Evaluation.of(catalog, found, resolve({}))
 
 
 def test_the_faults_are_listed_with_their_files_and_shown_in_close_up():

@@ -41,7 +41,7 @@ def assert_mlflow_has_the_log(client, run):
     for key in ("loss", "box_loss", "lr"):
         history = client.get_metric_history(run.info.run_id, f"train/{key}")
         assert sorted((point.step, point.value) for point in history) == [(r["iteration"], r[key]) for r in rows()]
-    assert run.data.metrics["val/mAP"] == read_json("run/summary.json")["mAP"]
+    assert run.data.metrics["val/mAP"] == read_json("run/summary.json")["last"]["mAP"]
 
 
 # The table goes as the run starts, and comes back once the tracker has failed.
@@ -136,4 +136,4 @@ def test_wandb_follows_a_run_through_a_signal(train):
         if record.HasField("history")
     )
     assert [(s["iteration"], s["train/loss"]) for s in steps] == [(row["iteration"], row["loss"]) for row in rows()]
-    assert evaluation["val/mAP"] == read_json("run/summary.json")["mAP"]
+    assert evaluation["val/mAP"] == read_json("run/summary.json")["last"]["mAP"]

@@ -29,7 +29,7 @@ def test_the_runs_folder(trained):
         "iterations": 30,
     }
     assert expected.items() <= summary.items()
-    assert summary["mAP"] == rows(trained, "mAP")[-1]["mAP"] and summary["environment"]["torch"]
+    assert summary["last"]["mAP"] == rows(trained, "mAP")[-1]["mAP"] and summary["environment"]["torch"]
     assert 0 < summary["data_wait_seconds"] < summary["seconds"] and summary["peak_memory_bytes"] > 2**20
     assert [row["epoch"] for row in rows(trained, "mAP")] == [4, 9]
     assert (load(trained / "last.pt")["epoch"], load(trained / "last.pt")["iteration"]) == (10, 30)

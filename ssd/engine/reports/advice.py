@@ -1,0 +1,81 @@
+"""What to do next, in up to three sentences drawn from a run: on its length, its validation set and its classes."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ssd.console import digits_of, figure
+from ssd.data.catalog import Catalog
+from ssd.engine.inference.evaluator import Evaluation
+from ssd.evaluation.uncertainty import SEED_NOISE
+
+Row = Mapping[str, float]
+HOPELESS_MAP = 0.01
+OVERFITTING_RISE = 1.05  # of the validation loss over its lowest
+USEFUL_MARGIN = 0.05  # half an interval's width. Most changes to a run move mAP by less.
+WEAK_SHARE = 0.8  # of the mAP: a class below it holds the model back
+ENOUGH_BOXES = 1500  # a class with so many rarely gains from more of the same
+
+
+def _on_length(evaluations: Sequence[Row]) -> str:
+    if len(evaluations) < 3:
+        return "The run was scored too rarely to show whether a longer one would gain: lower --eval-interval."
+    last = evaluations[-1]
+    earlier = [row for row in evaluations if row["epoch"] + 1 <= (last["epoch"] + 1) * 2 / 3] or evaluations[:1]
+    gain = last["mAP"] - max(row["mAP"] for row in earlier)
+    if gain > SEED_NOISE:
+        return (
+            f"The model was still improving: its mAP rose by {gain:.2f} after epoch {earlier[-1]['epoch']}, so train "
+            "again with more --epochs."
+        )
+    losses = {row["epoch"]: loss for row in evaluations if math.isfinite(loss := row.get("val_loss") or math.nan)}
+    lowest = min(losses, key=losses.__getitem__, default=None)
+    if lowest is not None and losses.get(last["epoch"], 0) > OVERFITTING_RISE * losses[lowest]:
+        return (
+            f"The model is overfitting: its validation loss rose from {losses[lowest]:.2f} in epoch {lowest} to "
+            f"{losses[last['epoch']]:.2f}, so it needs more images or stronger augmentation, and not more epochs."
+        )
+    return f"The mAP has levelled off since epoch {earlier[-1]['epoch']}, so more epochs alone are unlikely to help."
+
+
+def _on_images(evaluation: Evaluation) -> str:
+    low, high = evaluation.uncertainty.interval
+    margin, images, units = (high - low) / 2, len(evaluation.catalog), evaluation.uncertainty.units
+    if margin <= USEFUL_MARGIN:
+        return ""
+    scenes = f", which show {units:,} distinct scenes with boxes," if units < 0.8 * images else ""
+    wanted = math.ceil(images * (margin / USEFUL_MARGIN) ** 2 / 10) * 10
+    return (
+        f"The scored images ({images:,}){scenes} are too few to tell models apart: they leave mAP uncertain by "
+        f"{margin:.2f} either way, and about {wanted:,} would bring that to {USEFUL_MARGIN}."
+    )
+
+
+def _on_classes(evaluation: Evaluation, training: Catalog | None) -> str:
+    metrics = evaluation.metrics
+    scored = {name: ap for name, ap in evaluation.scores.class_ap.items() if ap >= 0}
+    weakest = min(scored, key=scored.__getitem__)
+    if scored[weakest] >= WEAK_SHARE * metrics["mAP"]:
+        return ""
+    said = f"The weakest class is {weakest}, with an AP of {figure(scored[weakest], digits_of(metrics))}"
+    if training is None:
+        return f"{said}: look at its errors, and label more images of it."
+    boxes = int(np.sum(training.labels == training.classes.index(weakest) + 1))
+    if boxes < ENOUGH_BOXES:
+        return f"{said} from {boxes:,} training boxes, so label more images of it first."
+    return f"{said} despite {boxes:,} training boxes, so check its labels, or try a larger --image-size."
+
+
+def advice(evaluation: Evaluation, rows: Sequence[Row] = (), training: Catalog | None = None) -> list[str]:
+    """A training also gives the `rows` of its log, and the images that it trained on."""
+    if evaluation.metrics["mAP"] < 0:
+        return ["The scored images hold no box, so there is no mAP: label some."]
+    if evaluation.metrics["mAP"] < HOPELESS_MAP:
+        return [
+            "The mAP is near 0, so the model finds next to nothing in these images.",
+            "Likely causes are too few --epochs, a --learning-rate that is too high, no pretrained weights, the "
+            "reference recipe on a small set, or wrong labels or tiny objects, which --mode check-data shows.",
+        ]
+    on_length = "" if training is None else _on_length([row for row in rows if row.get("mAP") is not None])
+    return [text for text in (on_length, _on_images(evaluation), _on_classes(evaluation, training)) if text]

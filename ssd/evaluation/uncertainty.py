@@ -1,0 +1,197 @@
+"""How far an mAP can be trusted: it is computed again on many resamples of the images, drawn with replacement."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ssd.boxes import Found, Truth, area, intersection, iou
+
+RESAMPLES = 200  # only their spread is used, and this many give that to 5%
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+RECALL_STEPS = 100
+CELLS_AT_ONCE = 2**22
+FEWEST_UNITS = 10
+Z = NormalDist().inv_cdf(0.975)
+BOUNDS = ("mAP_low", "mAP_high")  # the interval's names among the metrics
+# The standard deviation of mAP between runs that differ only in their seed. docs/comparing.md has the measurements.
+SEED_NOISE, SEED_NOISE_FROM_SCRATCH = 0.01, 0.03
+
+
+class Uncertainty(NamedTuple):
+    interval: tuple[float, float]  # 95%
+    resamples: np.ndarray  # the mAP of each
+    units: int  # the images, or groups of nearly identical ones, that have a box
+    draws: str  # a digest: resamples with the same one are paired
+
+
+def _rank_among_equals(keys: np.ndarray) -> np.ndarray:
+    order, ranks = np.argsort(keys, kind="stable"), np.empty(len(keys), int)
+    ranks[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
+    return ranks
+
+
+def _close_pairs(truth: Sequence[Truth], found: Sequence[Found], counted: np.ndarray) -> list[np.ndarray]:
+    """Each detection and box that could match, numbered through all images, with their overlap."""
+    pairs, first_detection, first_box = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))], 0, 0
+    for true, own in zip(truth, found):
+        rows = CELLS_AT_ONCE // 16 // (len(true.boxes) + 1) + 1
+        for start in range(0, len(own.boxes), rows):
+            detections, boxes = np.nonzero(own.labels[start : start + rows, None] == true.labels)
+            a, b = own.boxes[start + detections].astype(float), true.boxes[boxes].astype(float)
+            overlaps = iou(a, b)
+            if true.crowds.any():
+                overlaps = np.where(true.crowds[boxes], intersection(a, b) / area(a).clip(min=1e-12), overlaps)
+            detections += first_detection + start
+            close = (overlaps >= IOU_THRESHOLDS[0]) & counted[detections]
+            pairs.append((detections[close], first_box + boxes[close], overlaps[close]))
+        first_detection, first_box = first_detection + len(own.boxes), first_box + len(true.boxes)
+    return [np.concatenate(column) for column in zip(*pairs)]
+
+
+def _match(pairs: list[np.ndarray], contests: np.ndarray, ignored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """COCO's greedy matching: for each threshold and detection, whether it is a hit, and whether it is excused.
+
+    Detections compete only within their image and class, a `contest`. So all contests take their turns together.
+    """
+    detections, boxes, overlaps = pairs
+    hits, excused = np.zeros((2, len(IOU_THRESHOLDS), len(contests)), bool)
+    is_free = np.ones((len(IOU_THRESHOLDS), len(ignored)), bool)
+    contenders, of_pair = np.unique(detections, return_inverse=True)
+    turns = _rank_among_equals(contests[contenders])[of_pair]
+    order = np.lexsort((-boxes, -overlaps, ignored[boxes], detections, turns))
+    for turn in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1) if len(order) else ():
+        is_usable = (overlaps[turn] >= IOU_THRESHOLDS[:, None]) & is_free[:, boxes[turn]]
+        thresholds, places = np.nonzero(is_usable)
+        _, firsts = np.unique(thresholds * len(contests) + detections[turn][places], return_index=True)
+        threshold, pair = thresholds[firsts], turn[places[firsts]]
+        is_hit = ~ignored[boxes[pair]]
+        hits[threshold, detections[pair]], excused[threshold, detections[pair]] = is_hit, ~is_hit
+        is_free[threshold, boxes[pair]] = ~is_hit
+    return hits, excused
+
+
+def _class_ap(
+    images: np.ndarray, hits: np.ndarray, excused: np.ndarray, wanted: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """For each resample. `images` are those of the class's detections, best first, and `wanted` its boxes' number."""
+    matched = np.flatnonzero((hits | excused).any(axis=0))
+    total = np.zeros(weights.shape[1])
+    if not len(matched):
+        return total
+    # Most detections match nothing, and need only be counted between those that do.
+    shown = np.add.reduceat(weights[images[: matched[-1] + 1]], np.append(0, matched[:-1] + 1), dtype=np.float32)
+    shown, own = shown.cumsum(axis=0), weights[images[matched]]
+    for is_hit, is_excused in zip(hits[:, matched], excused[:, matched]):
+        if not is_hit.any():
+            continue
+        right, judged = own[is_hit].cumsum(axis=0, dtype=np.float32), shown[is_hit]
+        if is_excused.any():
+            judged -= (own * is_excused[:, None]).cumsum(axis=0, dtype=np.float32)[is_hit]
+        precision = np.maximum.accumulate((right / judged.clip(min=1))[::-1])[::-1]
+        levels_reached = np.floor(RECALL_STEPS * right / wanted) + 1
+        total += (precision * np.diff(levels_reached, axis=0, prepend=np.float32(0))).sum(axis=0)
+    return total / (RECALL_STEPS + 1) / len(hits)
+
+
+def weighted_map(truth: Sequence[Truth], found: Sequence[Found], cap: int, weights: np.ndarray) -> np.ndarray:
+    """COCO's mAP for each column of `weights`, which says how often each image counts. It is NaN without a box."""
+    scores, labels = (np.concatenate([getattr(image, name) for image in found]) for name in ("scores", "labels"))
+    true_labels, ignored = (np.concatenate([getattr(image, name) for image in truth]) for name in ("labels", "ignored"))
+    images = np.repeat(np.arange(len(found)), [len(image.labels) for image in found])
+    true_images = np.repeat(np.arange(len(truth)), [len(image.labels) for image in truth])
+    contests = images * (labels.max(initial=0) + 1) + labels
+    counted = _rank_among_equals(contests) < cap
+    hits, excused = _match(_close_pairs(truth, found, counted), contests, ignored)
+
+    order = np.flatnonzero(counted)
+    order = order[np.lexsort((-scores[order], labels[order]))]
+    sorted_labels, total, classes = labels[order], *np.zeros((2, weights.shape[1]))
+    for label in np.unique(true_labels[~ignored]):
+        own = order[slice(*np.searchsorted(sorted_labels, [label, label + 1]))]
+        wanted = weights[true_images[(true_labels == label) & ~ignored]].sum(axis=0, dtype=np.float32)
+        width = CELLS_AT_ONCE // (len(own) + 1) + 1
+        for part in (slice(start, start + width) for start in range(0, len(total), width)):
+            total[part] += _class_ap(images[own], hits[:, own], excused[:, own], wanted[part].clip(1), weights[:, part])
+        classes += wanted > 0
+    return total / np.where(classes, classes, np.nan)
+
+
+def _units(groups: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """For each image, the number of the unit that it is drawn with. Nearly identical images are no separate evidence.
+
+    A large group, such as a fixed camera's, is cut into stretches. The units are numbered as `order` meets them.
+    """
+    stretches = _rank_among_equals(groups) // max(len(groups) // FEWEST_UNITS, 1)
+    numbers: dict[tuple[int, int], int] = {}
+    units = np.empty(len(groups), int)
+    for image in order:
+        units[image] = numbers.setdefault((groups[image], stretches[image]), len(numbers))
+    return units
+
+
+def _students_t(units: int) -> float:
+    """The quantile for 95%, by its expansion around the normal one."""
+    freedom = max(units - 1, 1)
+    return Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)
+
+
+def _variance(resamples: np.ndarray, units: int) -> float:
+    return float(np.nanvar(resamples)) * units / max(units - 1, 1)
+
+
+def _interval(value: float, resamples: np.ndarray, units: int, units_by_class: np.ndarray) -> tuple[float, float]:
+    """Wilson's interval, for the number of trials that gives the resamples' variance. So it stays between 0 and 1.
+
+    Where all resamples agree, as with one image or a perfect score, each unit counts as one trial.
+    """
+    spread, variance, t = max(value * (1 - value), 0), _variance(resamples, units), _students_t(units)
+    trials = spread / variance if min(spread, variance) > 1e-9 else units
+    centre, reach = value * trials + t**2 / 2, t * math.sqrt(spread * trials + t**2 / 4)
+    low, high = (centre - reach) / (trials + t**2), (centre + reach) / (trials + t**2)
+    # A class with few images has too high an AP on average, and resampling those same images can't show that.
+    # This form of the excess was fitted in simulations; benchmarks.coverage checks the result.
+    excess = math.sqrt(spread) * float(np.mean(units_by_class**-0.75)) / 4
+    return min(max(low - excess, 0.0), value), max(min(high, 1.0), value)
+
+
+def uncertainty_of(
+    value: float, truth: Sequence[Truth], found: Sequence[Found], cap: int, digests: np.ndarray, groups: np.ndarray
+) -> Uncertainty:
+    """Of the mAP `value`. The draws follow the images' `digests` and not their order, so two models get the same."""
+    if value < 0:  # there is no box
+        return Uncertainty((value, value), np.zeros(0), 0, "")
+    order = np.argsort(digests, kind="stable")
+    units = _units(groups, order)
+    random, count = np.random.RandomState(0), units.max() + 1  # unlike a Generator's, its stream never changes
+    times_drawn = [np.bincount(random.randint(count, size=count), minlength=count) for _ in range(RESAMPLES)]
+    resamples = weighted_map(truth, found, cap, np.array(times_drawn, np.uint8).T[units])
+
+    labels = [image.labels[~image.ignored] for image in truth]
+    pairs = np.unique(np.concatenate(labels) * count + np.repeat(units, list(map(len, labels))))
+    with_boxes, by_class = len(np.unique(pairs % count)), np.unique(pairs // count, return_counts=True)[1]
+    draws = hashlib.sha256(np.array([digests[order], units[order]], "<i8").tobytes()).hexdigest()
+    return Uncertainty(_interval(value, resamples, with_boxes, by_class), resamples, with_boxes, draws)
+
+
+def lead_needed(one: np.ndarray, other: np.ndarray, units: int) -> float | None:
+    """The difference in mAP that the choice of images can explain, from two models' resamples on the same draws.
+
+    It is None if the units are too few for their resamples to show it.
+    """
+    return _students_t(units) * math.sqrt(_variance(one - other, units)) if units >= FEWEST_UNITS else None
+
+
+def with_intervals(metrics: Mapping[str, float]) -> dict[str, Any]:
+    """As a summary holds them: each `mAP` has an `mAP_interval`, in place of the log's two numbers."""
+    summary: dict[str, Any] = {}
+    for name, value in metrics.items():
+        if not name.endswith(BOUNDS):
+            summary[name] = value
+        if name.endswith("mAP"):
+            bounds = [metrics.get(f"{name}_{side}") for side in ("low", "high")]
+            summary[f"{name}_interval"] = None if None in bounds else bounds
+    return summary
