@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 def _score_filter(model: Model, s: Settings) -> ScoreFilter:
     """What is counted, drawn and pre-labelled."""
-    classes, only = model.spec.classes, s.classes if s.chosen("classes") and s.classes else None
+    classes, only = model.spec.classes, s.classes if s.classes and s.chosen("classes") else None
     keep = ScoreFilter(classes, model.validated, None, only)
     overall = s.draw_threshold if s.chosen("draw_threshold") else max(s.draw_threshold, s.score_threshold)
     if by_class := s.class_thresholds:
@@ -58,7 +58,7 @@ def _checked_inputs(s: Settings, folder: RunFolder) -> Inputs:
 def _write_prelabels(prelabels: Prelabels, keep: ScoreFilter, s: Settings, folder: RunFolder) -> dict[str, Any]:
     catalog, note = prelabels.catalog(), f"Model-labelled: a model's boxes with {keep.describe()}."
     labels = write_labels({"train": catalog}, s.write_labels, folder, model_note=" ".join(note.split()))
-    ranking = folder.write_json("label_next.json", prelabels.ranking(), indent=1)
+    ranking = folder.write_json("label_next.json", prelabels.ranking(catalog), indent=1)
     log.info(f"These {len(catalog.boxes):,} boxes are model-labelled. Review them in the order of {ranking}")
     return {"labels": str(labels), "model_labelled_boxes": len(catalog.boxes)}
 
@@ -95,7 +95,10 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
 
     began, stop, tally = time.perf_counter(), StopRequest(ranks), Tally(model.spec.classes, keep)
     with stop.listening(), video_scratch(folder) as scratch:
-        work = PredictionRun(model, inputs, keep, runtime, ranks, stop, decoding, s.eval_batch_size, s.draw, scratch)
+        work = PredictionRun(
+            model, inputs, keep, runtime, ranks, stop, decoding, s.eval_batch_size,
+            draws=s.draw, needs_looks=s.write_labels != "none", video_scratch=scratch,
+        )  # fmt: skip
         # Nothing is written before the first result, so that an earlier run's stay. The other ranks never get one.
         first = next(results := work.results(), None)
         facts = _write(chain([first], results), work, s, folder, tally) if first and folder else {}

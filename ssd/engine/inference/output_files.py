@@ -4,10 +4,10 @@ import json
 import logging
 import os
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import groupby, takewhile
+from itertools import count, groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ import numpy as np
 from ssd.boxes import Found, area, sides
 from ssd.console import show_table
 from ssd.data.catalog import PLAIN, Catalog
+from ssd.data.labels.groups import FREQUENCIES, copy_groups, group_looks, name_order, united
 from ssd.data.loading.prefetch import ahead
 from ssd.detection.inputs import Inputs
 from ssd.detection.results import named
@@ -37,6 +38,7 @@ class Result(NamedTuple):
     seconds: float | None = None
     page: int | None = None
     jpeg: bytes = b""  # an image with its boxes drawn
+    look: bytes = b""  # for pre-labels: what `look_of` gives, by which nearly identical images are grouped
 
 
 class VideoPiece(NamedTuple):
@@ -91,14 +93,14 @@ class Tally:
         amounts = {"image": self._images, "video frame": self._frames.total()}
         sources = " and ".join(f"{n:,} {kind}{'s' * (n > 1)}" for kind, n in amounts.items() if n)
         log.info(f"Found {self._counts.total():,} in {sources}, with {self._keep.describe()} (--draw-threshold).")
-        if rows := [(name, f"{count:,}") for name, count in self._counts.most_common() if count]:
+        if rows := [(name, f"{number:,}") for name, number in self._counts.most_common() if number]:
             show_table(["class", "count"], rows)
 
     def summary(self, inputs_by_rank: Sequence[Inputs], seconds: float) -> dict[str, Any]:
         """Only the rank that read a file knows its fault."""
         videos = [
-            {"file": file, "frames": count, "fault": max(inputs.videos[file].fault for inputs in inputs_by_rank)}
-            for file, count in self._frames.items()
+            {"file": file, "frames": frames, "fault": max(inputs.videos[file].fault for inputs in inputs_by_rank)}
+            for file, frames in self._frames.items()
         ]
         return {
             "images": self._images, "videos": videos, "counts": dict(self._counts), "thresholds": self._keep.thresholds,
@@ -170,6 +172,20 @@ def doubts(scores: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
     return np.where(scores < thresholds, below, above) ** 3
 
 
+def _turns(keys: Iterable[Any]) -> np.ndarray:
+    """For each key, how often it has come before."""
+    counters: dict[Any, Iterator[int]] = defaultdict(count)
+    return np.array([next(counters[key]) for key in keys])
+
+
+def review_order(uncertainties: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """No group gets a second turn before all had one. The Nth image that doubts a class counts for an Nth."""
+    order = np.argsort(-uncertainties, kind="stable")
+    in_group = _turns(groups[order])
+    in_class = _turns(zip(in_group, labels[order]))
+    return order[np.lexsort((-uncertainties[order] / (1 + in_class), in_group))]
+
+
 class Prelabels:
     """The columns are flat arrays, so that an image costs little more than its boxes."""
 
@@ -178,6 +194,7 @@ class Prelabels:
         self.files: list[str] = []
         self._sizes, self._counts, self._labels = array("q"), array("q"), array("q")
         self._boxes, self._uncertainties = array("d"), array("d")
+        self._doubted_labels, self._looks = array("q"), bytearray()
 
     def add(self, result: Result) -> None:
         if result.page == 0:
@@ -194,6 +211,8 @@ class Prelabels:
         self._labels.extend(sure.labels[kept].tolist())
         by_label = np.bincount(found.labels, doubts(found.scores, self._keep.threshold_of(found.labels)), minlength=1)
         self._uncertainties.append(by_label.sum())
+        self._doubted_labels.append(by_label.argmax())
+        self._looks += result.look or bytes(2 * FREQUENCIES**2)
 
     def catalog(self) -> Catalog:
         """It lists only the classes that were asked for."""
@@ -212,14 +231,17 @@ class Prelabels:
             by_model=np.ones(len(names), bool),
         )
 
-    def ranking(self) -> list[dict[str, object]]:
-        """The most uncertain image first."""
-        order = np.argsort(-np.array(self._uncertainties), kind="stable").tolist()
+    def ranking(self, catalog: Catalog) -> list[dict[str, object]]:
+        looks = np.frombuffer(self._looks, np.float16).reshape(-1, FREQUENCIES, FREQUENCIES)
+        groups = united(copy_groups([catalog]), group_looks(looks, name_order(self.files)))
+        order = review_order(np.array(self._uncertainties), np.array(self._doubted_labels), groups)
         return [
             {
                 "file": self.files[image],
                 "uncertainty": round(self._uncertainties[image], 3),
                 "boxes": self._counts[image],
+                "class": self._classes[label - 1] if (label := self._doubted_labels[image]) else None,
+                "group": int(groups[image]),
             }
-            for image in order
+            for image in order.tolist()
         ]

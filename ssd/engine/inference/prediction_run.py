@@ -17,6 +17,7 @@ import numpy as np
 from PIL import Image
 
 from ssd.boxes import Found
+from ssd.data.labels.groups import look_of
 from ssd.data.loading.decoders import PILLOW, Decoding
 from ssd.data.loading.draws import keys_of
 from ssd.data.loading.plan import NO_AUGMENTATION, make_plan
@@ -39,6 +40,7 @@ from ssd.pages.drawing import draw_marks
 
 log = logging.getLogger(__name__)
 LONGEST_JPEG_SIDE = 65_500
+SIDE_FOR_A_LOOK = 128
 VIDEO_PIECE_BYTES = 2**22
 VIEWS_PER_TILED_IMAGE = 8  # a guess, which decides only how finely the files are shared
 
@@ -97,6 +99,7 @@ class PredictionRun:
     decoding: Decoding | None  # of JPEGs; without one, Pillow reads all
     batch_size: int
     draws: bool
+    needs_looks: bool
     video_scratch: Path  # where this rank encodes a video
 
     def _result(self, file: str, size: tuple[int, int], found: Found) -> Result:
@@ -168,14 +171,16 @@ class PredictionRun:
         if detected is None:
             return None
         result, picture = detected
-        if not (picture or self.draws):
+        if not (picture or self.draws or self.needs_looks):
             return result
         try:
-            picture = picture or read_upright(result.file)
+            picture = picture or read_upright(result.file, 1 if self.draws else SIDE_FOR_A_LOOK / min(result.size))
         except ImageFault as fault:
             log.warning(f"{result.file} can't be read any more, so it is not drawn: {fault}.")
             return result
         with closing(picture):  # so that two huge images are never in memory together
+            if self.needs_looks:
+                result = result._replace(look=look_of(picture).tobytes())
             return result._replace(jpeg=self._drawn_image(result, picture)) if self.draws else result
 
     def _in_video(self, video: Video) -> Iterator[Result | VideoPiece]:

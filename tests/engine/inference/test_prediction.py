@@ -172,6 +172,9 @@ def test_dali_decodes_the_jpegs_as_in_evaluation_and_pillow_the_rest(ssd, traine
     photo.save("in/val_0002.png")
     Path("in/val_0003a.jpg").write_bytes(content[:-600] + b"\xff\xc1" * 50 + content[-500:])
     flags = ["--checkpoint", trained / "best.pt", "--ebs", 3, *EXACT]
+    ssd("predict", "in", *flags, "--loader", "dali", "--no-draw", "--write-labels", "coco", "--save", "pre")
+    groups = {row["file"]: row["group"] for row in read_json("pre/label_next.json")}
+    assert groups["in/turned.jpg"] == groups["in/val_0001.jpg"] != groups["in/val_0004.jpg"]
     found = {}
     for loader in ("dali", "torch"):
         assert "val_0003a.jpg is passed over" in ssd("predict", "in", *flags, "--loader", loader, "--save", loader)

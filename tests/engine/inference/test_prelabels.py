@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import read_json, write_shapes
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 from pycocotools.coco import COCO
 
-from ssd.engine.inference.output_files import doubts
+from ssd.engine.inference.output_files import doubts, review_order
 
 
 @pytest.mark.parametrize("format", ["coco", "yolo", "voc"])
@@ -62,3 +64,16 @@ def test_scores_near_the_threshold_make_an_image_uncertain():
     sure, doubtful, very_doubtful = (np.array(scores) for scores in ([0.95, 0.9, 0.02], [0.95, 0.33], [0.28, 0.33]))
     assert uncertainty(np.array([]), 0.3) == 0 and uncertainty(np.array([0.3]), 0.3) == 1
     assert uncertainty(sure, 0.3) < uncertainty(doubtful, 0.3) < uncertainty(very_doubtful, 0.3)
+
+
+@given(st.lists(st.tuples(st.floats(0, 9), st.integers(1, 3), st.integers(0, 5)), min_size=1))
+def test_every_group_is_reviewed_once_before_any_is_twice(images):
+    uncertainties, labels, groups = map(np.array, zip(*images))
+    order = review_order(uncertainties, labels, groups)
+    assert sorted(order) == list(range(len(images))) and uncertainties[order[0]] == uncertainties.max()
+    assert set(groups[order[: len(set(groups))]]) == set(groups)
+
+
+def test_a_rare_class_is_reviewed_early_unless_it_is_hardly_doubted():
+    order = review_order(np.array([3, 2.9, 2.8, 2, 0.01]), np.array([1, 1, 1, 2, 3]), np.arange(5))
+    assert order.tolist() == [0, 3, 1, 2, 4]
