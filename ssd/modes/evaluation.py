@@ -13,7 +13,7 @@ from ssd.engine.datasets.catalogs import (
     further_validation_sets,
     log_caveats,
     read_shared,
-    with_groups,
+    to_be_scored,
 )
 from ssd.engine.datasets.loaders import agree_on_decoder
 from ssd.engine.datasets.own_data import reading_as_trained, reading_to_score, with_trained_marked
@@ -50,13 +50,12 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     with ranks.together():
         s = reading_as_trained(s, origin)
         folder = RunFolder(s) if ranks.is_first else None
-    reading = reading_to_score(s, s.data_paths or [str(demo_set())], origin, scores_unseen=s.split == "val")
+    reading = reading_to_score(s, s.data_paths or [str(demo_set())], origin, s.split)
     wanted = ("train", "val") if s.split == "train" else (s.split,)  # unread, a validation split would be made anew
-    catalog = with_trained_marked(with_groups(read_shared(reading, wanted, ranks).split(s.split), s, ranks), origin)
+    catalog = with_trained_marked(to_be_scored(read_shared(reading, wanted, ranks).split(s.split), s, ranks), origin)
     sets = {"": for_model(catalog, spec.classes, str(reading))}
     sets |= further_validation_sets(s, spec.classes, ranks, origin.trained_images)
     sets = {name: in_models_range(scored, spec.pixel_range) for name, scored in sets.items()}
-    log_caveats(sets)
     crowded = crowding(sets.values())
     s = for_crowding(s, crowded, crowded if isinstance(model, TorchModel) and not s.tile else None)
     model.spec = replace(spec, max_detections=s.max_detections)
@@ -87,6 +86,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     view = evaluation_view(outcome.main)
     page = render_page("Evaluation", facts | {"Score": headline(metrics)}, evaluation=view, advice=advised)
     report = folder.write(folder.file("report.html"), page)
+    log_caveats(sets | {"": outcome.main.catalog})
     log.info(f"{headline(metrics)}. See {report}")
     speed = {"images": len(catalog), "seconds": seconds, "images_per_second": len(catalog) / seconds}
     results = {"world_size": ranks.size} | with_intervals(metrics) | score_facts(outcome.main) | {"advice": advised}

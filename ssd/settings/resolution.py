@@ -178,6 +178,8 @@ def for_trained_model(
 ) -> Settings:
     """For the modes that use a checkpoint's model and train nothing."""
     settings = with_stored(settings.with_defaults(**_values_of(spec, SPEC_SETTINGS)), stored, RESTORED_FOR_SCORING)
+    if not stored and spec.backbone in YOLOX_NAMES:  # a published one, whose scores follow no protocol of NVIDIA's
+        settings = settings.with_defaults(recipe="accurate")
     # Good thresholds differ by loss and by data: a fixed one would hide most of some models' right boxes.
     if metrics.get("F1"):
         settings = settings.with_defaults(draw_threshold=metrics["F1_threshold"])

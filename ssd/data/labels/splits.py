@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Literal
 
 import numpy as np
 
@@ -34,7 +35,8 @@ class Splitting:
     by_content: bool = True  # otherwise each set holds out images by their names, and the splits then stay as they are
     trained: np.ndarray | None = None  # the `identities` of what the model at hand and its ancestors were trained on
     held_out: Sequence[int] = ()  # the digests of the images that its own run held out
-    scores_unseen: bool = False  # all that the model has not seen is scored, and not just a share
+    # What else stands in for a missing validation split: a drawn share, or all that the model has not seen.
+    validates: Literal["share", "unseen", "nothing"] = "share"
 
 
 def identities(catalog: Catalog, earlier: np.ndarray | None = None) -> np.ndarray:
@@ -127,7 +129,9 @@ def _chosen(
     is_own_data = 2 * len(set(train.digests[stored].tolist())) > len(set(rule.held_out))
     if is_own_data and (rule.trained is None or train.is_seen.any()):
         return stored
-    if rule.scores_unseen:
+    if rule.validates == "nothing":
+        return np.zeros_like(pool)
+    if rule.validates == "unseen":
         unseen = pool & ~np.isin(copies, copies[train.is_seen])
         return unseen if unseen.any() else pool
     held = _held_out(train, pool, copies, near()[: len(train)], rule)
@@ -249,6 +253,6 @@ def settled(
         ]
         problems.add("noted", "validation images that are nearly identical to training images", alike)
         val = replace(_with_groups(val, near()[scored]), is_near_training=partners >= 0, is_compared=True)
-    elif val and not rule.scores_unseen:
+    elif val and rule.validates == "share":
         log.info("In a set of this size, near duplicates between the splits are counted once check-data has seen it.")
     return {"train": remaining} | ({"val": val} if val else {}) | final

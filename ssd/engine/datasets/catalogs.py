@@ -180,11 +180,14 @@ def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog
     return catalog.with_classes(classes)
 
 
-def with_groups(catalog: Catalog, s: DataSettings, ranks: Ranks) -> Catalog:
-    """A split that is to be scored, with its near duplicates marked."""
+def to_be_scored(catalog: Catalog, s: DataSettings, ranks: Ranks) -> Catalog:
+    """Any split, without a model's boxes and with its near duplicates marked."""
     if catalog.is_compared or s.split_by == "name":
         return catalog
-    return ranks.once_a_node(lambda: with_own_groups(catalog, _workers()))
+    if catalog.by_model.all():
+        raise UserError(f"All the images are model-labelled. Correct some, or delete their lines in {MODEL_LABELLED}.")
+    checked = catalog.with_images(np.flatnonzero(~catalog.by_model))
+    return ranks.once_a_node(lambda: with_own_groups(checked, _workers()))
 
 
 def further_validation_sets(
@@ -196,7 +199,7 @@ def further_validation_sets(
         source = Source(
             path, flag=f"--val-sets {name}:", box_format=s.box_format, unlabelled_images=s.unlabelled_images
         )
-        data = read_shared(Reading([source], choice, Splitting(scores_unseen=True)), ("val",), ranks)
+        data = read_shared(Reading([source], choice, Splitting(validates="unseen")), ("val",), ranks)
         sets[name] = with_seen_marked(for_model(data.split("val"), classes, path), trained)
     return sets
 

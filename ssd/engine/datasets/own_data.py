@@ -77,24 +77,20 @@ def reading_to_train(s: Settings, paths: Sequence[str], origin: Origin, is_resum
     return reading._replace(splitting=replace(reading.splitting, trained=trained, held_out=held_out))
 
 
-def reading_to_score(s: Settings, paths: Sequence[str], origin: Origin, scores_unseen: bool) -> Reading:
-    """With `scores_unseen`, all that the model has not seen stands in for a missing validation split.
-
-    A user who asks for another share or seed gets that instead.
-    """
+def reading_to_score(s: Settings, paths: Sequence[str], origin: Origin, split: str = "val") -> Reading:
+    """Data that the model has not seen is scored whole, unless the user asks for another share or seed."""
     # The checkpoint's names for classes need not all occur in other data.
     reading = reading_of(s, paths, is_strict=s.chosen("classes") or s.chosen("rename_classes"))
     asks_for_share = bool(s.val_share) and any(
         s.chosen(name) and getattr(s, name) != origin.settings.get(name) for name in ("val_share", "split_seed")
     )
-    scores_unseen = scores_unseen and not asks_for_share
-    knows_unseen = origin.trained_images is not None and (scores_unseen or asks_for_share)
+    knows_unseen = origin.trained_images is not None and (split == "val" or asks_for_share)
     splitting = replace(
         reading.splitting,
         share=s.val_share or DataSettings().val_share,
         trained=origin.trained_images,
         held_out=() if knows_unseen else origin.held_out,
-        scores_unseen=scores_unseen,
+        validates="share" if asks_for_share else "unseen" if split == "val" else "nothing",
     )
     return reading._replace(splitting=splitting)
 

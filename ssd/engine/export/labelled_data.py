@@ -51,7 +51,7 @@ def read_splits(
 ) -> tuple[Catalog | None, Catalog, Settings]:
     """The training split if int8 needs it, the validation split, and the settings with which they were read."""
     s, calibrates = reading_as_trained(settings, origin), settings.export_precision == "int8"
-    reading = reading_to_score(s, s.data_paths, origin, scores_unseen=True)
+    reading = reading_to_score(s, s.data_paths, origin)
     data = read_shared(reading, ("train", "val") if calibrates else ("val",), ranks)
     validation = for_model(with_trained_marked(data.split("val"), origin), spec.classes, str(reading))
     log_caveats({"": validation})

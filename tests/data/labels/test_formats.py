@@ -463,11 +463,10 @@ def test_flags_settle_doubts():
     assert [item.split for item in swapped] == ["val"] * 8 + ["train"] * 4
 
 
-@every_format
-def test_a_made_split_is_seeded_and_stays_as_the_set_grows(write):
+def test_a_split_by_name_is_seeded_and_stays_as_the_set_grows():
     def held_out(count, **options):
         shutil.rmtree("data", ignore_errors=True)
-        write([Photo("train", f"p{n}", (20, 20), [(CLASSES[0], 3, 3, 9, 9)]) for n in range(count)])
+        coco([Photo("train", f"p{n}", (20, 20), [(CLASSES[0], 3, 3, 9, 9)]) for n in range(count)])
         return {item.stem for item in read(**options)[0] if item.split == "val"}
 
     first = held_out(100)

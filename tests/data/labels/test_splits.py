@@ -16,8 +16,10 @@ from ssd.boxes import Found
 from ssd.data.labels import groups, splits
 from ssd.data.labels.model_labels import MODEL_LABELLED, marks_text
 from ssd.data.labels.names import split_of_set
-from ssd.engine.datasets.catalogs import reading_of
+from ssd.engine.datasets.catalogs import reading_of, to_be_scored
 from ssd.engine.datasets.own_data import reading_to_score, reading_to_train
+from ssd.engine.runtime.launch import Placement
+from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.origin import Origin
 from ssd.errors import UserError
 from ssd.settings.resolution import resolve
@@ -222,10 +224,12 @@ def test_all_that_a_model_has_not_seen_is_scored(is_export):
     origin = Origin(held_out=origin.held_out) if is_export else origin
 
     def scored(path, **flags):
-        return photos_of(reading_to_score(resolve(flags), [path], origin, True).read(("val",)).split("val"))
+        return photos_of(reading_to_score(resolve(flags), [path], origin).read(("val",)).split("val"))
 
     assert scored("data") == photos_of(first.split("val")) and scored("new") == set(range(30, 50))
     assert len(scored("new", val_share=0.3)) < 12
+    for path, expected in {"data": photos_of(first.split("train")), "new": set(range(30, 50))}.items():
+        assert photos_of(reading_to_score(resolve({}), [path], origin, "train").read().split("train")) == expected
 
 
 def test_a_class_that_a_set_does_not_label_is_not_scored_in_its_images():
@@ -271,7 +275,9 @@ def test_a_models_boxes_in_a_given_validation_split_are_not_scored():
     write("data/val", scenes(range(5, 9)))
     prelabel("data")
     put("data/val/p7.txt", "0 0.3 0.3 0.2 0.2")
+    put("data/train/p1.txt", "0 0.3 0.3 0.2 0.2")
     assert stems(read().split("val")) == {"p7"}
+    assert stems(to_be_scored(read().split("train"), resolve({}), Ranks(Placement()))) == {"p1"}
 
 
 def test_a_half_labelled_yolo_folder():
