@@ -61,22 +61,25 @@ class Deployable(nn.Module):
         folded.head.prepare_export()
         self.register_buffer("anchors", folded.anchors.clone())
         self.network, self.spec, self.suppress, self.dtype = folded.to(dtype), network.spec, suppress, dtype
-        self.register_buffer("mean", torch.tensor(network.spec.mean) * 255)
-        self.register_buffer("std", torch.tensor(network.spec.std) * 255)
+        self.register_buffer("mean", torch.tensor(network.spec.mean).view(1, 3, 1, 1) * 255)
+        self.register_buffer("std", torch.tensor(network.spec.std).view(1, 3, 1, 1) * 255)
         self.register_buffer("corner", torch.tensor(network.spec.size * 2, dtype=torch.float32))
 
-    def _normalised(self, images: Tensor) -> Tensor:
-        return ((images.float() - self.mean) / self.std).permute(0, 3, 1, 2)
+    def _channels_first(self, images: Tensor) -> Tensor:
+        return images.permute(0, 3, 1, 2).float()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         spec = self.spec
-        offsets, logits = (output.float() for output in self.network(self._normalised(images).to(self.dtype)))
+        # In this order, because ONNX Runtime is very slow to broadcast along a last dimension of 3.
+        images = (self._channels_first(images) - self.mean) / self.std
+        offsets, logits = (output.float() for output in self.network(images.to(self.dtype)))
         boxes = decode(offsets, self.anchors) * self.corner
         scores = self.network.head.scores(logits)
         if self.suppress is None:
             return boxes, scores
 
         per_class = min(spec.max_detections, scores.shape[1])
+        scores = scores * (scores > spec.score_threshold)  # the best are found much sooner among zeros
         scores, anchors = scores.transpose(1, 2).topk(per_class, dim=2)
         boxes = boxes.gather(1, anchors.flatten(1).unsqueeze(2).expand(-1, -1, 4))
         lists = boxes.reshape(-1, per_class, 4), scores.reshape(-1, per_class)
@@ -91,5 +94,5 @@ class Deployable(nn.Module):
 class PlainDeployable(Deployable):
     """Takes float RGB images from 0 to 255, (batch, 3, height, width)."""
 
-    def _normalised(self, images: Tensor) -> Tensor:
-        return (images - self.mean.view(1, 3, 1, 1)) / self.std.view(1, 3, 1, 1)
+    def _channels_first(self, images: Tensor) -> Tensor:
+        return images
