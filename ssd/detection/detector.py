@@ -11,7 +11,9 @@ from typing import Any, BinaryIO, overload
 import numpy as np
 from PIL import Image
 
+from ssd.data.media.depth import describe_range
 from ssd.data.media.feeds import feed_frames, newest
+from ssd.data.media.images import FLATTENED
 from ssd.data.media.video import VideoFault
 from ssd.detection.inputs import Inputs
 from ssd.detection.model import Frame, Model, find_objects
@@ -39,7 +41,7 @@ class Detector:
     """
 
     def __init__(self, model: Model, batch_size: int, score_threshold: Threshold = None) -> None:
-        self._model, self._batch_size = model, batch_size
+        self._model, self._batch_size, self._has_seen_flat_image = model, batch_size, False
         self.classes: tuple[str, ...] = model.spec.classes
         self.image_size: ImageSize = model.spec.image_size
         self.tile: int | None = model.spec.tile
@@ -66,7 +68,13 @@ class Detector:
         return ScoreFilter(self.classes, validated, own if threshold is None else threshold, classes)
 
     def _frame(self, picture: Image.Image, number: int | None = None, seconds: float | None = None) -> Frame:
-        return Frame(picture, self._model.prepare(picture), number=number, seconds=seconds)
+        if FLATTENED in picture.info and not self._has_seen_flat_image:
+            self._has_seen_flat_image = True
+            limits = describe_range(self._model.spec.pixel_range)
+            log.warning(
+                f"A deep image shows little contrast in the model's range ({limits}), so objects may be missed."
+            )
+        return Frame(picture, self._model.prepare_soon(picture), number=number, seconds=seconds)
 
     @overload
     def __call__(self, images: list[Any] | tuple[Any, ...], **options: Any) -> list[Detections]: ...

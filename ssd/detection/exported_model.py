@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ssd.boxes import Found, iou
+from ssd.data.media.images import resized_on_two_cores
 from ssd.detection.model import Model
 from ssd.detection.onnx_file import EXPORT_AGAIN, OnnxFile, require_onnx_libraries
 from ssd.detection.thresholds import Validated
@@ -155,8 +157,13 @@ class OnnxModel(ExportedModel):
         if session.output_names != ["boxes", "scores", "labels"][: 3 if file.has_nms else 2]:
             raise file.damaged("its outputs are not those that its metadata describes")
         super().__init__(session, file.source, spec)
+        self._threads = threads
         self._built_in_threshold = file.spec.score_threshold if file.has_nms else 0
         self._version, self.validated = session.version, Validated.from_metadata(file.metadata)
+
+    def prepare_soon(self, picture: Image.Image) -> np.ndarray:
+        """Resizing a camera's frame can take as long as a small network does."""
+        return self.prepare(picture) if self._threads == 1 else resized_on_two_cores(picture, self.spec.size)
 
     def down_to(self, score: float) -> Model:
         if score < self._built_in_threshold:

@@ -30,6 +30,10 @@ class Model(ABC):
         """A picture as the model's input: uint8 (height, width, 3). Several threads may call it."""
         return resized(picture, self.spec.size)
 
+    def prepare_soon(self, picture: Image.Image) -> np.ndarray:
+        """The same, where no other thread is working ahead."""
+        return self.prepare(picture)
+
     @abstractmethod
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[Found]:
         """Each input's detections, with the corners as fractions of its width and height."""

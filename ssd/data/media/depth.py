@@ -11,6 +11,7 @@ from ssd.spec import PixelRange
 FEWEST_LEVELS = 32  # an image that keeps fewer grey levels is flat
 TOLERATED_FLAT_SHARE = 0.25
 OUTLIERS_PERCENT = 0.1  # at each end: sensors have dead and hot pixels
+LARGEST_MEASUREMENT = 1e30  # maps mark missing values with the limit of float32, often without saying so
 MEASURED_PIXELS = 250_000
 CONVERTED_AT_ONCE = 2**20  # pixels, so that a huge image is never in memory as floats
 
@@ -47,7 +48,7 @@ class DeepImage(NamedTuple):
 
     def _measured(self, step: int) -> np.ndarray:
         values = self.values[::step, ::step]
-        is_measured = np.isfinite(values)
+        is_measured = abs(values) < np.float32(LARGEST_MEASUREMENT)  # which NaN is not
         if self.no_data is not None:
             is_measured &= values != self.no_data
         if self.alpha is not None and self.alpha.any():

@@ -1,5 +1,6 @@
 """TIFF files, through tifffile. Pillow garbles or refuses many that microscopes and mapping programs write."""
 
+import copy
 import logging
 import os
 from typing import Any, BinaryIO
@@ -81,6 +82,14 @@ def _decoded(page: Any) -> Image.Image | DeepImage:
     return as_image(values, alpha is not None, page.nodata if "GDAL_NODATA" in page.tags else None)
 
 
+def _unlisted_pages(first: Any, count: int, file_size: int) -> list[Any]:
+    """ImageJ describes only the first page of a large stack. The others' pixels follow that one's."""
+    pages = [copy.copy(first) for _ in range(min(count, file_size // first.nbytes + 1))]
+    for number, page in enumerate(pages):
+        page.dataoffsets = tuple(start + number * first.nbytes for start in first.dataoffsets)
+    return pages
+
+
 class Tiff:
     """A file's pages, without its thumbnails, overviews and masks. A fault raises any kind of exception."""
 
@@ -94,6 +103,8 @@ class Tiff:
             raise ValueError("the file is truncated")
         self.pages = [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
         self._starts_plainly = _is_plain(pages[0])
+        if len(pages) == 1 and (tiff.is_imagej or tiff.is_shaped) and (stack := tiff.series[0]).is_truncated:
+            self.pages, self._starts_plainly = _unlisted_pages(pages[0], stack.size // pages[0].size, self._size), False
         file.seek(tiff.pages.next_page_offset)
         self.lacks_pages = any(file.read(tiff.tiff.offsetsize))  # the last page that was found points to another
 

@@ -50,12 +50,15 @@ def test_the_data_check_names_an_image_that_the_range_does_not_suit(ssd, thermal
     assert "from 7000 to 7510 (1), noted: val/0.png" in ssd("--mode", "check-data", "--data", thermal, "--save", "out")
 
 
-def test_a_model_keeps_its_range(ssd, thermal):
+def test_a_model_keeps_its_range(ssd, thermal, caplog):
     ssd(*TINY, *LIGHT, "--data", thermal, "--save", "run", "--score-threshold", 0.001, "--max-detections", 5)
     content = load()
     assert content["spec"]["pixel_range"] == [7000, 7510]
     detector = package.load_detector("run/last.pt", device="cpu", score_threshold=0.001)
     assert detector("data/val/0.png") == detector(frame(7100, 7300)) == detector(np.uint8(frame(50, 150))) != []
+    assert "little contrast" not in caplog.text
+    detector(frame(9000, 9300))
+    assert "little contrast" in caplog.text
 
     tifffile.imwrite("stack.tif", np.stack([frame(9000, 9300), frame(7100, 7300)]))
     flags = ["--checkpoint", "run/last.pt", "--no-cuda", "--no-amp", "--save", "out"]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ssd.data.media.depth import DeepImage, shared_range
-from ssd.data.media.images import ImageFault, read_header, read_pages, read_upright, upright_rgb
+from ssd.data.media.images import ImageFault, read_header, read_pages, read_upright, resized_on_two_cores, upright_rgb
 
 RAMP = np.linspace(0, 255, 48 * 64).reshape(48, 64).round()
 GREY = np.uint8(np.dstack([RAMP] * 3))
@@ -66,6 +66,7 @@ TIFFS = {
         np.float32(np.where(ALPHA, RAMP + 900, -9999)), {"extratags": [(42113, "s", 0, "-9999")]},
         np.where(ALPHA[..., None], GREY, 0),
     ),
+    "unmarked no data": (np.float32(np.where(ALPHA, RAMP + 900, -3.4e38)), {}, np.where(ALPHA[..., None], GREY, 0)),
     "not a number": (np.float32(np.where(ALPHA, RAMP + 900, np.nan)), {}, np.where(ALPHA[..., None], GREY, 0)),
     "sideways": (np.rot90(RGB), {"photometric": "rgb", "extratags": orientation(6)}, RGB),
     "deep and sideways": (wide(np.rot90(RGB)), {"photometric": "rgb", "extratags": orientation(6)}, RGB),
@@ -174,3 +175,22 @@ def test_a_phones_sideways_photo(name):
     assert error(read_upright(name), RGB) < 12
     header = read_header(name)
     assert header[:2] == (64, 48) and header.pillow_only
+
+
+@pytest.mark.parametrize("kind", ["u1", "u2"])
+def test_imagejs_large_stacks_which_list_only_their_first_page(kind):
+    stack = np.stack([RAMP, RAMP[::-1], RAMP[:, ::-1]]).astype(kind)
+    tifffile.imwrite("a.tif", stack, imagej=True, truncate=True)
+    pictures = [picture for picture, _ in read_pages("a.tif")]
+    assert len(pictures) == 3 and max(map(error, pictures, stack[..., None])) <= 1
+
+
+def test_a_12_bit_jpeg_is_not_called_something_else():
+    Path("a.jpg").write_bytes(imagecodecs.jpeg8_encode(wide(RAMP, 16), bitspersample=12))
+    assert "12 bits" in read_header("a.jpg").fault
+
+
+@given(st.integers(550, 800), st.integers(550, 800), st.integers(128, 900))
+def test_two_cores_resize_as_one_does(width, height, side):
+    picture = Image.fromarray(np.random.default_rng(side).integers(0, 256, (height, width, 3), np.uint8))
+    assert np.array_equal(resized_on_two_cores(picture, (128, side)), picture.resize((128, side), Image.BILINEAR))
