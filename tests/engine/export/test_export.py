@@ -88,7 +88,7 @@ def test_an_export_that_disagrees_is_not_written(trained, monkeypatch, nms):
 
 @pytest.mark.any_network
 def test_training_exports_each_new_best(train):
-    assert "Wrote run/model.pt2" in train("--export-best", "--export-format", "pt2", "--no-export-nms")
+    assert "Wrote run/model.safetensors" in train("--export-best", "--export-format", "weights")
 
 
 def test_with_nothing_detected_the_raw_outputs_are_compared(trained, monkeypatch):
