@@ -42,13 +42,13 @@ class Workers(NamedTuple):
     track: Track = lambda items, total, what: items
 
     def map(self, work: Callable[[Any], Any], images: Sequence[Any], what: str) -> list[Any]:
+        if self.processes == 1:
+            return list(self.track(map(work, images), len(images), what))
         # The work is mostly Python, so only processes make it parallel.
-        kind = (
-            ProcessPoolExecutor if self.processes > 1 and len(images) > IMAGES_WORTH_PROCESSES else ThreadPoolExecutor
-        )
+        kind = ProcessPoolExecutor if len(images) > IMAGES_WORTH_PROCESSES else ThreadPoolExecutor
         with kind(self.processes) as pool:
             try:
-                return list(self.track(pool.map(work, images, chunksize=64), len(images), what))
+                return list(self.track(pool.map(work, images, chunksize=256), len(images), what))
             finally:
                 pool.shutdown(cancel_futures=True)
 
