@@ -17,7 +17,7 @@ from ssd.data.media.depth import describe_range
 from ssd.data.media.images import FLATTENED, SUFFIXES, UNREADABLE_SUFFIXES, ImageFault, pixel_count, read_pages
 from ssd.data.media.video import VIDEO_SUFFIXES, Video, VideoFault
 from ssd.detection.model import Frame, Model
-from ssd.errors import UserError
+from ssd.errors import UserError, without_secrets
 
 log = logging.getLogger(__name__)
 _TEXT_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".md", ".html")  # labels and notes
@@ -58,6 +58,11 @@ class Inputs:
         if others := [path for path, kind in kinds.items() if kind == "other"]:
             log.warning(Problem("left out", "files that are neither images nor videos that can be read", others))
         paths = [path for path, kind in kinds.items() if kind in ("image", "video")]
+        if not found[where] and ("://" in where or where.isdigit()):
+            raise UserError(
+                f"--input {without_secrets(where)} is no file. For a camera or an rtsp:// stream, use a detector's "
+                "stream() in Python; download anything else first."
+            )
         if not (paths and found[where]):
             raise UserError(
                 f"--input {where} has no images or videos. Name a file, a folder, or a quoted pattern like 'a/*.jpg'."

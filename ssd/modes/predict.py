@@ -83,7 +83,10 @@ def _write(items: Iterable[Any], work: PredictionRun, s: Settings, folder: RunFo
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     if not settings.input:
-        raise UserError("Name an image, a video, a folder or a pattern, as in `ssd predict photo.jpg` or with --input.")
+        raise UserError(
+            "Name an image, a video, a folder or a pattern: right after the mode, as in `ssd predict photo.jpg "
+            "--classes cat dog`, or with --input."
+        )
     checkpoint = settings.checkpoint or ranks.from_first(lambda: default_detector(settings))
     model, runtime, s, _ = load_model(with_checkpoint(settings, checkpoint), ranks)
     with ranks.together():
