@@ -30,6 +30,7 @@ class Validated:
 
     overall: float | None = None
     by_class: Mapping[str, float] = field(default_factory=dict)  # a class that was never found has none
+    usual: float = USUAL_THRESHOLD  # for its kind of model; it stands in for `overall`
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any]) -> "Validated":
@@ -55,7 +56,7 @@ class ScoreFilter:
     def __init__(
         self, classes: Sequence[str], validated: Validated, wanted: Threshold = None, only: Iterable[str] | None = None
     ) -> None:
-        self.default = USUAL_THRESHOLD if validated.overall is None else validated.overall
+        self.default = validated.usual if validated.overall is None else validated.overall
         self._reason = (
             "the usual threshold, since the model stores none of its own"
             if validated.overall is None

@@ -22,7 +22,7 @@ from ssd.engine.storage.origin import Origin, as_metadata, from_metadata
 from ssd.engine.storage.remote import read_location
 from ssd.errors import UserError, brief, without_secrets
 from ssd.model.network import SSD
-from ssd.settings.resolution import SPEC_SETTINGS, for_trained_model
+from ssd.settings.resolution import SPEC_SETTINGS, for_trained_model, with_stored
 from ssd.settings.schema import Settings
 from ssd.spec import size_text
 
@@ -95,7 +95,8 @@ def _load_repository(location: str, settings: Settings, ranks: Ranks) -> Loaded:
     with ranks.together():
         model = TransformersModel(location)
     log.info(f"Loaded {location}: {model.spec.describe()}. It runs in transformers.")
-    s = _completed(settings, model, Origin())
+    usual = {"draw_threshold": model.validated.usual}
+    s = with_stored(_completed(settings, model, Origin()), usual, usual)
     if s.image_size != model.spec.image_size:
         raise UserError(f"{location} resizes images in its own way. Leave --image-size out.")
     runtime = replace(start_runtime(s, ranks, s.deterministic), precision="fp32")

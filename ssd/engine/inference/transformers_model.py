@@ -13,10 +13,14 @@ from PIL import Image
 
 from ssd.boxes import Found
 from ssd.detection.model import Model
+from ssd.detection.thresholds import Validated
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, brief, is_out_of_memory
 from ssd.spec import COCO_CLASSES, ModelSpec
 
 MOST_IMAGES_ON_A_GPU = 8  # attention over a large image takes much memory
+# As in the examples of transformers. These kinds score by a softmax, which is sure even of wrong boxes.
+_USUAL_THRESHOLDS = dict.fromkeys(("detr", "yolos", "table-transformer"), 0.9)
+PIPELINE_THRESHOLD = 0.5
 # Some repositories list COCO's classes under Pascal VOC's names, and would score 0 on those.
 _COCO_NAMES = {
     "motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "pottedplant": "potted plant",
@@ -39,10 +43,12 @@ class TransformersModel(Model):
                 f"{repository} is no checkpoint file. If it is a Hugging Face repository, install transformers with "
                 'pip install "ssd-dali[transformers]".'
             )
-        from transformers import AutoImageProcessor, AutoModelForObjectDetection
+        from transformers import AutoImageProcessor, AutoModelForObjectDetection, logging
 
         self.source, place = repository, os.path.expanduser(repository)
+        verbosity = logging.get_verbosity()
         try:
+            logging.set_verbosity_error()  # its warnings are about harmless tensors; missing ones are refused below
             # A repository could name an attention kernel too, which would be downloaded and run.
             self._network, loading = AutoModelForObjectDetection.from_pretrained(
                 place,
@@ -59,6 +65,8 @@ class TransformersModel(Model):
                 f"{repository} is no checkpoint file, and can't be loaded as a Hugging Face object detector without "
                 f"remote code: {brief(error).split('. ')[0]}. Check the name and the network."
             ) from error
+        finally:
+            logging.set_verbosity(verbosity)
         if missing := sorted(loading["missing_keys"]):
             raise UserError(f"{repository} is no trained detector: it has no weights for {missing[0]}. Name another.")
 
@@ -67,7 +75,9 @@ class TransformersModel(Model):
         self._labels = np.array([classes.index(name) + 1 if name in classes else 0 for name in names])
         size = self._processor.size
         side = size.get("shortest_edge") or size.get("height") or size.get("max_height")
-        self.spec = ModelSpec(self._network.config.model_type, side, classes, score_threshold=0.01, max_detections=300)
+        kind = self._network.config.model_type
+        self.spec = ModelSpec(kind, side, classes, score_threshold=0.01, max_detections=300)
+        self.validated = Validated(usual=_USUAL_THRESHOLDS.get(kind, PIPELINE_THRESHOLD))
 
     def ready(self, device: torch.device, changes: dict[str, Any]) -> "TransformersModel":
         """On its device, and with these changes to its spec."""

@@ -40,6 +40,7 @@ def test_detr_finds_what_its_pipeline_finds(ssd, shared):
     ssd("predict", "strip.png", "--checkpoint", DETR, "--no-cuda", "--write-labels", "yolo", "--save", "out")
     ours, theirs = assert_as_the_pipeline(read_json("out/detections.json"), DETR, "strip.png", 0.1)
     assert ours == theirs and "N/A" not in Path("out/labels/data.yaml").read_text()
+    assert set(read_json("out/summary.json")["thresholds"].values()) == {0.9}
 
 
 @pytest.fixture
