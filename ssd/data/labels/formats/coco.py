@@ -54,7 +54,10 @@ def _corners(node: dict[str, Any]) -> tuple[float, ...]:
         box = box[0]
     if not isinstance(box, list) or len(box) != 4:
         return NO_BOX
-    x, y, width, height = map(number, box)
+    try:  # this runs a million times for a large set, and nearly always on plain numbers
+        x, y, width, height = map(float, box)
+    except (TypeError, ValueError, OverflowError):
+        x, y, width, height = map(number, box)
     if node.get("bbox_mode") == 0:  # in Detectron2, mode 0 means x1, y1, x2, y2
         return x, y, width, height
     attributes = node.get("attributes")
