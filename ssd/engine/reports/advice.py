@@ -13,35 +13,50 @@ from ssd.evaluation.uncertainty import SEED_NOISE
 Row = Mapping[str, float]
 HOPELESS_MAP = 0.01
 OVERFITTING_RISE = 1.05  # of the validation loss over its lowest
+CLEAR_FALL = 0.01  # of the validation loss
 USEFUL_MARGIN = 0.05  # half an interval's width. Most changes to a run move mAP by less.
 WEAK_SHARE = 0.8  # of the mAP: a class below it holds the model back
 ENOUGH_BOXES = 1500  # a class with so many rarely gains from more of the same
 
 
-def _on_length(evaluations: Sequence[Row]) -> str:
+def _margin(evaluation: Evaluation) -> float:
+    low, high = evaluation.uncertainty.interval
+    return (high - low) / 2
+
+
+def _on_length(evaluations: Sequence[Row], margin: float) -> str:
+    """It sets the run's last third against the rest."""
     if len(evaluations) < 3:
         return "The run was scored too rarely to show whether a longer one would gain: lower --eval-interval."
     last = evaluations[-1]
     earlier = [row for row in evaluations if row["epoch"] + 1 <= (last["epoch"] + 1) * 2 / 3] or evaluations[:1]
-    gain = last["mAP"] - max(row["mAP"] for row in earlier)
+    since, gain = earlier[-1]["epoch"], last["mAP"] - max(row["mAP"] for row in earlier)
+    ends_at_its_best = gain > SEED_NOISE and last["mAP"] >= max(row["mAP"] for row in evaluations)
+    lowest = min(evaluations, key=_validation_loss)
+    if _validation_loss(last) > OVERFITTING_RISE * _validation_loss(lowest) and not ends_at_its_best:
+        return (
+            f"The model is overfitting: its validation loss rose from {lowest['val_loss']:.2f} in epoch "
+            f"{lowest['epoch']} to {_validation_loss(last):.2f}, so it needs more images or stronger augmentation, and "
+            "not more epochs."
+        )
+    remedy = f"after epoch {since}, so train again with more --epochs."
     if gain > SEED_NOISE:
-        return (
-            f"The model was still improving: its mAP rose by {gain:.2f} after epoch {earlier[-1]['epoch']}, so train "
-            "again with more --epochs."
-        )
-    losses = {row["epoch"]: loss for row in evaluations if math.isfinite(loss := row.get("val_loss") or math.nan)}
-    lowest = min(losses, key=losses.__getitem__, default=None)
-    if lowest is not None and losses.get(last["epoch"], 0) > OVERFITTING_RISE * losses[lowest]:
-        return (
-            f"The model is overfitting: its validation loss rose from {losses[lowest]:.2f} in epoch {lowest} to "
-            f"{losses[last['epoch']]:.2f}, so it needs more images or stronger augmentation, and not more epochs."
-        )
-    return f"The mAP has levelled off since epoch {earlier[-1]['epoch']}, so more epochs alone are unlikely to help."
+        return f"The model was still improving: its mAP rose by {gain:.2f} {remedy}"
+    # The falling rate flattens the mAP at the end of any run, and the loss is the finer measure.
+    if (fall := 1 - _validation_loss(last) / min(map(_validation_loss, earlier))) > CLEAR_FALL:
+        return f"The model was still improving: its validation loss fell by {fall:.0%} {remedy}"
+    if margin > USEFUL_MARGIN:
+        return "The scores do not show whether a longer run would gain."
+    return f"The scores have levelled off since epoch {since}, so more epochs alone are unlikely to help much."
+
+
+def _validation_loss(row: Row) -> float:
+    loss = row.get("val_loss") or math.nan
+    return loss if math.isfinite(loss) else math.inf
 
 
 def _on_images(evaluation: Evaluation) -> str:
-    low, high = evaluation.uncertainty.interval
-    margin, images, units = (high - low) / 2, len(evaluation.catalog), evaluation.uncertainty.units
+    margin, images, units = _margin(evaluation), len(evaluation.catalog), evaluation.uncertainty.units
     if margin <= USEFUL_MARGIN:
         return ""
     scenes = f", which show {units:,} distinct scenes with boxes," if units < 0.8 * images else ""
@@ -77,5 +92,6 @@ def advice(evaluation: Evaluation, rows: Sequence[Row] = (), training: Catalog |
             "Likely causes are too few --epochs, a --learning-rate that is too high, no pretrained weights, the "
             "reference recipe on a small set, or wrong labels or tiny objects, which --mode check-data shows.",
         ]
-    on_length = "" if training is None else _on_length([row for row in rows if row.get("mAP") is not None])
+    evaluations = [row for row in rows if row.get("mAP") is not None]
+    on_length = "" if training is None else _on_length(evaluations, _margin(evaluation))
     return [text for text in (on_length, _on_images(evaluation), _on_classes(evaluation, training)) if text]
