@@ -15,6 +15,7 @@ IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RECALL_STEPS = 100
 CELLS_AT_ONCE = 2**22
 FEWEST_UNITS = 10
+UNDERSTATEMENT = 1.1  # in simulations, mAP varies this much more between sets than between one set's resamples
 Z = NormalDist().inv_cdf(0.975)
 BOUNDS = ("mAP_low", "mAP_high")  # the interval's names among the metrics
 # The standard deviation of mAP between runs that differ only in their seed. docs/comparing.md has the measurements.
@@ -140,7 +141,7 @@ def _students_t(units: int) -> float:
 
 
 def _variance(resamples: np.ndarray, units: int) -> float:
-    return float(np.nanvar(resamples)) * units / max(units - 1, 1)
+    return float(np.nanvar(UNDERSTATEMENT * resamples)) * units / max(units - 1, 1)
 
 
 def _interval(value: float, resamples: np.ndarray, units: int, units_by_class: np.ndarray) -> tuple[float, float]:

@@ -12,10 +12,11 @@ from ssd.evaluation.uncertainty import SEED_NOISE
 
 Row = Mapping[str, float]
 HOPELESS_MAP = 0.01
-OVERFITTING_RISE = 1.05  # of the validation loss over its lowest
+OVERFITTING_RISE, UNSTABLE_RISE = 1.05, 5  # of the validation loss over its lowest
 CLEAR_FALL = 0.01  # of the validation loss
 USEFUL_MARGIN = 0.05  # half an interval's width. Most changes to a run move mAP by less.
 WEAK_SHARE = 0.8  # of the mAP: a class below it holds the model back
+NAMED_CLASSES = 3
 ENOUGH_BOXES = 1500  # a class with so many rarely gains from more of the same
 
 
@@ -32,18 +33,17 @@ def _on_length(evaluations: Sequence[Row], margin: float) -> str:
     earlier = [row for row in evaluations if row["epoch"] + 1 <= (last["epoch"] + 1) * 2 / 3] or evaluations[:1]
     since, gain = earlier[-1]["epoch"], last["mAP"] - max(row["mAP"] for row in earlier)
     ends_at_its_best = gain > SEED_NOISE and last["mAP"] >= max(row["mAP"] for row in evaluations)
-    lowest = min(evaluations, key=_validation_loss)
-    if _validation_loss(last) > OVERFITTING_RISE * _validation_loss(lowest) and not ends_at_its_best:
-        return (
-            f"The model is overfitting: its validation loss rose from {lowest['val_loss']:.2f} in epoch "
-            f"{lowest['epoch']} to {_validation_loss(last):.2f}, so it needs more images or stronger augmentation, and "
-            "not more epochs."
-        )
+    lowest, final = min(evaluations, key=_validation_loss), _validation_loss(last)
+    if final > OVERFITTING_RISE * _validation_loss(lowest) and not ends_at_its_best:
+        rise = f"its validation loss rose from {lowest['val_loss']:.2f} in epoch {lowest['epoch']} to {final:.2f}"
+        if final > UNSTABLE_RISE * lowest["val_loss"]:
+            return f"The run became unstable: {rise}, so train again with a lower --learning-rate."
+        return f"The model is overfitting: {rise}, so it needs more images or stronger augmentation, not more epochs."
     remedy = f"after epoch {since}, so train again with more --epochs."
     if gain > SEED_NOISE:
         return f"The model was still improving: its mAP rose by {gain:.2f} {remedy}"
     # The falling rate flattens the mAP at the end of any run, and the loss is the finer measure.
-    if (fall := 1 - _validation_loss(last) / min(map(_validation_loss, earlier))) > CLEAR_FALL:
+    if (fall := 1 - final / min(map(_validation_loss, earlier))) > CLEAR_FALL:
         return f"The model was still improving: its validation loss fell by {fall:.0%} {remedy}"
     if margin > USEFUL_MARGIN:
         return "The scores do not show whether a longer run would gain."
@@ -71,6 +71,10 @@ def _on_classes(evaluation: Evaluation, training: Catalog | None) -> str:
     metrics = evaluation.metrics
     scored = {name: ap for name, ap in evaluation.scores.class_ap.items() if ap >= 0}
     weakest = min(scored, key=scored.__getitem__)
+    trained = [] if training is None else [training.classes[label - 1] for label in np.unique(training.labels)]
+    if unscored := [name for name in trained if name not in scored]:
+        names = ", ".join(unscored[:NAMED_CLASSES]) + (" and others" if unscored[NAMED_CLASSES:] else "")
+        return f"No validation image shows {names}, so the score says nothing there: label more such images."
     if scored[weakest] >= WEAK_SHARE * metrics["mAP"]:
         return ""
     said = f"The weakest class is {weakest}, with an AP of {figure(scored[weakest], digits_of(metrics))}"

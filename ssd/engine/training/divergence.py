@@ -11,7 +11,8 @@ from ssd.engine.training.state import TrainState
 from ssd.errors import NON_FINITE_OUTPUTS, UserError
 
 STEPS_TO_FIND_THE_SCALE = 16  # fp16's loss scale starts at 2**16, and halves with each step that it skips
-DIVERGED_RISE = 100  # of the loss over the first step's
+# Of the loss over the first step's. In a very short run, BatchNorm's lagging statistics alone can give 100.
+DIVERGED_RISE = 1000
 
 
 class DivergenceGuard:

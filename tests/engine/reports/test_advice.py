@@ -34,6 +34,7 @@ def finding(catalog, share_of):
         ([0.1, 0.3, 0.35, 0.33, 0.31, 0.3], [9, 5, 4, 5, 6, 7], "from 4.00 in epoch 2 to 7.00"),
         ([0.1, 0.3, 0.35, 0.35, 0.355, 0.35], [9, 5, 4, 4, 4, 4.1], "levelled off"),
         ([0.1, 0.3, 0.35, 0.35, 0.355, 0.35], [9, 7, 6, 5, 4.6, 4.5], "fell by 10% after epoch 3"),
+        ([0.1, 0.3, 0], [9, 5, 400], "lower --learning-rate"),
         ([0.3], [4], "--eval-interval"),
     ],
 )
@@ -48,6 +49,8 @@ def test_the_advice_names_a_small_set_and_the_class_that_needs_labels(aquarium):
     boxes = sum(train.classes[label - 1] == "puffin" for label in train.labels)
     assert f"from {boxes} training boxes, so label more" in advice(finding(val, {"puffin": 0.2}), [], train)[-1]
     assert "check its labels" in advice(finding(val, {"fish": 0.2}), [], train)[-1]
+    without_sharks = val.with_boxes(val.labels != val.classes.index("shark") + 1)
+    assert "No validation image shows shark," in advice(finding(without_sharks, {}), [], train)[-1]
     assert "(10) are too few" in advice(finding(val.with_images(np.arange(10)), {}))[0]
 
 
