@@ -67,7 +67,8 @@ def _draw_lines(lines: tuple[Line, ...], x_label: str) -> str:
         dashes = _DASHES[style // len(_COLOURS) % len(_DASHES)]
         axes.plot(x, y, dashes, color=line_colour(style), marker="." * (len(x) < 40), label=name)
         if band:
-            axes.fill_between(*zip(*band), color=line_colour(style), alpha=0.15, linewidth=0, label="95%")
+            at, low, high = zip(*band)
+            axes.fill_between(at, low, high, color=line_colour(style), alpha=0.15, linewidth=0, label="95%")
     axes.set_xlim(left=min(axes.get_xlim()[0], 0))
     axes.set_ylim(bottom=0)
     if len(lines) <= len(_COLOURS):  # a longer legend would hide the lines
@@ -110,8 +111,8 @@ def box_sizes(sides: np.ndarray, anchors: np.ndarray) -> str:
     """Both are (n, 2) widths and heights in the network's input pixels."""
     axes = _axes("width at the network's input (px)", "height (px)", (5.2, 4.2))
     shown = sides[:: len(sides) // MAX_POINTS + 1]
-    axes.scatter(*shown.T, s=6, alpha=0.3, linewidths=0, label="boxes")
-    axes.scatter(*anchors.T, s=30, marker="x", color="black", linewidths=1, label="anchors")
+    axes.scatter(shown[:, 0], shown[:, 1], s=6, alpha=0.3, linewidths=0, label="boxes")
+    axes.scatter(anchors[:, 0], anchors[:, 1], s=30, marker="x", color="black", linewidths=1, label="anchors")
     axes.set(xscale="log", yscale="log")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")

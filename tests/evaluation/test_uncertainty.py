@@ -38,7 +38,7 @@ def test_the_interval_holds_the_true_value_about_as_often_as_it_says():
     population = simulated(1500, classes=7)
     low, high = np.transpose([own.interval for _, own in trials_on(population, images=25, trials=120)])
     value = true_map(population)
-    assert 0.9 <= np.mean((low <= value) & (value <= high)) and np.mean(high - low) < 0.4
+    assert np.mean((low <= value) & (value <= high)) >= 0.9 and np.mean(high - low) < 0.4
 
 
 def test_repeated_frames_add_no_certainty():

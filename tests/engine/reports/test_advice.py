@@ -51,6 +51,7 @@ def test_the_advice_names_a_small_set_and_the_class_that_needs_labels(aquarium):
     assert "check its labels" in advice(finding(val, {"fish": 0.2}), [], train)[-1]
     without_sharks = val.with_boxes(val.labels != val.classes.index("shark") + 1)
     assert "No validation image shows shark," in advice(finding(without_sharks, {}), [], train)[-1]
+    assert "mAP is near 0" in advice(finding(val, dict.fromkeys(val.classes, 0)))[0]
     assert "(10) are too few" in advice(finding(val.with_images(np.arange(10)), {}))[0]
 
 

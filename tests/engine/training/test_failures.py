@@ -33,10 +33,6 @@ def test_a_run_most_of_whose_steps_were_skipped_fails(train):
     assert "were skipped" in train(*LIGHT, "--resume", status=2)
 
 
-def test_a_run_that_learns_nothing_says_so(train):
-    assert "mAP is near 0" in train(*LIGHT, "--lr", 0)
-
-
 @pytest.mark.parametrize("mode", ["evaluation", "predict", "export"])
 def test_a_model_whose_outputs_are_not_finite_is_refused(ssd, trained, shapes, mode):
     checkpoint = load(trained / "best.pt")

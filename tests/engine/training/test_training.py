@@ -18,7 +18,8 @@ from ssd.engine.runtime import memory
 
 def test_the_runs_folder(trained):
     names = {"summary.json", "config.yaml", "metrics.jsonl", "last.pt", "best.pt", "epoch_9.pt", "report.html"}
-    assert {path.name for path in trained.iterdir()} == names | {"dllogger.json", ".training.files", ".training.lock"}
+    names |= {"resamples.json", "dllogger.json", ".training.files", ".training.lock"}
+    assert {path.name for path in trained.iterdir()} == names
     summary = read_json(trained / "summary.json")
     expected = {
         "mode": "training",
