@@ -94,7 +94,8 @@ class Tiff:
     """A file's pages, without its thumbnails, overviews and masks. A fault raises any kind of exception."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file, self._in_pillow = file, None
+        self._file = file
+        self._in_pillow: Image.Image | None = None
         self._size = file.seek(0, os.SEEK_END)
         file.seek(0)
         tiff = tifffile.TiffFile(file, name="", is_lsm=False, is_scanimage=False)  # those would get special pages
@@ -105,7 +106,7 @@ class Tiff:
         self._starts_plainly = _is_plain(pages[0])
         if len(pages) == 1 and (tiff.is_imagej or tiff.is_shaped) and (stack := tiff.series[0]).is_truncated:
             self.pages, self._starts_plainly = _unlisted_pages(pages[0], stack.size // pages[0].size, self._size), False
-        file.seek(tiff.pages.next_page_offset)
+        file.seek(tiff.pages.next_page_offset or self._size)
         self.lacks_pages = any(file.read(tiff.tiff.offsetsize))  # the last page that was found points to another
 
     def values_in(self, number: int) -> int:

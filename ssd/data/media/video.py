@@ -231,7 +231,7 @@ class VideoWriter:
         rate = max(rate, SLOWEST_RATE)
         self._container = av.open(f"file:{path}", "w", format="mp4", options={"movflags": "+faststart"})
         self._stream = stream = self._container.add_stream("libx264", rate.limit_denominator(1001), _ENCODING)
-        scale = min(Fraction(LONGEST_H264_SIDE, max(size)), 1)
+        scale = min(Fraction(LONGEST_H264_SIDE, max(size)), Fraction(1))
         self.is_reduced = scale < 1
         stream.width, stream.height = self._size = [2 * math.ceil(side * scale / 2) for side in size]  # even, for 4:2:0
         stream.pix_fmt, stream.time_base = "yuv420p", _TIME_BASE
