@@ -72,8 +72,10 @@ def _write(items: Iterable[Any], work: PredictionRun, s: Settings, folder: RunFo
     prelabels = Prelabels(inputs.root, classes, keep) if s.write_labels != "none" else None
     results = pictures.saving(items, work.runtime.workers) if pictures else items
     for result in track(results, inputs.expected_frames(), "Predicting"):
-        for record in filter(None, (detections, tally, prelabels)):
-            record.add(result)
+        detections.add(result)
+        tally.add(result)
+        if prelabels:
+            prelabels.add(result)
     tally.show()
     if pictures:
         log.info(f"They are drawn in {pictures.path}")

@@ -140,7 +140,7 @@ class Pictures:
         for video, run in groupby(items, lambda item: isinstance(item, VideoPiece) and item.file):
             if video:
                 with self._folder.replacing(self._target(video, (".mp4",))) as scratch, scratch.open("wb") as file:
-                    file.writelines(takewhile(len, (piece.content for piece in run)))
+                    file.writelines(takewhile(bool, (piece.content for piece in run)))
             else:
                 tasks = (
                     (one, self._target(one.file, (".jpg", ".jpeg"), one.page) if one.jpeg else None) for one in run
@@ -211,7 +211,7 @@ class Prelabels:
         self._labels.extend(sure.labels[kept].tolist())
         by_label = np.bincount(found.labels, doubts(found.scores, self._keep.threshold_of(found.labels)), minlength=1)
         self._uncertainties.append(by_label.sum())
-        self._doubted_labels.append(by_label.argmax())
+        self._doubted_labels.append(int(by_label.argmax()))
         self._looks += result.look or bytes(2 * FREQUENCIES**2)
 
     def catalog(self) -> Catalog:
