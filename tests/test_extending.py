@@ -1,4 +1,4 @@
-"""The examples of docs/development.md, followed in a copy of the source."""
+"""The files of examples/extending, put into a copy of the source."""
 
 import re
 import shutil
@@ -15,8 +15,8 @@ def replace_in(path, old, new):
 
 def test_each_kind_of_part_takes_one_file_and_one_line(shapes):
     shutil.copytree(ROOT / "ssd", "ssd")
-    for path, code in re.findall(r"```python\n# (\S+)\n(.*?)```", (ROOT / "docs/development.md").read_text(), re.S):
-        Path(path).write_text(code)
+    for example in (ROOT / "examples/extending").glob("*.py"):
+        shutil.copy(example, re.match(r"# Save this as (\S+)", example.read_text())[1])
     names = {"Format": "pipes", "Loss": "dense", "Export": "traced", "Neck": "plain", "Head": "pointwise"}
     for table, name in names.items():
         replace_in("ssd/choices.py", f"{table}Name = Literal[", f'{table}Name = Literal["{name}", ')

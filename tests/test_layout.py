@@ -98,6 +98,11 @@ def test_the_public_names():
     assert all(getattr(ssd, name).__name__ == name for name in ssd.__all__)
 
 
+def sections_of(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
 def test_the_docs_name_only_flags_and_files_that_exist():
     scripts = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
     others = {"--nproc-per-node", "--nnodes", "--node-rank", "--master-addr", "--max-restarts", "--nodes"}
@@ -107,6 +112,8 @@ def test_the_docs_name_only_flags_and_files_that_exist():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
         text = page.read_text()
         assert set(re.findall(r"(?<![\w-])--[a-z][\w-]+", text)) <= known, page
-        assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text)), page
+        for name, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = page.parent / name if name else page
+            assert target.exists() and (not section or section in sections_of(target)), (page, name, section)
         for path in re.findall(r"`((?:ssd|tests|benchmarks|scripts)/[a-z_0-9/.]*)`", text):
             assert (ROOT / path).exists(), (page, path)

@@ -18,7 +18,7 @@ FEWEST_UNITS = 10
 UNDERSTATEMENT = 1.1  # in simulations, mAP varies this much more between sets than between one set's resamples
 Z = NormalDist().inv_cdf(0.975)
 BOUNDS = ("mAP_low", "mAP_high")  # the interval's names among the metrics
-# The standard deviation of mAP between runs that differ only in their seed. docs/comparing.md has the measurements.
+# The standard deviation of mAP between runs that differ only in their seed. docs/performance.md has the measurements.
 SEED_NOISE, SEED_NOISE_FROM_SCRATCH = 0.01, 0.03
 
 

@@ -36,14 +36,18 @@ def _row(name: str, field: FieldInfo) -> str:
         meaning = meaning[0].upper() + meaning[1:]
     if choices := choices_of(name):
         meaning += f" One of {', '.join(map(_code, choices))}."
-    in_recipes = [f"{key}: {_code(r.defaults[name])}" for key, r in RECIPES.items() if name in r.defaults]
-    return f"| {flags} | {meaning} | {_code(field.default)} | {', '.join(in_recipes)} |"
+    recipes_of: dict[str, list[str]] = {}
+    for key, recipe in RECIPES.items():
+        if name in recipe.defaults:
+            recipes_of.setdefault(_code(recipe.defaults[name]), []).append(key)
+    defaults = [_code(field.default), *(f"{value} in {', '.join(keys)}" for value, keys in recipes_of.items())]
+    return f"| {flags} | {meaning} | {'; '.join(defaults)} |"
 
 
 def reference_page() -> str:
     lines = [_INTRODUCTION]
     for topic in TOPICS:
-        lines += [f"## {topic.__doc__}", "", "| Flag | Meaning | Default | In other recipes |", "|---|---|---|---|"]
+        lines += [f"## {topic.__doc__}", "", "| Flag | Meaning | Default |", "|---|---|---|"]
         lines += [_row(name, field) for name, field in topic.model_fields.items()] + [""]
     return "\n".join(lines)
 

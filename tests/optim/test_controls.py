@@ -233,7 +233,7 @@ def test_a_failing_callback_costs_a_warning_and_only_callbacks_load(train):
 
 
 def test_the_docs_example(ssd, shapes):
-    page = (ROOT / "docs/training.md").read_text()
+    page = (ROOT / "docs/training.md").read_text() + (ROOT / "docs/monitoring.md").read_text()
     Path("bees.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.S)[1])
     Path("my_callbacks.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
     Path("data").mkdir()

@@ -1,4 +1,4 @@
-"""What a checkpoint holds. docs/formats.md has the keys."""
+"""What a checkpoint holds. docs/output-files.md has the keys."""
 
 import io
 from collections.abc import Mapping

@@ -1,6 +1,5 @@
 """Exports outside the trainer: the plain format in OpenCV and OpenVINO, and the docs' programs without torch."""
 
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -63,8 +62,8 @@ def test_opencv_takes_a_pyramid_and_squeeze_and_excitation():
 
 
 @pytest.mark.parametrize(("name", "flags"), [("detect.py", ()), ("detect_opencv.py", PLAIN)])
-def test_the_docs_programs_run_without_torch(exported, trained, shapes, name, flags):
-    program = re.search(rf"```python\n(# {name}.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)[1]
+def test_the_example_programs_run_without_torch(exported, trained, shapes, name, flags):
+    program = (ROOT / "examples" / name).read_text()
     Path(name).write_text("import sys; sys.modules['torch'] = sys.modules['ssd'] = None\n" + program)
     shutil.copy(shapes / "val/val_0000.jpg", "photo.jpg")
     output = python(name, exported(*flags), "photo.jpg", 0.05, *([128, 128] if flags else []))
