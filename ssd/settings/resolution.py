@@ -128,10 +128,13 @@ def for_resumed_run(settings: Settings, stored: Mapping[str, Any], spec: ModelSp
 def for_run_from_weights(settings: Settings, stored: Mapping[str, Any], spec: ModelSpec, source: str) -> Settings:
     """--load-from takes the checkpoint's network and its run's recipe, and none of that run's other settings."""
     taken = _values_of(spec, (*_NETWORK, "tile"))
-    if stored or spec.backbone not in YOLOX_NAMES:  # a published YOLOX works at any size, so a recipe may choose one
+    is_published_yolox = not stored and spec.backbone in YOLOX_NAMES
+    if not is_published_yolox:  # that works at any size, so a recipe may choose one
         taken["image_size"] = spec.image_size
-    if "recipe" in stored and settings.data:
-        taken["recipe"] = stored["recipe"]
+    # NVIDIA's recipe, which COCO's layout would choose, undoes within a few steps what a YOLOX has learnt.
+    recipe = "accurate" if is_published_yolox else stored.get("recipe")
+    if recipe and settings.data:
+        taken["recipe"] = recipe
     settings = resolve(taken | settings.given()).with_defaults(image_size=spec.image_size)
     _refuse_other_network(settings, spec, source, _NETWORK)
     return settings

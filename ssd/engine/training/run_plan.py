@@ -152,11 +152,6 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
             load_first_weights(network, start, s)
             if start.initial and not start.resumed and spec.head == "yolox":
                 adapt_to_images(network, images, tiling, runtime)
-                if s.optimizer == "sgd" and not (s.chosen("recipe") or s.chosen("optimizer")):
-                    log.warning(
-                        f"COCO's layout takes the {s.recipe} recipe, whose first steps undo what a YOLOX has learnt. "
-                        "To build on that instead, add --recipe accurate."
-                    )
     if s.pretrained or start.initial:
         s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
     trained = identities(data.split("train"), seen)

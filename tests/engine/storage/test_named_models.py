@@ -24,7 +24,8 @@ from ssd.model.published import PUBLISHED
 from ssd.settings import recipes
 from ssd.settings.config_file import read_config
 from ssd.settings.recipes import recipe_of
-from ssd.settings.resolution import resolve
+from ssd.settings.resolution import for_run_from_weights, resolve
+from ssd.spec import ModelSpec
 
 CONTENT = bytes(range(256)) * 10_000
 QUICK = ["--epochs", 1, "--image-size", 128, "--bs", 12, "--no-cuda", "--precision", "fp32", "--num-workers", 1]
@@ -195,3 +196,10 @@ def test_the_fallback_is_announced_recorded_and_can_be_fetched_beforehand(ssd, s
     assert frozen_stem.equal(weights["conv1.weight"])
     assert "Meanwhile" not in ssd(*flags)
     assert "yolox-nano can't be downloaded" in read_json("run/summary.json")["start_fallback"]
+
+
+@pytest.mark.parametrize(("given", "recipe"), [({}, "accurate"), ({"recipe": "reference"}, "reference")])
+def test_a_published_yolox_keeps_its_recipe_on_nvidias_layout(shared, given, recipe):
+    settings = resolve({"data": str(shared / "data/coco-sample"), "load_from": "yolox-nano"} | given)
+    spec = ModelSpec("yolox-nano", 416, neck="pan", head="yolox")
+    assert for_run_from_weights(settings, {}, spec, "yolox-nano").recipe == recipe
