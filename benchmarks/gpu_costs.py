@@ -36,8 +36,8 @@ def write_crowded_set(folder: Path, train: int, val: int) -> None:
 
 
 def _train(data: Path, **settings: Any) -> dict[str, Any]:
-    run = {"recipe": "reference", "pretrained": False, "seed": 1, "epochs": 1, "keep_last": 0, "log_interval": 100}
-    run |= {"loader": "torch", "num_workers": 0, "compile": False}
+    run: dict[str, Any] = {"recipe": "reference", "pretrained": False, "seed": 1, "epochs": 1, "keep_last": 0}
+    run |= {"log_interval": 100, "loader": "torch", "num_workers": 0, "compile": False}
     with tempfile.TemporaryDirectory() as folder, without_values():
         reset_peak()
         return ssd.train(data=str(data), save=folder, **run | settings)

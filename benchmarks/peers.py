@@ -18,6 +18,7 @@ from ssd.engine.runtime.runtime import Runtime
 from ssd.model.anchors import RATIOS, SIZES
 from ssd.model.coder import decode
 from ssd.model.heads import Head
+from ssd.model.heads.multibox import Multibox
 from ssd.model.matching import Targets, match
 from ssd.model.network import SSD
 from ssd.spec import NVIDIA_IMAGE_SIZE, ModelSpec
@@ -34,6 +35,11 @@ def plain(network: SSD) -> SSD:
     return copied
 
 
+def _pairs(network: SSD) -> list[tuple[nn.Conv2d, nn.Conv2d, int]]:
+    assert isinstance(network.head, Multibox)
+    return network.head.pairs()
+
+
 def _levels(network: SSD, images: Tensor) -> list[Tensor]:
     return network.levels(network.feature_extractor.maps(images))
 
@@ -42,7 +48,7 @@ def plain_outputs(network: SSD, images: Tensor) -> tuple[Tensor, Tensor]:
     """Two convolutions a level."""
     offsets: list[Tensor] = []
     logits: list[Tensor] = []
-    for features, (loc, conf, shapes) in zip(_levels(network, images), cycle(network.head.pairs())):
+    for features, (loc, conf, shapes) in zip(_levels(network, images), cycle(_pairs(network))):
         for outputs, head in ((offsets, loc), (logits, conf)):
             outputs.append(head(features).unflatten(1, (-1, shapes)).permute(0, 3, 4, 2, 1).flatten(1, 3))
     return torch.cat(offsets, dim=1), torch.cat(logits, dim=1)
@@ -92,7 +98,7 @@ def eager_step(spec: ModelSpec, runtime: Runtime) -> Callable[[Batch], float]:
 class _Maps(nn.Module):
     def __init__(self, network: SSD) -> None:
         super().__init__()
-        self.out_channels = [loc.in_channels for loc, _, _ in network.head.pairs()]
+        self.out_channels = [loc.in_channels for loc, _, _ in _pairs(network)]
         del network.loc, network.conf
         self.network = network
 

@@ -189,15 +189,14 @@ def _detect_like_a_trained_model(network: SSD, offsets: Tensor, logits: Tensor) 
 
 
 def inference(track: Track) -> dict[str, Any]:
-    """At a large batch on a GPU, ours is compiled in parts: whole, the compiler would drop the unused outputs."""
+    """At a large batch on a GPU, ours is compiled without its hook, or the compiler would drop the unused outputs."""
     size, runtime = track.settings.eval_batch_size, track.runtime
     runtime.place(network := SSD(track.spec).eval())
     model = TorchModel(network, runtime, cuda_graph=runtime.on_gpu)
     network = peers.plain(network)
     images = next(_batches(track.job(size))).images
     if runtime.on_gpu and size > 1:
-        model.network.predict = torch.compile(model.network.predict)  # type: ignore[method-assign]
-        model.network.feature_extractor.compile()
+        model.network.forward = torch.compile(model.network.forward)  # type: ignore[method-assign]
     _detect_like_a_trained_model(model.network, *trained_like_outputs(track, size, 10)[:2])
 
     def ours() -> None:

@@ -96,7 +96,8 @@ class SSD(nn.Module):
                 rows = list(self.head.label_rows(fitted[name], self.labels))
                 stored_rows = list(self.head.label_rows(weights[name], len(classes) + 1))
                 for label, stored in ({0: 0} | kept).items():
-                    if (row := rows[label]) is not None:
-                        row.copy_(stored_rows[stored])
+                    row, stored_row = rows[label], stored_rows[stored]
+                    if row is not None and stored_row is not None:
+                        row.copy_(stored_row)
         self.load_weights(fitted, source)
         return [self.spec.classes[label - 1] for label in kept]

@@ -51,7 +51,7 @@ def with_seen_marked(catalog: Catalog, trained: np.ndarray | None) -> Catalog:
     facts = zip(map(os.path.basename, catalog.files), catalog.file_sizes.tolist(), catalog.sizes.tolist())
     of_format_2 = [as_number(repr((bytes(name), size, sides)).encode()) for name, size, sides in facts]
     keys = np.stack([catalog.digests, photo_keys(catalog), np.array(of_format_2, np.int64)])
-    return replace(catalog, is_seen=np.isin(keys, trained).any(axis=0))
+    return replace(catalog, is_seen=np.isin(keys, trained).max(axis=0))
 
 
 def _lots(names: Sequence[str], seed: int) -> list[float]:
