@@ -167,13 +167,16 @@ class Accurate(Finetune):
 class AccurateFromDetector(Accurate):
     """`accurate` on a whole pretrained detector, in which only the classes' last layer is new."""
 
-    defaults = Accurate.defaults | {"mosaic": 0.5, "ema": 0.99}
+    defaults = Accurate.defaults | {"mosaic": 0.7, "crop_min_scale": 0.7, "ema": 0.998}
+    LONGER_SIDE_ON_CPU = (320, 512)
 
     def length(self, s: Settings, on_gpu: bool) -> tuple[int, int]:
-        return (6000, 150) if on_gpu else (2200, 60)
+        return (6000, 150) if on_gpu else (3000, 60)
 
     def for_weights(self, s: Settings, weights: WeightsFacts) -> Settings:
         """A detector's filters are all given one size when it is loaded, so no rate depends on theirs."""
+        if s.backbone == "yolox-nano":  # its first stages have few weights, but a third of all its activations
+            s = s.with_defaults(freeze_stages=2)
         return s.with_defaults(layer_decay=0.7)
 
 

@@ -238,6 +238,15 @@ def test_accurate_takes_the_images_shape_and_a_size_for_the_small_boxes(facts, o
     assert for_data("--recipe accurate --image-size 200", facts, on_gpu).image_size == 200
 
 
+def test_accurate_freezes_only_nanos_first_stages_and_obeys_a_flag():
+    def frozen(flags):
+        s = settings(f"--recipe accurate {flags}")
+        return recipe_of(s).for_weights(s, WeightsFacts(0.1)).freeze_stages
+
+    lines = ["--backbone yolox-nano", "--backbone yolox-s", "--backbone yolox-nano --freeze-stages 0"]
+    assert list(map(frozen, lines)) == [2, 0, 0]
+
+
 @pytest.mark.parametrize(("scale", "factor"), [(0.01, 1), (0.12, 4), (0.5, 8)])
 def test_finetunes_backbone_rate_follows_the_size_of_the_weights(scale, factor):
     assert (

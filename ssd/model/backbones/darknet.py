@@ -135,15 +135,13 @@ class Darknet(Backbone):
         self.channels, self.strides = widths[-3:], [8, 16, 32]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """Rounding to bf16 in Nano's narrow first stages costs 0.01 mAP. Unless they train, a CPU runs them in fp32."""
-        stem, first, *later = self.stages
-        trains = torch.is_grad_enabled() and stem.get_parameter("conv.weight").requires_grad
-        is_exact = self._separable and images.is_cpu and not trains
-        with torch.autocast("cpu", enabled=False) if is_exact else nullcontext():
-            maps = [first(stem(images))]
-        for stage in later:
-            maps.append(stage(maps[-1]))
-        return maps[-3:]
+        """Rounding to bf16 in Nano's narrow stages costs 0.01 mAP. A CPU runs those that don't train in fp32."""
+        maps, is_exact = [images], self._separable and images.is_cpu
+        for stage in self.stages:
+            is_exact = is_exact and not (torch.is_grad_enabled() and next(stage.parameters()).requires_grad)
+            with torch.autocast("cpu", enabled=False) if is_exact else nullcontext():
+                maps = [*maps[-2:], stage(maps[-1])]
+        return maps
 
     def map_sizes(self, size: tuple[int, int]) -> list[tuple[int, int]]:
         columns, rows = size[0] // 2, size[1] // 2  # the stem rounds down, and the other stages up
