@@ -17,6 +17,7 @@ FINETUNE = "--recipe finetune --epochs {epochs}"
 VARIANTS = {
     "finetune": FINETUNE,
     "accurate": "--recipe accurate --epochs {epochs}",
+    "accurate-resnet50": "--recipe accurate --epochs {epochs} --backbone resnet50",
     "accurate-resnet18": "--recipe accurate --epochs {epochs} --backbone resnet18",
     "accurate-mobilenet": "--recipe accurate --epochs {epochs} --backbone mobilenetv3_large_100",
     "reference-short": "--recipe reference --epochs {epochs} --multistep {drops}",
