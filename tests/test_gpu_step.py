@@ -44,13 +44,15 @@ def new_step(recipe="reference", precision="fp32", ranks=None, **more):
     return make_step(settings, network, Runtime(GPU, precision), ranks or Ranks(Placement()), 0)
 
 
-def batch(seed=0, boxes=3, overflows=False):
+def batch(seed=0, boxes=3, overflows=False, merged=False):
     random = np.random.default_rng(seed)
     low = random.uniform(0, 0.6, (2, boxes, 2))
     corners = np.concatenate([low, low + random.uniform(0.1, 0.4, low.shape)], axis=2).astype(np.float32)
     images = random.standard_normal((2, 3, 128, 128), np.float32)
     images[0, 0, 0, 0] = np.inf if overflows else 0
     plan = Plan(np.arange(2), None, None, None, corners, random.integers(1, 4, (2, boxes)))
+    if merged:
+        plan = replace(plan, unlabelled=random.random((2, 4)) < [0, 0.5, 0.5, 0.5])
     return Batch(plan, torch.from_numpy(images).to(GPU))
 
 
@@ -76,10 +78,11 @@ def assert_same_change(got, expected, before, tolerance=1e-3):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_step_changes_the_weights_as_the_eager_step_does(recipe):
-    """Over changing schedules, an overflow, and far more boxes than the graph was captured with."""
+    """Over changing schedules, an overflow, unlabelled classes, and far more boxes than the graph was captured with."""
     eager, graphed = new_step(recipe, cuda_graph=False), new_step(recipe)
     for at, (boxes, overflows) in enumerate([(3, False), (2, True), (300, False)]):
-        batches, values = [batch(at, boxes, overflows), batch(9 + at)], values_at(at, "scheduled" in recipe)
+        batches = [batch(at, boxes, overflows), batch(9 + at, merged=True)]
+        values = values_at(at, "scheduled" in recipe)
         before = weights(eager)
         torch.testing.assert_close(graphed(iter(batches), values), eager(iter(batches), values), equal_nan=True)
         assert_same_change(weights(graphed), weights(eager), before)
