@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import LIGHT, ROOT, TINY, write_shapes
+from helpers import LIGHT, ROOT, TINY, needs_gpu, write_shapes
 from hypothesis import HealthCheck, settings
 
 from ssd.main import main
@@ -56,7 +56,8 @@ def shared():
 def pytest_runtest_makereport(item):
     """In CI, a test that needs the shared folder may not skip while that is present: it would never be run."""
     report = yield
-    if os.environ.get("CI") and report.skipped and "shared" in item.fixturenames and SHARED.is_dir():
+    must_run = "shared" in item.fixturenames and SHARED.is_dir() and needs_gpu.mark not in list(item.iter_markers())
+    if os.environ.get("CI") and report.skipped and must_run:
         report.outcome, report.longrepr = "failed", f"It skipped although {SHARED} is present: {report.longrepr}"
     return report
 

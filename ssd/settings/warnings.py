@@ -31,9 +31,7 @@ _BENCHMARK = _RUNNING | _names(DataSettings, BenchmarkSettings) | {"recipe", "se
 _VALIDATING = ["split_seed", "val_sets", "patience", "best_metric"]
 _DRAWING = {"input", "frame_stride", "draw", "draw_threshold", "class_thresholds"}
 _EXPORTING = {"export_format", "export_nms", "export_precision"}
-_SCORING_AN_EXPORT = _names(DataSettings) | {
-    "loader", "num_workers", "eval_batch_size", "evaluator", "eval_max_detections",
-}  # fmt: skip
+_SCORING_AN_EXPORT = _names(DataSettings) | {"num_workers", "eval_batch_size", "evaluator", "eval_max_detections"}
 _ONLY_IN_TORCH = (_DEVICE - {"cuda"}) | {"compile", "cuda_graph", "ema", "matching", "loss", "background_images"}
 _NOT_IN_TRANSFORMERS = (_ONLY_IN_TORCH - {"allow_tf32", "local_rank"}) | {"nms_iou"}
 # The settings that take effect in each mode. A test holds this table against what the modes really read.

@@ -33,7 +33,7 @@ def cosine(start, end, share):
 
 def schedules_of(flags):
     """For three steps an epoch."""
-    return make_schedules(resolve(parse(f"--data any {flags}".split())), Sharing(4), 12)
+    return make_schedules(resolve(parse(f"--data any --recipe reference {flags}".split())), Sharing(4), 12)
 
 
 @pytest.mark.parametrize(

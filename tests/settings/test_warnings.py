@@ -43,5 +43,5 @@ def test_a_mode_reads_every_setting_that_it_takes_without_a_warning(ssd, trained
     monkeypatch.setattr(self_test, "TOTAL_SECONDS", 0)
     monkeypatch.setattr(network_setup, "torchvision_weights", lambda *_: {})
     monkeypatch.setattr(Settings, "__getattribute__", recording)
-    ssd("--mode", mode, *flags.get(mode, []))
+    ssd("--mode", mode, *flags.get(mode, []), status=2 if mode == "self-test" else 0)  # it had no time to try anything
     assert USED_IN_MODE[mode] - read - READ_ONLY_SOMETIMES == set()

@@ -11,8 +11,9 @@ from ssd.engine.training.state import TrainState
 from ssd.errors import NON_FINITE_OUTPUTS, UserError
 
 STEPS_TO_FIND_THE_SCALE = 16  # fp16's loss scale starts at 2**16, and halves with each step that it skips
-# Of the loss over the first step's. In a very short run, BatchNorm's lagging statistics alone can give 100.
-DIVERGED_RISE = 1000
+# Of the final loss over the first step's. Until BatchNorm's statistics have caught up, their lag alone can give 40,000.
+DIVERGED_RISE, DIVERGED_RISE_AT_FIRST = 1e3, 1e6
+STEPS_FOR_STATISTICS = 30
 
 
 class DivergenceGuard:
@@ -48,7 +49,8 @@ def failure_of(outcome: Outcome | None, rows: Sequence[Mapping[str, float]], sta
     if not losses:
         return ""
     kind, final = ("validation", outcome.metrics["val_loss"]) if outcome else ("training", losses[-1])
-    if final > DIVERGED_RISE * max(losses[0], 1):
+    rise = DIVERGED_RISE if steps >= STEPS_FOR_STATISTICS or not outcome else DIVERGED_RISE_AT_FIRST
+    if final > rise * max(losses[0], 1):
         return (
             f"The run has diverged: its {kind} loss ends at {final:.3g}, and the first step's loss was "
             f"{losses[0]:.3g}. Train again with a lower --learning-rate, or with --warmup or --clip-grad-norm."
