@@ -34,7 +34,9 @@ def photos(classes=CLASSES):
 
 def jpeg_of(photo):
     file = io.BytesIO()
-    Image.new("RGB", photo.size, (int(photo.stem.encode().hex(), 16) % 251, 90, 30)).save(file, "JPEG")
+    Image.new("RGB", photo.size, (int(photo.stem.encode().hex(), 16) % 251, 90, 30)).save(
+        file, "JPEG", comment=photo.stem
+    )
     return file.getvalue()
 
 

@@ -69,7 +69,8 @@ def test_the_checkpoint_records_the_classes_for_resuming_and_evaluation(ssd, sha
     assert load()["spec"]["classes"] == ["box", "circle"] and load()["settings"]["data"] == [str(shapes), "other"]
     evaluate = ["--mode", "evaluation", "--checkpoint", "run/last.pt", "--no-amp", "--save", "out"]
     ssd(*evaluate)
-    assert read_json("out/summary.json")["val_loss"] == pytest.approx(read_json("run/summary.json")["val_loss"], 1e-3)
+    last = read_json("run/summary.json")["last"]
+    assert read_json("out/summary.json")["val_loss"] == pytest.approx(last["val_loss"], 1e-3)
     assert "lacks" not in ssd(*evaluate, "--data", "other")
 
 

@@ -204,7 +204,7 @@ def test_workers_of_a_fork_server_end_with_a_killed_run(shapes):
 import multiprocessing, time
 if __name__ == "__main__":
     multiprocessing.set_start_method("forkserver")
-    from tests.data.test_loaders import *
+    from tests.data.loading.test_loaders import *
     job = job_for({str(shapes)!r})
     loaded = loader.load(job, training_plans(job.catalog, Augmentation(), 0, Sharing(2)), Decoding("pillow"), True)
     print("loaded", len(next(loaded).images), flush=True)

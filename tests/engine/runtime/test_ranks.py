@@ -129,14 +129,6 @@ def test_two_nodes_score_every_image_once(two_copies, ssd, trained):
     assert read_json("run/summary.json")["mAP"] == pytest.approx(read_json("alone/summary.json")["mAP"], abs=1e-6)
 
 
-def test_two_nodes_count_each_image_once_in_the_benchmark(two_copies):
-    flags = ["--mode", "benchmark-training", "--benchmark-warmup", 1, "--benchmark-iterations", 3, "--data", "data"]
-    with nodes(*SMALL, *flags, "--save", "run") as launchers:
-        (fps,) = re.findall(r"Training performance = ([\d.]+) FPS", "".join(node.finish() for node in launchers))
-    summary = read_json("node0/run/summary.json")
-    assert float(fps) == pytest.approx(3 * 4 * 2 / summary["seconds"], rel=1e-3)
-
-
 @pytest.mark.parametrize(
     ("second", "says"),
     [
@@ -159,14 +151,16 @@ def test_a_fault_in_mid_run_reaches_the_other_node(two_copies):
         second.finish(None)
 
 
-def test_tasks_started_by_srun_are_ranks_of_one_run(shapes):
+def test_tasks_started_by_srun_are_ranks_of_one_benchmark_that_counts_each_image_once(shapes):
     job = {"SLURM_NTASKS": "2", "SLURM_STEP_ID": "0", "SLURM_NNODES": "1", "MASTER_PORT": str(free_port())}
     tasks = [job | {"SLURM_PROCID": str(task), "SLURM_LOCALID": str(task)} for task in (0, 1)]
-    arguments = ["-m", "ssd.main", *SMALL, "--data", shapes]
+    arguments = ["-m", "ssd.main", *SMALL, "--data", shapes, "--mode", "benchmark-training"]
+    arguments += ["--benchmark-warmup", 1, "--benchmark-iterations", 3]
     with Process(*arguments, env=tasks[0]) as first, Process(*arguments, env=tasks[1]) as second:
-        assert "Done" in first.finish() and "Done" not in second.finish()
+        (fps,) = re.findall(r"Training performance = ([\d.]+) FPS", first.finish() + second.finish())
     (folder,) = Path("runs").iterdir()
-    assert read_json(folder / "summary.json")["world_size"] == 2
+    summary = read_json(folder / "summary.json")
+    assert summary["world_size"] == 2 and float(fps) == pytest.approx(3 * 4 * 2 / summary["seconds"], rel=1e-3)
 
 
 def test_a_network_with_sync_batch_norm_can_be_copied_for_evaluation():

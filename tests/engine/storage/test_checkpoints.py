@@ -99,6 +99,7 @@ def test_nvidias_checkpoint_is_evaluated_and_continued_with_its_momentum(ssd, sh
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [43, 54])
     states = {"model": network.state_dict(), "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
     torch.save({"epoch": 44, "iteration": 900, "label_map": {1: "person"}} | states, "nvidia.pt")
+    data += ["--split-by", "name"]  # its one image is in both splits
     ssd("--checkpoint", "nvidia.pt", *data, "--epochs", 45, "--bs", 2, "--lr", 1e-12, "--save", "run")
     assert (rows()[0]["iteration"], rows()[0]["lr"]) == (900, pytest.approx(1e-12 * 2 / 32 * 0.1, abs=0))
     ours = load()

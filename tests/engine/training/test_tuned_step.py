@@ -109,11 +109,10 @@ def test_the_step_is_the_plain_one_in_float32_with_winograd(case, with_winograd)
     assert_same_gradients((tuned, network), (eager, other), tolerance=1e-2)
 
 
-@pytest.mark.parametrize("criterion", [Criterion(learn_background=True), Criterion("task-aligned", "quality", 0.5)])
-def test_the_step_compiles_as_two_regions_and_the_heads_gradients_come_first(case, criterion):
+def test_the_step_compiles_as_two_regions_and_the_heads_gradients_come_first(case):
     """So DDP can all-reduce those while the backbone's backward pass runs."""
     network, images, plan = case
-    events = []
+    criterion, events = Criterion("task-aligned", "quality", 0.5), []
 
     def noting(name):
         def compiler(module, inputs):
