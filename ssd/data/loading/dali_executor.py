@@ -32,17 +32,17 @@ BATCHES_CHECKED_AHEAD = 2
 
 
 @cache
-def _is_sound(path: str, modified: int) -> bool:
+def _is_sound(path: str, size: int, modified: int) -> bool:
     """DALI decodes a damaged JPEG without a word. Each version of a file is checked once, when it is first used."""
-    with open(path, "rb") as file:
-        is_jpeg = file.read(len(jpeg.START)) == jpeg.START
-        return not is_jpeg or jpeg.structure_of(jpeg.START + file.read()) == jpeg.Structure()
+    with open(path, "rb", buffering=0) as file:  # one read, since after each the thread must wait for Python's lock
+        data = file.read(size)
+    return not data.startswith(jpeg.START) or jpeg.structure_of(data) == jpeg.Structure()
 
 
 def _is_intact(path: str, size: int) -> bool:
     try:
         status = os.stat(path)
-        return status.st_size == size and _is_sound(path, status.st_mtime_ns)
+        return status.st_size == size and _is_sound(path, status.st_size, status.st_mtime_ns)
     except OSError:
         return False
 
