@@ -63,6 +63,7 @@ def test_a_step_launches_little_and_waits_only_to_bound_the_lead(matching):
     assert (costs["synchronisations"], costs["event_waits"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_the_compiled_step_is_captured(train):
     """Triton's kernels compute nothing here, so the CPU's tests compare the compiled step's values."""
     import simulated_gpu.compiler  # noqa: F401

@@ -191,4 +191,6 @@ def join(placement: Placement) -> Iterator[Ranks]:
     finally:
         if not in_step and ranks.tensor_group and dist.get_backend(ranks.tensor_group) == "nccl":
             ranks.tensor_group.abort()  # an orderly end would wait for an exchange that can't finish
+        # gloo's threads need Python's lock to free the last exchange, and abort the process if it has begun to exit.
+        time.sleep(0.2)
         dist.destroy_process_group()

@@ -11,6 +11,7 @@ def statuses():
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="tests/test_gpu.py runs it on a GPU")
+@pytest.mark.slow
 def test_what_a_cpu_offers_passes_and_the_rest_is_skipped(ssd, monkeypatch):
     monkeypatch.setattr(self_test, "TOTAL_SECONDS", 3600)
     monkeypatch.setattr(self_test, "CHECK_SECONDS", 600)

@@ -183,6 +183,7 @@ def test_slurms_environment(monkeypatch):
         find_placement()
 
 
+@pytest.mark.slow
 def test_the_batch_script_requeues_and_resumes(shapes):
     """SLURM's commands are stand-ins; the script, torchrun and the signal are real."""
     Path("bin").mkdir()

@@ -53,6 +53,7 @@ def test_the_grad_scaler_is_resumed(train):
     assert_same_run("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments():
     assert "4 kills" in python("-m", "benchmarks.kill_and_resume", "--kills", 4, "--save", "out")
     result = read_json("out/result.json")

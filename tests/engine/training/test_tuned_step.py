@@ -151,6 +151,7 @@ def test_the_compiled_loss_keeps_no_float32_copy_of_the_logits():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
+@pytest.mark.slow
 def test_a_compiled_run_has_the_eager_runs_losses(train):
     frozen = ["--freeze", "^(feature|additional)", "--accumulate", 2, "--bs", 2]  # a small graph compiles sooner
     train("--compile", *frozen)
@@ -160,6 +161,7 @@ def test_a_compiled_run_has_the_eager_runs_losses(train):
         np.testing.assert_allclose(*([row[key] for row in rows(run)] for run in ("run", "eager")), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_compile_on_a_machine_without_a_compiler_is_refused(shapes, tmp_path):
     env = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     flags = [*TINY, "--data", shapes, "--save", "run", "--compile", "--freeze", "^(feature|additional)"]
