@@ -147,7 +147,7 @@ class Catalog:
         """Each image's detections, without those of the classes that nobody labelled in it."""
         if (unlabelled := self.unlabelled_in(np.arange(len(self)))) is None:
             return list(found)
-        return [Found(*(column[~own[one.labels]] for column in one)) for one, own in zip(found, unlabelled)]
+        return [one.rows(~own[one.labels]) for one, own in zip(found, unlabelled)]
 
     def caveat_counts(self) -> dict[str, int | None]:
         """How many of its images distort a score, under a summary's keys. None is unknown."""

@@ -125,10 +125,14 @@ def for_resumed_run(settings: Settings, stored: Mapping[str, Any], spec: ModelSp
     return settings
 
 
+def _is_published_yolox(stored: Mapping[str, Any], spec: ModelSpec) -> bool:
+    return not stored and spec.backbone in YOLOX_NAMES
+
+
 def for_run_from_weights(settings: Settings, stored: Mapping[str, Any], spec: ModelSpec, source: str) -> Settings:
     """--load-from takes the checkpoint's network and its run's recipe, and none of that run's other settings."""
     taken = _values_of(spec, (*_NETWORK, "tile"))
-    is_published_yolox = not stored and spec.backbone in YOLOX_NAMES
+    is_published_yolox = _is_published_yolox(stored, spec)
     if not is_published_yolox:  # that works at any size, so a recipe may choose one
         taken["image_size"] = spec.image_size
     # NVIDIA's recipe, which COCO's layout would choose, undoes within a few steps what a YOLOX has learnt.
@@ -181,7 +185,7 @@ def for_trained_model(
 ) -> Settings:
     """For the modes that use a checkpoint's model and train nothing."""
     settings = with_stored(settings.with_defaults(**_values_of(spec, SPEC_SETTINGS)), stored, RESTORED_FOR_SCORING)
-    if not stored and spec.backbone in YOLOX_NAMES:  # a published one, whose scores follow no protocol of NVIDIA's
+    if _is_published_yolox(stored, spec):  # whose scores follow no protocol of NVIDIA's
         settings = settings.with_defaults(recipe="accurate")
     # Good thresholds differ by loss and by data: a fixed one would hide most of some models' right boxes.
     if metrics.get("F1"):

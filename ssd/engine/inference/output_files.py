@@ -19,7 +19,7 @@ from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.labels.groups import FREQUENCIES, copy_groups, group_looks, name_order, united
 from ssd.data.loading.prefetch import ahead
 from ssd.detection.inputs import Inputs
-from ssd.detection.results import named
+from ssd.detection.results import as_row, named
 from ssd.detection.thresholds import ScoreFilter
 from ssd.engine.storage.run_folder import RunFolder
 from ssd.files import MAX_NAME_BYTES
@@ -66,10 +66,7 @@ class DetectionsFile:
             source |= {"frame": result.number, "seconds": round(result.seconds, 6)}
         if result.page is not None:
             source["page"] = result.page
-        rows = [
-            source | {"class": item.class_name, "score": item.score, "bbox": [round(value, 3) for value in item.bbox]}
-            for item in named(result.found, self._classes)
-        ]
+        rows = [source | as_row(item) for item in named(result.found, self._classes)]
         if rows:
             self._file.append(("," if self.rows else "") + "\n" + json.dumps(rows, allow_nan=False)[1:-1])
             self.rows += len(rows)
