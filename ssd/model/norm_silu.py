@@ -1,83 +1,90 @@
-"""BatchNorm and SiLU as one kernel. Apart, they take two fifths of YOLOX-Nano's training step on a CPU.
+"""BatchNorm and SiLU as one operation, for training on a CPU. Apart, they take two fifths of YOLOX-Nano's step."""
 
-gcc compiles it for the CPU at hand when it is first used, which takes a second.
-"""
-
-import ctypes
 import logging
 import math
-import platform
-import subprocess
-import tempfile
 from functools import cache
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ssd.errors import brief
-
 log = logging.getLogger(__name__)
-LANES = 128  # a row is widened to a multiple of this, where the number of pixels allows
-_FLAGS = ["-O3", "-march=native", "-fno-trapping-math", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC"]
-_DEFINES = {torch.float32: [], torch.bfloat16: ["-DBF16"]}
+LANES = 512  # a row is widened to a multiple of this many values, where the number of pixels allows
 fallbacks: list[str] = []  # for the run's summary
 
 
 @cache
-def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
-    widest = ["-mprefer-vector-width=512"] if platform.machine() == "x86_64" else []
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            source, target = Path(__file__).with_suffix(".c"), Path(folder, "norm_silu.so")
-            command = ["gcc", *_FLAGS, *widest, *_DEFINES[dtype], str(source), "-o", str(target), "-lm"]
-            subprocess.run(command, check=True, capture_output=True, start_new_session=True)
-            return ctypes.CDLL(str(target))
-    except (OSError, subprocess.CalledProcessError) as error:
-        cause = brief(error) if isinstance(error, OSError) else f"it ended with status {error.returncode}"
-        fallbacks.append(f"gcc: {cause}")
-        log.warning(f"gcc with OpenMP does not work here ({cause}), so training on the CPU is slower than it could be.")
-        return None
+def _has_fast_threads() -> bool:
+    """Start Numba's threads. Without OpenMP or TBB it uses a queue of its own, which is slower than plain torch."""
+    import numba  # late, since only training on a CPU needs it
+
+    threads = torch.get_num_threads()
+    numba.get_num_threads()  # this also resets the count that OpenMP shares with torch
+    torch.set_num_threads(threads)
+    if numba.threading_layer() != "workqueue":
+        return True
+    fallbacks.append("fused BatchNorm and SiLU: Numba found no OpenMP library")
+    log.warning("Numba found no OpenMP library, so training on the CPU is slower. On Debian, install libgomp1.")
+    return False
 
 
-def _call(name: str, x: Tensor, tensors: list[Tensor], *numbers: float) -> None:
-    channels = x.shape[1]
-    lanes = channels * math.gcd(x.numel() // channels, LANES // math.gcd(channels, LANES))
-    sizes = map(ctypes.c_int64, (x.numel() // lanes, lanes, channels))
-    pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, *tensors))
-    getattr(_library(x.dtype), name)(torch.get_num_threads(), *sizes, *pointers, *map(ctypes.c_double, numbers))
+def _kernels() -> ModuleType:
+    """Return the kernels, set to use as many threads as torch does."""
+    import numba
+
+    from ssd.model import norm_silu_kernels
+
+    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)  # type: ignore[attr-defined]
+    if threads != numba.get_num_threads():
+        numba.set_num_threads(threads)
+    return norm_silu_kernels
+
+
+def _as_rows(features: Tensor) -> np.ndarray:
+    """View a channels-last tensor (batch, channels, height, width) as the kernels' array (rows, lanes)."""
+    channels = features.shape[1]
+    pixels_per_row = math.gcd(features.numel() // channels, LANES // math.gcd(channels, LANES))
+    values = (features.view(torch.uint16) if features.dtype == torch.bfloat16 else features).numpy()
+    return values.transpose(0, 2, 3, 1).reshape(-1, pixels_per_row * channels)
 
 
 class _NormSilu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, bias: Tensor, norm: Any) -> Tensor:
-        y, of_channels = torch.empty_like(x), [gain, bias, torch.empty_like(gain), torch.empty_like(gain)]
-        _call("forward", x, [y, *of_channels, norm.running_mean, norm.running_var], norm.eps, norm.momentum)
-        norm.num_batches_tracked.add_(1)
-        ctx.save_for_backward(x, *of_channels)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
+        y = torch.empty_like(x)
+        mean, inverse_std = np.empty((2, len(weight)), np.float32)
+        ctx.by_channel = weight.numpy(), bias.numpy(), mean, inverse_std
+        running = norm.running_mean.numpy(), norm.running_var.numpy()
+        _kernels().forward(_as_rows(x), _as_rows(y), *ctx.by_channel, *running, norm.eps, float(norm.momentum))
+        norm.num_batches_tracked.numpy()[...] += 1
+        ctx.save_for_backward(x)
         return y
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, gain, *others = ctx.saved_tensors
-        dx, dgain, dbias = torch.empty_like(x), torch.empty_like(gain), torch.empty_like(gain)
-        _call("backward", x, [dy.contiguous(memory_format=torch.channels_last), dx, gain, *others, dgain, dbias])
-        return dx, dgain, dbias, None
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        (x,) = ctx.saved_tensors
+        grad_y = grad_y.contiguous(memory_format=torch.channels_last)
+        grad_x = torch.empty_like(x)
+        grad_weight, grad_bias = np.empty(x.shape[1], np.float32), np.empty(x.shape[1], np.float32)
+        _kernels().backward(_as_rows(x), _as_rows(grad_y), *ctx.by_channel, _as_rows(grad_x), grad_weight, grad_bias)
+        return grad_x, torch.from_numpy(grad_weight), torch.from_numpy(grad_bias), None
 
 
-def _suits(x: Tensor, norm: nn.Module) -> bool:
+def _can_fuse(features: Tensor, norm: nn.Module) -> bool:
     if torch.compiler.is_compiling() or type(norm) is not nn.BatchNorm2d or not norm.training:
         return False
-    has_known_types = x.is_cpu and x.dtype in _DEFINES and norm.weight.dtype == torch.float32
-    is_rows = x.is_contiguous(memory_format=torch.channels_last) and x.numel() > x.shape[1]
-    return has_known_types and is_rows and _library(x.dtype) is not None
+    has_known_types = features.dtype in (torch.float32, torch.bfloat16) and norm.weight.dtype == torch.float32
+    has_several_pixels = features.numel() > features.shape[1]
+    is_channels_last = features.is_contiguous(memory_format=torch.channels_last)
+    return features.is_cpu and has_known_types and has_several_pixels and is_channels_last and _has_fast_threads()
 
 
 def norm_silu(features: Tensor, norm: nn.Module) -> Tensor:
-    """silu(norm(features))."""
-    if _suits(features, norm):
+    """Return silu(norm(features)) for features of shape (batch, channels, height, width)."""
+    if _can_fuse(features, norm):
         return _NormSilu.apply(features, norm.weight, norm.bias, norm)
     return nn.functional.silu(norm(features))

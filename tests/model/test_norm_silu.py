@@ -1,19 +1,16 @@
 """The fused kernel against torch's two operators in double precision."""
 
 import copy
-import shutil
-from functools import cache
 
 import pytest
 import torch
+from helpers import python
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 
 from ssd.model import norm_silu as kernel
-
-pytestmark = pytest.mark.skipif(not shutil.which("gcc"), reason="the kernel needs gcc")
 
 
 def results(operation, norm, features, direction):
@@ -67,10 +64,14 @@ def test_an_overflow_reaches_the_gradients_so_that_the_step_is_skipped(dtype, va
     assert output[:, 5].isnan().all() and gradient[:, 5].isnan().all() and gradient[:, :5].isfinite().all()
 
 
-def test_without_gcc_torch_does_the_work_and_that_is_recorded_once(monkeypatch):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(kernel, "_library", cache(kernel._library.__wrapped__))
-    monkeypatch.setattr(kernel, "fallbacks", [])
-    features, norm = channels_last(2, 16, 4, 4), nn.BatchNorm2d(16)
-    assert all(torch.equal(kernel.norm_silu(features, norm), plain(features, norm)) for _ in range(2))
-    assert len(kernel.fallbacks) == 1 and "gcc" in kernel.fallbacks[0]
+@pytest.mark.parametrize(("layer", "fallbacks"), [("default", 0), ("workqueue", 1)])
+def test_it_needs_no_compiler_and_without_openmp_torch_does_the_work(layer, fallbacks):
+    program = (
+        "import torch; from ssd.model import norm_silu as k\n"
+        "torch.set_num_threads(1)\n"
+        "x = torch.randn(2, 16, 4, 4).contiguous(memory_format=torch.channels_last)\n"
+        "names = [k.norm_silu(x, torch.nn.BatchNorm2d(16)).grad_fn.name() for _ in range(2)]\n"
+        "print('NormSilu' in names[1], len(k.fallbacks), torch.get_num_threads())"
+    )
+    output = python("-c", program, env={"PATH": "", "NUMBA_THREADING_LAYER": layer})
+    assert output.splitlines()[-1] == f"{not fallbacks} {fallbacks} 1"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -39,6 +39,18 @@ def scale_of(spec: ModelSpec) -> Scale:
     return SCALES.get(spec.backbone, SCALES["yolox-s"])
 
 
+def _compute_dtype(features: Tensor) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else features.dtype
+
+
+@cache
+def has_fused_convolution(dtype: torch.dtype) -> bool:
+    """Whether oneDNN can run a convolution and its activation as one operation on this CPU."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 class ConvUnit(nn.Module):
     """A convolution, BatchNorm and SiLU."""
 
@@ -48,7 +60,27 @@ class ConvUnit(nn.Module):
         self.bn = nn.BatchNorm2d(outputs, NORM_EPS)
 
     def forward(self, features: Tensor) -> Tensor:
+        if self._is_frozen_on_a_cpu(features):
+            return self._fused(features)
         return norm_silu(self.conv(features), self.bn)
+
+    def _is_frozen_on_a_cpu(self, features: Tensor) -> bool:
+        """Whether this is a frozen layer of a network in training. Exports and compilers need the plain layers."""
+        if not (self.training and features.is_cpu) or self.bn.training or torch.compiler.is_compiling():
+            return False
+        needs_gradient = features.requires_grad or any(parameter.requires_grad for parameter in self.parameters())
+        return not needs_gradient and has_fused_convolution(_compute_dtype(features))
+
+    def _fused(self, features: Tensor) -> Tensor:
+        """Run all three layers as one oneDNN call, which takes under half of their time."""
+        conv, norm = self.conv, self.bn
+        assert norm.running_mean is not None and norm.running_var is not None
+        weight, bias = nn.utils.fuse_conv_bn_weights(
+            conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        )
+        geometry = conv.padding, conv.stride, conv.dilation, conv.groups
+        features, weight, bias = (tensor.to(_compute_dtype(features)) for tensor in (features, weight, bias))
+        return torch.ops.mkldnn._convolution_pointwise(features, weight, bias, *geometry, "swish", [], "")
 
 
 class _StridedDepthwise(ConvUnit):
@@ -135,10 +167,10 @@ class Darknet(Backbone):
         self.channels, self.strides = widths[-3:], [8, 16, 32]
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """Rounding to bf16 in Nano's narrow stages costs 0.01 mAP. A CPU runs those that don't train in fp32."""
-        maps, is_exact = [images], self._separable and images.is_cpu
+        """Rounding to bf16 in Nano's narrow stages costs 0.01 mAP, so a CPU runs them in fp32, except in training."""
+        maps = [images]
+        is_exact = self._separable and images.is_cpu and not self.training
         for stage in self.stages:
-            is_exact = is_exact and not (torch.is_grad_enabled() and next(stage.parameters()).requires_grad)
             with torch.autocast("cpu", enabled=False) if is_exact else nullcontext():
                 maps = [*maps[-2:], stage(maps[-1])]
         return maps

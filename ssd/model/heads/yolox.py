@@ -15,10 +15,16 @@ from ssd.model.heads import BACKGROUND_PRIOR, Head, by_anchor
 from ssd.model.necks import Neck
 from ssd.spec import ModelSpec
 
+TINY = 1e-30  # keeps a logarithm and its gradient finite
 
-def _log_odds(objectness: Tensor, logits: Tensor) -> Tensor:
-    """log(s / (1 - s)) of a score s. With s = sigmoid(a) sigmoid(b), the odds against are e^-a + e^-b + e^-a-b."""
-    return -torch.logaddexp(-objectness, F.softplus(-objectness) - logits)
+
+def _log_absent(objectness: Tensor, logits: Tensor) -> Tensor:
+    """Return log(1 - s) for the score s = sigmoid(objectness) x sigmoid(logits), with broadcasting.
+
+    It is written as a sum of two positive terms, which keeps its precision where s is near 1.
+    """
+    absent = torch.addcmul((-objectness).sigmoid(), objectness.sigmoid(), (-logits).sigmoid())
+    return (absent + TINY).log()
 
 
 class Decoupled(Head):
@@ -81,13 +87,15 @@ class Decoupled(Head):
 
     def log_probabilities(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The classes are independent, so the cross-entropy of these is the sum of each class's binary one."""
-        odds = _log_odds(logits[..., :1].float(), logits[..., 1:].float())
-        background = -F.softplus(odds).sum(dim=2, keepdim=True)
-        return background + odds.gather(2, (labels - 1).clamp(min=0)) * (labels > 0)
+        objectness, classes = logits[..., :1].float(), logits[..., 1:].float()
+        absent = _log_absent(objectness, classes)
+        columns = (labels - 1).clamp(min=0)
+        present = F.logsigmoid(objectness) + F.logsigmoid(classes.gather(2, columns))
+        return absent.sum(dim=2, keepdim=True) + (present - absent.gather(2, columns)) * (labels > 0)
 
     def log_background(self, logits: Tensor, unlabelled: Tensor) -> Tensor:
-        odds = _log_odds(logits[..., :1].float(), logits[..., 1:].float())
-        return -(F.softplus(odds) * ~unlabelled[:, None, 1:]).sum(dim=2)
+        absent = _log_absent(logits[..., :1].float(), logits[..., 1:].float())
+        return (absent * ~unlabelled[:, None, 1:]).sum(dim=2)
 
 
 HEAD = Decoupled
