@@ -64,8 +64,8 @@ def _thread_rate(job: Job) -> float:
     steps = len(job.catalog) // BATCH
     plans = itertools.islice(training_plans(job.catalog, Augmentation(), 0, Sharing(BATCH)), steps)
     began = time.perf_counter()
-    for plan, suits in dali_executor.with_rows_for_dali(job, plans):
-        dali_executor.pipeline_inputs(job, plan.rows(suits))
+    for prepared in dali_executor.prepare(job, plans):
+        dali_executor.pipeline_inputs(job, prepared)
     return steps * BATCH / (time.perf_counter() - began)
 
 

@@ -18,12 +18,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import peer_loaders, peers
 from ssd.data.catalog import Catalog
-from ssd.data.loading.image_cache import ImageCache, cached_sizes
 from ssd.data.loading.loader import load
 from ssd.data.loading.pixels import Job, to_device
 from ssd.data.loading.plan import Augmentation, Sharing, evaluation_plans, training_plans
 from ssd.data.loading.probe import choose_decoder
 from ssd.detection.model import in_pixels
+from ssd.engine.datasets.caching import training_cache
 from ssd.engine.inference.torch_model import TorchModel, as_found
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks
@@ -220,7 +220,7 @@ def loader(track: Track, scratch: Path) -> dict[str, Any]:
         plan = next(batches).plan
         match(to_device(plan.boxes, job.device), to_device(plan.labels, job.device), anchors)
 
-    cache = ImageCache(job.catalog, cached_sizes(job.catalog, job.spec.size, 0.3), job.workers)
+    cache = training_cache(job.catalog, job.spec, track.settings, Ranks(Placement()))
     sides: Sides = {"ours": partial(matched, _batches(job)), "torchvision v2": peer_loaders.torchvision_loader(job)}
     if HAS_DALI:
         sides["DALI's own reader"] = peer_loaders.dali_reader(job, scratch)

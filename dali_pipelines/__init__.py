@@ -1,5 +1,5 @@
 """The DALI graphs. This package alone imports nvidia.dali, and it imports nothing from ssd."""
 
-from dali_pipelines.detection import Rows, detection_pipeline
+from dali_pipelines.detection import DetectionPipeline, Finishing, Pieces, Samples
 
-__all__ = ["Rows", "detection_pipeline"]
+__all__ = ["DetectionPipeline", "Finishing", "Pieces", "Samples"]

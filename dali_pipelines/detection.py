@@ -1,79 +1,197 @@
-"""One graph for CPU and GPU that carries out a batch's plan. It draws nothing at random itself."""
+"""One DALI graph for CPU and GPU that carries out a batch's plan. It draws nothing at random itself.
 
+A sample is made of pieces. Each piece is a window of an image, which is decoded, resized, perhaps mirrored, and pasted
+into its sample. Without mosaic or padding, each sample is one piece, and nothing is pasted.
+"""
+
+import ctypes
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from nvidia.dali import Pipeline, fn, math, types
+import torch
+from nvidia.dali import Pipeline, fn, types
+from torch import Tensor
 
+# Where a piece's pixels come from: a file that is decoded in one of three ways, or an array.
+Input = Literal["gpu-window", "gpu-image", "cpu-window", "pixels"]
 _COLOURS = ("brightness", "contrast", "saturation", "hue")
 
 
-class Rows(NamedTuple):
-    """One batch of the graph's inputs."""
+class Pieces(NamedTuple):
+    """A batch's pieces. Points are (x, y) and sizes are (width, height), in pixels."""
 
-    sources: list[np.ndarray]  # uint8: a file's path, or with `decoded` the window's pixels (height, width, 3)
-    origins: np.ndarray  # int32 (rows, 2): the window's x and y in the upright image
-    extents: np.ndarray  # int32 (rows, 2): its width and height
-    sizes: np.ndarray  # float32 (rows, 2): the height and width to resize to, unless the pipeline has one size
-    flips: np.ndarray  # int32 (rows,)
-    brightness: np.ndarray  # float32 (rows,), as are the next three
-    contrast: np.ndarray
-    saturation: np.ndarray
-    hue: np.ndarray
+    sources: list[np.ndarray]  # uint8: a file's path, or an image (height, width, 3)
+    windows: np.ndarray  # (pieces, 4): the corners of the part that is used, which may lie between pixels
+    flips: np.ndarray  # (pieces,): whether it is mirrored
+    samples: np.ndarray  # (pieces,): the sample that it belongs to, in rising order
+    places: np.ndarray  # (pieces, 4): its origin and size in that sample
 
 
-def _decode(paths: Any, origins: Any, extents: Any, on_gpu: bool, whole_image: bool) -> Any:
-    # A mapped file that is cut short meanwhile would kill the process.
-    files = fn.io.file.read(paths, dont_use_mmap=True)
+class Samples(NamedTuple):
+    """What is done to each sample once its pieces are in place."""
+
+    colours: np.ndarray  # (samples, 4): the factors of brightness, contrast and saturation, and the hue in degrees
+    blanks: list[np.ndarray]  # (rectangles, 4) for each sample: the origin and size of what no piece covers
+
+
+class Finishing(NamedTuple):
+    """How a GPU turns samples into the network's input. All colours are on the scale from 0 to 255."""
+
+    changes_colours: bool
+    blank_colour: Sequence[float]
+    mean: Sequence[float]
+    std: Sequence[float]
+    dtype: torch.dtype  # float16 or float32
+    channels_last: bool
+
+
+def _windows(sources: Any, origins: Any, extents: Any, source: Input) -> Any:
+    """Add the operators that give each piece's window."""
     window = {"axis_names": "WH", "normalized_anchor": False, "normalized_shape": False}
+    if source == "pixels":
+        return fn.slice(sources, origins, extents, **window)
+    # A mapped file that is cut short meanwhile would kill the process.
+    files = fn.io.file.read(sources, dont_use_mmap=True)
+    device = "cpu" if source == "cpu-window" else "mixed"
     # Fancy upsampling makes the GPU's chroma agree with the CPU's.
-    options = {"device": "mixed" if on_gpu else "cpu", "output_type": types.RGB, "jpeg_fancy_upsampling": True}
-    if whole_image:
+    options = {"device": device, "output_type": types.RGB, "jpeg_fancy_upsampling": True}
+    if source == "gpu-image":
         return fn.slice(fn.decoders.image(files, **options), origins, extents, **window)
     return fn.decoders.image_slice(files, origins, extents, **window, **options)
 
 
-def detection_pipeline(
-    batches: Iterator[Rows],
-    *,
-    batch_size: int,
-    size: tuple[int, int] | None,  # height and width
-    mean: Sequence[float],
-    std: Sequence[float],
-    threads: int,
-    on_gpu: bool,
-    device_id: int | None,
-    coloured: bool = True,
-    decoded: bool = False,
-    decode_on_gpu: bool = False,
-    decode_whole_image: bool = False,
-    half: bool = False,
-    layout: str = "HWC",
-) -> Pipeline:
-    """`run()` gives normalised images, in float16 with `half`. `mean` and `std` are on the scale 0 to 255."""
-    used = {"origins": not decoded, "extents": not decoded, "sizes": size is None} | dict.fromkeys(_COLOURS, coloured)
-    names = [name for name in Rows._fields if used.get(name, True)]
-    pipeline = Pipeline(batch_size, threads, device_id, exec_dynamic=True, prefetch_queue_depth=2)
-    with pipeline:
-        source = ([getattr(rows, name) for name in names] for rows in batches)
-        layouts = ["HWC" if decoded and name == "sources" else "" for name in names]
-        inputs = dict(zip(names, fn.external_source(source, num_outputs=len(names), layout=layouts)))
-        images = inputs["sources"]
-        if not decoded:
-            images = _decode(images, inputs["origins"], inputs["extents"], decode_on_gpu, decode_whole_image)
-        if on_gpu:
+def _rows_first(points: np.ndarray, dtype: type) -> np.ndarray:
+    """Convert (n, 2) from (x, y) to DALI's (y, x)."""
+    return points[:, ::-1].astype(dtype, order="C")
+
+
+class DetectionPipeline:
+    """Makes batches of samples of one size, two batches ahead of their use.
+
+    Args:
+        batches: The description of each batch.
+        source: What `Pieces.sources` holds, and where it is decoded.
+        most_pieces: The largest number of pieces in a batch.
+        size: A sample's width and height.
+        pastes: Whether a sample may be anything but one piece that fills it.
+        device: Where the pieces are resized and pasted, and where the batches are returned.
+        finishing: Without it, batches are uint8 (samples, height, width, 3), with black blanks and unchanged colours.
+            With it, they are normalised, and of shape (samples, 3, height, width).
+    """
+
+    def __init__(
+        self,
+        batches: Iterator[tuple[Pieces, Samples]],
+        *,
+        source: Input,
+        most_pieces: int,
+        size: tuple[int, int],
+        pastes: bool,
+        threads: int,
+        device: torch.device,
+        finishing: Finishing | None,
+    ) -> None:
+        self._source, self._size, self._pastes = source, size, pastes
+        self._device, self._finishing = device, finishing
+        names = self._input_names()
+        feed = ([inputs[name] for name in names] for inputs in (self._inputs(*batch) for batch in batches))
+        layouts = ["HWC" if name == "sources" and source == "pixels" else "" for name in names]
+        self.pipeline = Pipeline(most_pieces, threads, device.index, exec_dynamic=True, prefetch_queue_depth=2)
+        with self.pipeline:
+            inputs = fn.external_source(feed, num_outputs=len(names), layout=layouts, no_copy=source == "pixels")
+            self.pipeline.set_outputs(self._graph(dict(zip(names, inputs))))
+
+    def _input_names(self) -> list[str]:
+        names = ["sources", "origins", "extents", "roi_start", "roi_end", "sizes"]
+        if self._pastes:
+            names += ["in_ids", "out_anchors", "output_size"]
+        if self._finishing and self._finishing.changes_colours:
+            names += _COLOURS
+        if self._finishing and self._pastes:
+            names += ["blank_origins", "blank_sizes"]
+        return names
+
+    def _inputs(self, pieces: Pieces, samples: Samples) -> dict[str, Any]:
+        """Describe a batch as the graph's inputs.
+
+        All of DALI's operators take equally many items, so the samples are followed by outputs of one pixel until
+        they are as many as the pieces.
+        """
+        origins = np.floor(pieces.windows[:, :2]).astype(np.int32)
+        extents = np.ceil(pieces.windows[:, 2:]).astype(np.int32) - origins
+        start, end = pieces.windows[:, :2] - origins, pieces.windows[:, 2:] - origins
+        start[pieces.flips, 0], end[pieces.flips, 0] = end[pieces.flips, 0], start[pieces.flips, 0]
+        inputs = {
+            "sources": pieces.sources,
+            "origins": origins,
+            "extents": extents,
+            "roi_start": _rows_first(start, np.float32),
+            "roi_end": _rows_first(end, np.float32),
+            "sizes": _rows_first(pieces.places[:, 2:], np.float32),
+        }
+        count = len(samples.colours)
+        spare = len(pieces.sources) - count
+        colours = np.pad(samples.colours.astype(np.float32), ((0, spare), (0, 0)))
+        inputs |= dict(zip(_COLOURS, colours.T.copy()))
+        if self._pastes:
+            firsts = np.searchsorted(pieces.samples, np.arange(1, count + spare))
+            inputs["in_ids"] = np.split(np.arange(count + spare, dtype=np.int32), firsts)
+            inputs["out_anchors"] = np.split(_rows_first(pieces.places[:, :2], np.int32), firsts)
+            inputs["output_size"] = np.array([self._size[::-1]] * count + [(1, 1)] * spare, np.int32)
+        if self._pastes and self._finishing:
+            # An empty rectangle stands in for none.
+            blanks = [np.vstack([own, [0, 0, 0, 0]]).astype(np.float32) for own in samples.blanks]
+            blanks += [np.zeros((1, 4), np.float32)] * spare
+            inputs["blank_origins"] = [own[:, :2].flatten() for own in blanks]
+            inputs["blank_sizes"] = [own[:, 2:].flatten() for own in blanks]
+        return inputs
+
+    def _graph(self, inputs: dict[str, Any]) -> Any:
+        def arguments(*names: str) -> dict[str, Any]:
+            return {name: inputs[name] for name in names}
+
+        images = _windows(inputs["sources"], inputs["origins"], inputs["extents"], self._source)
+        if self._device.type == "cuda":
             images = images.gpu()
-        images = fn.resize(
-            images, size=inputs["sizes"] if size is None else list(size), interp_type=types.INTERP_LINEAR
+        # A region that starts to the right of its end is mirrored.
+        region = arguments("roi_start", "roi_end")
+        images = fn.resize(images, size=inputs["sizes"], interp_type=types.INTERP_LINEAR, **region)
+        if self._pastes:
+            images = fn.multi_paste(images, **arguments("in_ids", "out_anchors", "output_size"))
+        if not (finishing := self._finishing):
+            return images
+
+        if finishing.changes_colours:
+            images = fn.color_twist(images, **arguments(*_COLOURS))
+        if self._pastes:
+            blanks = {"anchor": inputs["blank_origins"], "shape": inputs["blank_sizes"], "axis_names": "WH"}
+            images = fn.erase(images, fill_value=list(finishing.blank_colour), **blanks)
+        return fn.crop_mirror_normalize(
+            images,
+            mean=finishing.mean,
+            std=finishing.std,
+            dtype=types.FLOAT16 if finishing.dtype == torch.float16 else types.FLOAT,
+            output_layout="HWC" if finishing.channels_last else "CHW",
         )
-        if coloured:
-            # On a CPU, rounding back to bytes would take longer than the twist itself.
-            images = fn.color_twist(images, dtype=types.FLOAT, **{name: inputs[name] for name in _COLOURS})
-            images = math.clamp(images, 0.0, 255.0)
-        dtype = types.FLOAT16 if half else types.FLOAT
-        images = fn.crop_mirror_normalize(
-            images, mirror=inputs["flips"], mean=mean, std=std, dtype=dtype, output_layout=layout
-        )
-        pipeline.set_outputs(images)
-    return pipeline
+
+    def next_batch(self, samples: int) -> Tensor:
+        """Return the next batch, which has this many samples, in memory that torch owns.
+
+        Lending DALI's memory through DLPack would make one of its threads wait for the whole GPU at each release.
+        """
+        finishing = self._finishing
+        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        (outputs,) = self.pipeline.run(stream)
+        dtype = finishing.dtype if finishing else torch.uint8
+        values = torch.empty(sum(map(math.prod, outputs.shape())), dtype=dtype, device=self._device)
+        on_stream = {"cuda_stream": stream.cuda_stream, "non_blocking": True} if stream else {}
+        outputs.copy_to_external(ctypes.c_void_p(values.data_ptr()), **on_stream)
+
+        width, height = self._size
+        values = values[: samples * height * width * 3]
+        if finishing and not finishing.channels_last:
+            return values.view(samples, 3, height, width)
+        images = values.view(samples, height, width, 3)
+        return images.permute(0, 3, 1, 2) if finishing else images

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import psutil
 
+from ssd.errors import OUT_OF_MEMORY
+
 
 class ChildResult(NamedTuple):
     succeeded: bool
@@ -21,8 +23,9 @@ class ChildResult(NamedTuple):
     @property
     def is_inconclusive(self) -> bool:
         """It says that the machine is busy, and nothing about the child's work."""
-        signs = "out of memory", "busy or unavailable", "sigkill", "sigterm", "sigint"
-        return self.timed_out or any(sign in self.detail.lower() for sign in signs)
+        signs = "busy or unavailable", "sigkill", "sigterm", "sigint"
+        lacked_memory = bool(OUT_OF_MEMORY.search(self.detail))
+        return self.timed_out or lacked_memory or any(sign in self.detail.lower() for sign in signs)
 
 
 def kill_with_descendants(pid: int) -> None:

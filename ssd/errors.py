@@ -11,6 +11,7 @@ from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
 R = TypeVar("R")
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate|not enough memory|bad_alloc|ALLOC\w*_FAIL", re.IGNORECASE)
 NON_FINITE_OUTPUTS = (
     "The model's outputs are not finite. Its training has diverged, so train again with a lower --learning-rate. If "
     "only fp16 overflows, give --precision fp32."
@@ -48,8 +49,8 @@ def needing_the_trainer(what: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    texts = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, MemoryError) or any(text in str(error).lower() for text in texts)
+    """Whether an error of Python, torch, CUDA or DALI says that the host or the GPU has no memory left."""
+    return isinstance(error, MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
 def without_secrets(text: str) -> str:
@@ -59,7 +60,10 @@ def without_secrets(text: str) -> str:
 
 def brief(error: BaseException) -> str:
     """Another library's error as one line that is safe to print."""
-    lines = str(error).strip().splitlines()
+    text = str(error)
+    if text.lstrip().startswith("Critical error"):  # DALI's name the operator and its call stack before the cause
+        text = re.split(r"encountered:|^Critical error.*", text.strip())[-1]
+    lines = text.strip().splitlines()
     return without_secrets(lines[0])[:300] if lines else type(error).__name__
 
 

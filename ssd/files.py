@@ -17,6 +17,7 @@ import yaml
 
 from ssd.errors import UserError, brief
 
+Stamp = tuple[int, int, int]
 MAX_NAME_BYTES = 255
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 4 * 2**20
@@ -41,6 +42,18 @@ def scratch_for(path: Path, writer: str = "ssd") -> Iterator[Path]:
         raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def stamp_of(path: str | os.PathLike[str]) -> Stamp | None:
+    """Return a value that changes when the file does, or None if it can't be reached.
+
+    Besides the size and the time of modification, it has the time of the last change, which no tool can set back.
+    """
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def is_scratch(path: Path, writer: str) -> bool:

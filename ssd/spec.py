@@ -75,6 +75,11 @@ class ModelSpec:
         return sides_of(self.image_size)
 
     @property
+    def blank_colour(self) -> tuple[int, ...]:
+        """The RGB colour of what no image covers in an input."""
+        return tuple(round(255 * value) for value in self.mean)
+
+    @property
     def window(self) -> tuple[int, int] | None:
         """A tile's width and height in source pixels. Resizing stretches it as it stretched what the model learnt."""
         shape = (self.trained_aspect, 1) if self.trained_aspect else self.size

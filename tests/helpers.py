@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 
+from ssd.data.loading.image_cache import ImageCache
 from ssd.data.synthetic import DEMO_CLASSES, paint_shapes, write_coco
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -30,6 +31,13 @@ def write_shapes(folder, train=12, val=5, classes=DEMO_CLASSES):
         Path(folder), paint_shapes, classes, train, val, seed=0 if (train, val) == (12, 5) else 100 * train + val
     )
     return Path(folder)
+
+
+def filled_cache(catalog, sizes, most_bytes=2**40, in_memory=True):
+    cache = ImageCache(catalog, sizes)
+    cache.open(most_bytes, in_memory)
+    cache.fill(1)
+    return cache
 
 
 def read_json(path):

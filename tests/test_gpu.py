@@ -135,7 +135,7 @@ def test_the_self_tests_trials_pass_in_fp16(trial, path):
 def test_the_self_test_passes_the_gpus_paths(ssd):
     ssd("--mode", "self-test", "--no-compile", "--save", "run")
     passed = {row["name"] for row in read_json("run/summary.json")["checks"] if row["status"] == "passed"}
-    assert passed >= {"precision fp16", "runner graph", "inference graph"}
+    assert passed >= {"default training", "precision fp16", "runner graph", "inference graph"}
 
 
 @needs_two

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ssd.boxes import Found, Truth, to_xywh
-from ssd.data.media.images import read_upright
+from ssd.data.media.images import ImageFault, read_upright
 from ssd.spec import PixelRange
 
 # Kinds of box. Evaluation ignores difficult and crowd boxes. Training leaves out only the crowds.
@@ -108,6 +109,15 @@ class Catalog:
 
     def picture(self, image: int, least_scale: float = 1.0) -> Image.Image:
         return read_upright(self.path(image), least_scale, self.pixel_range)
+
+    def reduced_picture(self, image: int, least_scale: float) -> tuple[Image.Image, int]:
+        """Decode an image at `least_scale` of its size or more. Returns it with the factor by which it was reduced."""
+        picture = self.picture(image, least_scale)
+        width, height = self.sizes[image].tolist()
+        reduction = 2 ** max(round(math.log2(max(width, height) / max(picture.size))), 0)
+        if picture.size != (math.ceil(width / reduction), math.ceil(height / reduction)):
+            raise ImageFault("its size has changed since the run began")
+        return picture, reduction
 
     def image_id(self, image: int) -> int | str:
         return json.loads(self.ids[image])

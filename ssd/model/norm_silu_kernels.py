@@ -6,13 +6,14 @@ are passed as uint16. Sums are taken in a fixed number of parts, so no result de
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numba
 import numpy as np
 from numba.extending import overload
 from numpy.polynomial import Chebyshev, Polynomial
+
+from ssd.jit import OPTIONS, kernel
 
 PARTS = 16
 ONE = np.float32(1)
@@ -22,23 +23,13 @@ ROUNDER = np.float32(1.5 * 2**23)  # adding it leaves a number's nearest integer
 # A polynomial that is within 4e-6 of 2^r for |r| <= 0.5.
 _POLYNOMIAL = Chebyshev.interpolate(np.exp2, 4, [-0.5, 0.5]).convert(kind=Polynomial)
 C0, C1, C2, C3, C4 = _POLYNOMIAL.coef.astype(np.float32)
-# Not all of fastmath: NaN and infinity must reach the gradients, so that the step is skipped.
-_OPTIONS: dict[str, Any] = {"fastmath": {"contract", "arcp"}, "error_model": "numpy", "nogil": True}
-
-
-def _kernel(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile a parallel function when it is first called, and keep the code on disk if any folder is writable."""
-    try:
-        return numba.njit(function, parallel=True, cache=True, **_OPTIONS)
-    except RuntimeError:
-        return numba.njit(function, parallel=True, **_OPTIONS)
 
 
 def _to_float(value: Any) -> Any:
     """Convert an array's element to float32. It exists only inside kernels."""
 
 
-@overload(_to_float, jit_options=_OPTIONS, strict=False)
+@overload(_to_float, jit_options=OPTIONS, strict=False)
 def _to_float_by_type(value: Any) -> Any:
     if value == numba.uint16:
         return lambda value: np.uint32(np.uint32(value) << np.uint32(16)).view(np.float32)
@@ -49,14 +40,14 @@ def _to_element(number: Any, array: Any) -> Any:
     """Round a float32 to the element type of `array`. It exists only inside kernels."""
 
 
-@overload(_to_element, jit_options=_OPTIONS, strict=False)
+@overload(_to_element, jit_options=OPTIONS, strict=False)
 def _to_element_by_type(number: Any, array: Any) -> Any:
     if array.dtype == numba.uint16:
         return lambda number, array: np.uint16(np.uint32(np.float32(number).view(np.uint32) + np.uint32(0x8000)) >> 16)
     return lambda number, array: number
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _sigmoid(z: Any) -> Any:
     """The library's exp() is not vectorised, so e^-z is computed as 2^whole x 2^rest."""
     size = abs(z) * LOG2_E
@@ -69,12 +60,12 @@ def _sigmoid(z: Any) -> Any:
     return ONE / (ONE + power)
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _rows_of_part(part: int, rows: int) -> Any:
     return range(rows * part // PARTS, rows * (part + 1) // PARTS)
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _sum_by_channel(sums: np.ndarray, channels: int) -> np.ndarray:
     """Add partial sums of shape (parts, lanes) up to (channels,), in float64."""
     by_lane = np.zeros(sums.shape[1])
@@ -88,7 +79,7 @@ def _sum_by_channel(sums: np.ndarray, channels: int) -> np.ndarray:
     return totals
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _by_lane(values: np.ndarray, lanes: int) -> np.ndarray:
     """Repeat one value for each channel along a row."""
     row = np.empty(lanes, np.float32)
@@ -98,7 +89,7 @@ def _by_lane(values: np.ndarray, lanes: int) -> np.ndarray:
     return row
 
 
-@_kernel
+@kernel(parallel=True)
 def forward(
     x: np.ndarray,
     y: np.ndarray,
@@ -149,7 +140,7 @@ def forward(
         _activate(x, part, lane_slope, lane_shift, y)
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _add_moments(x: np.ndarray, part: int, origin: np.ndarray, sums: np.ndarray, squares: np.ndarray) -> None:
     """Sum x - origin, and its square, over one part's rows."""
     sums[:] = 0
@@ -161,7 +152,7 @@ def _add_moments(x: np.ndarray, part: int, origin: np.ndarray, sums: np.ndarray,
             squares[lane] += offset * offset
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _activate(x: np.ndarray, part: int, slope: np.ndarray, shift: np.ndarray, y: np.ndarray) -> None:
     """Set y = silu(slope x + shift) in one part's rows."""
     for row in _rows_of_part(part, len(x)):
@@ -170,7 +161,7 @@ def _activate(x: np.ndarray, part: int, slope: np.ndarray, shift: np.ndarray, y:
             y[row, lane] = _to_element(z * _sigmoid(z), y)
 
 
-@_kernel
+@kernel(parallel=True)
 def backward(
     x: np.ndarray,
     grad_y: np.ndarray,
@@ -214,7 +205,7 @@ def backward(
         _norm_backward(x, part, lane_slope, lane_tilt, lane_shift, grad_x)
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _silu_backward(
     x: np.ndarray,
     grad_y: np.ndarray,
@@ -243,7 +234,7 @@ def _silu_backward(
             grad_z[row, lane] = _to_element(gradient, grad_z)
 
 
-@numba.njit(**_OPTIONS)
+@numba.njit(**OPTIONS)
 def _norm_backward(
     x: np.ndarray, part: int, slope: np.ndarray, tilt: np.ndarray, shift: np.ndarray, gradient: np.ndarray
 ) -> None:

@@ -6,17 +6,19 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from ssd.data.loading.loader import Batch, load
 from ssd.data.loading.plan import Sharing, training_plans
 from ssd.engine.benchmark.sweep import Benchmark, Result
 from ssd.engine.benchmark.timing import time_laps
+from ssd.engine.datasets.caching import caching_pays
 from ssd.engine.datasets.loaders import augmentation_of, training_job
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.training.network_setup import new_network, spec_of
 from ssd.engine.training.step_setup import make_schedules, make_step
-from ssd.settings.resolution import resolve
+from ssd.settings.resolution import resolve, with_caching
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -27,7 +29,8 @@ def _measure(benchmark: Benchmark, s: Settings) -> Result:
     runtime, ranks, laps = benchmark.runtime, benchmark.ranks, s.benchmark_iterations
     catalog = benchmark.catalog.for_training(s.background_images)
     spec, sharing = spec_of(s, catalog.classes), Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
-    job = training_job(runtime.job(catalog, spec, s.batch_size), s, s.cache_images, runtime, ranks)
+    s = with_caching(s, partial(caching_pays, catalog, spec, s, ranks))
+    job = training_job(runtime.job(catalog, spec, s.batch_size), s, s.cache_images, ranks)
     step = make_step(s, new_network(s, spec, s.seed), runtime, ranks, math.inf, s.deterministic)
     values = make_schedules(s, sharing, len(catalog))(0)
     images, waits = s.batch_size * s.accumulate, []
@@ -51,7 +54,7 @@ def _measure(benchmark: Benchmark, s: Settings) -> Result:
         laps = max(laps, LEAST_LOADER_LAPS)
         loader = time_laps(lambda: next(batches), "Loader alone", prefetched, laps, s.batch_size, runtime, ranks)
     limit = "loader" if loader.images_per_second < alone.images_per_second else "step"
-    facts = {"data_wait_seconds": data_wait, "limited_by": limit} | step.summary()
+    facts = {"data_wait_seconds": data_wait, "limited_by": limit, "cache_images": s.cache_images} | step.summary()
     return Result({"with data": whole, "step alone": alone, "loader alone": loader}, facts)
 
 

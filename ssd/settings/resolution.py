@@ -13,7 +13,7 @@ in the recipe. Nothing outside this package changes a setting.
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -68,8 +68,6 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     s = _with_weights(s.with_defaults(**recipe_of(s).defaults))
     if recipe_of(s).keeps_published_protocol and _is_nvidias_layout(s.data_paths):
         s = s.with_defaults(split_by="name")
-    if s.tile and s.mode == "training":  # without the cache, each window would decode its large image anew
-        s = s.with_defaults(cache_images=True)
     if s.chosen("eval_interval"):
         s = s.with_defaults(evaluation=[])
     if s.chosen("evaluation"):
@@ -147,6 +145,11 @@ def for_run_from_weights(settings: Settings, stored: Mapping[str, Any], spec: Mo
 def with_checkpoint(settings: Settings, name: str) -> Settings:
     """For a published model that was chosen for the user."""
     return settings.model_copy(update={"checkpoint": name})
+
+
+def with_caching(settings: Settings, pays: Callable[[], bool]) -> Settings:
+    """Settle --cache-images if it was left out. The run stores the decision, since its pixels depend on it."""
+    return settings if settings.cache_images is not None else settings.model_copy(update={"cache_images": pays()})
 
 
 def with_seed(settings: Settings, drawn: int) -> Settings:

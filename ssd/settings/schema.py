@@ -367,7 +367,7 @@ class DeviceSettings(Strict):
     data_layout: Literal["channels_last", "channels_first"] = flag("channels_last", "the tensors' memory layout")
     loader: Literal["auto", "dali", "torch"] = flag("auto", "the image loader; auto is DALI wherever it works")
     num_workers: Count = flag(8, "decoding threads or processes, at most this rank's cores")
-    cache_images: bool = flag(False, "keep the training images decoded in memory, if they fit; --tile turns it on")
+    cache_images: bool | None = flag(None, "decode each image only once in a run; by default wherever that pays")
     compile: bool | None = flag(None, "torch.compile; by default for long runs on a GPU")
     cuda_graph: bool | None = flag(None, "run the whole step as one CUDA graph; by default on a GPU")
     sparse_heads: bool | None = flag(None, "back-propagate only the cells with a loss; by default on a CPU")

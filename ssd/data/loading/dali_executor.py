@@ -7,20 +7,22 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dali_pipelines import Rows, detection_pipeline
-from ssd.data.loading import torch_executor
-from ssd.data.loading.decoders import GPU_IMAGE, GPU_WINDOW, PILLOW, Decoding
+from dali_pipelines import DetectionPipeline, Finishing, Pieces, Samples
+from dali_pipelines.detection import Input
+from ssd.data.loading.decoders import PILLOW, Decoding
 from ssd.data.loading.layout import MOSAIC_PIECES
-from ssd.data.loading.pixels import Faults, Job, render, to_device
+from ssd.data.loading.pixels import Faults, Job, apply_colours, load_with_pillow, normalised, render, to_device
 from ssd.data.loading.plan import Plan
 from ssd.data.media import jpeg
-from ssd.errors import brief
+from ssd.data.media.images import ImageFault
+from ssd.errors import brief, is_out_of_memory
+from ssd.files import Stamp, stamp_of
 
 log = logging.getLogger(__name__)
 # Each failure costs a new pipeline, so after this many the next decoder takes over.
@@ -31,99 +33,116 @@ FILES_PER_CHECK = 16
 BATCHES_CHECKED_AHEAD = 2
 
 
+class Source(NamedTuple):
+    """What DALI is given for one piece."""
+
+    content: np.ndarray  # the path's bytes, or pixels from the image cache
+    window: np.ndarray  # (4,): corners in that image
+
+
+class Prepared(NamedTuple):
+    """A plan whose files have been looked at."""
+
+    plan: Plan
+    for_dali: np.ndarray  # (samples,): whether all its pieces suit DALI. Pillow takes the rest, and says what is wrong.
+    sources: list[Source]  # of those samples' pieces
+
+    @property
+    def dali_plan(self) -> Plan:
+        return self.plan if self.for_dali.all() else self.plan.rows(self.for_dali)
+
+
 @cache
-def _is_sound(path: str, size: int, modified: int) -> bool:
+def _is_sound(path: str, stamp: Stamp) -> bool:
     """DALI decodes a damaged JPEG without a word. Each version of a file is checked once, when it is first used."""
-    with open(path, "rb", buffering=0) as file:  # one read, since after each the thread must wait for Python's lock
-        data = file.read(size)
+    try:
+        with open(path, "rb", buffering=0) as file:  # one read, since after each the thread must wait for Python's lock
+            data = file.read(stamp[0])
+    except OSError:
+        return False
     return not data.startswith(jpeg.START) or jpeg.structure_of(data) == jpeg.Structure()
 
 
-def _is_intact(path: str, size: int) -> bool:
-    try:
-        status = os.stat(path)
-        return status.st_size == size and _is_sound(path, status.st_size, status.st_mtime_ns)
-    except OSError:
-        return False
-
-
-def _pieces_for_dali(job: Job, images: np.ndarray) -> np.ndarray:
-    catalog = job.catalog
+def _source_of(job: Job, image: int, window: np.ndarray) -> Source | None:
+    """Return None if DALI can't be given this image."""
     if job.cache:
-        return job.cache.held[images]
-    intact = [_is_intact(catalog.path(image), catalog.file_sizes[image]) for image in images]
-    return np.array(intact) & ~catalog.pillow_only[images]
+        try:
+            return Source(*job.cache.window(image, window))
+        except ImageFault:
+            return None
+    catalog, path = job.catalog, job.catalog.path(image)
+    stamp = stamp_of(path)
+    if catalog.pillow_only[image] or not stamp or stamp[0] != catalog.file_sizes[image] or not _is_sound(path, stamp):
+        return None
+    x, y, width, height = window.tolist()
+    return Source(np.frombuffer(os.fsencode(path), np.uint8), np.array([x, y, x + width, y + height], float))
 
 
-def with_rows_for_dali(job: Job, plans: Iterator[Plan]) -> Iterator[tuple[Plan, np.ndarray]]:
-    """Each plan, with the samples marked whose pieces all suit DALI. Pillow takes the rest, and says what is wrong.
+def prepare(job: Job, plans: Iterable[Plan]) -> Iterator[Prepared]:
+    """Look at each plan's files ahead, in threads. That also brings them into the page cache just before DALI reads."""
 
-    The files are checked ahead in threads, which also brings them into the page cache just before DALI reads them.
-    """
+    def sources_of(plan: Plan, pieces: slice) -> list[Source | None]:
+        return [_source_of(job, *piece) for piece in zip(plan.images[pieces].tolist(), plan.windows[pieces])]
 
-    def finished(plan: Plan, checks: list[Future[np.ndarray]]) -> tuple[Plan, np.ndarray]:
-        suits = np.concatenate([check.result() for check in checks])
-        return plan, np.bincount(plan.samples[~suits], minlength=len(plan)) == 0
+    def finished(plan: Plan, tasks: list[Future[list[Source | None]]]) -> Prepared:
+        sources = [source for task in tasks for source in task.result()]
+        is_missing = [source is None for source in sources]
+        for_dali = np.bincount(plan.samples[is_missing], minlength=len(plan)) == 0
+        return Prepared(plan, for_dali, list(filter(None, itertools.compress(sources, for_dali[plan.samples]))))
 
-    pending: deque[tuple[Plan, list[Future[np.ndarray]]]] = deque()
-    with ThreadPoolExecutor(CHECKING_THREADS, "check") as pool:
+    pending: deque[tuple[Plan, list[Future[list[Source | None]]]]] = deque()
+    # An image that the cache does not hold is decoded in these threads, and may be huge.
+    with ThreadPoolExecutor(max(job.workers, 1) if job.cache else CHECKING_THREADS, "check") as pool:
         for plan in plans:
-            parts = np.split(plan.images, range(FILES_PER_CHECK, len(plan.images), FILES_PER_CHECK))
-            pending.append((plan, [pool.submit(_pieces_for_dali, job, part) for part in parts]))
+            parts = [slice(start, start + FILES_PER_CHECK) for start in range(0, len(plan.images), FILES_PER_CHECK)]
+            pending.append((plan, [pool.submit(sources_of, plan, part) for part in parts]))
             if len(pending) > BATCHES_CHECKED_AHEAD:
                 yield finished(*pending.popleft())
         yield from itertools.starmap(finished, pending)
 
 
-def pipeline_inputs(job: Job, plan: Plan) -> Rows:
-    if job.cache:
-        sources = [job.cache.window(image, window) for image, window in zip(plan.images, plan.windows)]
-    else:
-        sources = [np.frombuffer(os.fsencode(job.catalog.path(image)), np.uint8) for image in plan.images]
-    origins, extents = plan.windows[:, :2].copy(), plan.windows[:, 2:].copy()
-    sizes = plan.rectangles(job.spec.size)[:, [3, 2]].astype(np.float32, order="C")
-    return Rows(sources, origins, extents, sizes, plan.flips.astype(np.int32), *plan.colours[plan.samples].T.copy())
+def pipeline_inputs(job: Job, prepared: Prepared) -> tuple[Pieces, Samples]:
+    """Describe the samples that suit DALI in the pipeline's terms."""
+    plan, size = prepared.dali_plan, job.spec.size
+    contents, windows = zip(*prepared.sources)
+    pieces = Pieces(list(contents), np.array(windows), plan.flips, plan.samples, plan.rectangles(size))
+    blanks = plan.blanks(size) if job.in_pieces and _finishing(job) else []
+    return pieces, Samples(plan.colours, blanks)
 
 
-def build_pipeline(job: Job, batches: Iterator[Rows], decoder: str) -> Any:
-    return detection_pipeline(
-        batches,
-        batch_size=job.batch_size * (MOSAIC_PIECES if job.in_pieces else 1),
-        size=None if job.in_pieces else job.spec.size[::-1],
-        mean=[255 * value for value in job.spec.mean],
-        std=[255 * value for value in job.spec.std],
+def _finishing(job: Job) -> Finishing | None:
+    """On a CPU, DALI's colours and normalisation take twice as long as all the rest, so they are done outside it."""
+    if job.device.type != "cuda":
+        return None
+    mean, std = ([255 * value for value in values] for values in (job.spec.mean, job.spec.std))
+    return Finishing(job.coloured, job.spec.blank_colour, mean, std, job.dtype, job.channels_last)
+
+
+def build_pipeline(job: Job, batches: Iterable[Prepared], decoder: str) -> DetectionPipeline:
+    """Build the pipeline that makes these batches' samples for DALI."""
+    return DetectionPipeline(
+        (pipeline_inputs(job, prepared) for prepared in batches),
+        source="pixels" if job.cache else cast(Input, decoder),
+        most_pieces=job.batch_size * (MOSAIC_PIECES if job.in_pieces else 1),
+        size=job.spec.size,
+        pastes=job.in_pieces,
         threads=max(job.workers, 1),
-        on_gpu=job.device.type == "cuda",
-        device_id=job.device.index,
-        coloured=job.coloured,
-        decoded=job.cache is not None,
-        decode_on_gpu=decoder in (GPU_WINDOW, GPU_IMAGE),
-        decode_whole_image=decoder == GPU_IMAGE,
-        half=job.dtype == torch.float16,
-        layout="HWC" if job.channels_last else "CHW",
+        device=job.device,
+        finishing=_finishing(job),
     )
 
 
-def _assembled(job: Job, plan: Plan, pieces: Any) -> Tensor:
-    """The samples, in DALI's layout, with each piece in its place."""
-    shape = (*job.spec.size[::-1], 3) if job.channels_last else (3, *job.spec.size[::-1])
-    images = torch.zeros(len(plan), *shape, dtype=job.dtype, device=job.device)
-    for piece, (x, y, width, height) in enumerate(plan.rectangles(job.spec.size).tolist()):
-        area = slice(y, y + height), slice(x, x + width)
-        sample = images[plan.samples[piece]]
-        sample[area if job.channels_last else (..., *area)] = torch.from_dlpack(pieces[piece])
-    return images
-
-
-def _next_images(job: Job, pipeline: Any, plan: Plan) -> Tensor:
-    (pieces,) = pipeline.run()
-    images = torch.from_dlpack(pieces.as_tensor()) if plan.places is None else _assembled(job, plan, pieces)
-    return images.permute(0, 3, 1, 2) if job.channels_last else images
+def _next_images(job: Job, pipeline: DetectionPipeline, plan: Plan) -> Tensor:
+    images = pipeline.next_batch(len(plan))
+    if images.dtype != torch.uint8:
+        return images
+    apply_colours(images.numpy(), plan, job.spec)
+    return normalised(images, job.spec, job.device)
 
 
 def run_alone(job: Job, plans: list[Plan], decoder: str) -> Iterator[Tensor]:
-    """The plans through DALI, with no help from Pillow."""
-    pipeline = build_pipeline(job, (pipeline_inputs(job, plan) for plan in plans), decoder)
+    """Yield the plans' batches from DALI, with no help from Pillow. All their files must suit DALI."""
+    pipeline = build_pipeline(job, prepare(job, plans), decoder)
     return (_next_images(job, pipeline, plan) for plan in plans)
 
 
@@ -147,33 +166,35 @@ def _count_failure(decoding: Decoding, error: RuntimeError) -> None:
         decoding.fall_back(f"errors on {MAX_FAILED_BATCHES} batches, the last: {brief(error)}")
 
 
-def _through_dali(
-    job: Job, upcoming: Iterator[tuple[Plan, np.ndarray]], decoding: Decoding
-) -> Iterable[tuple[Plan, Tensor, Faults]]:
-    """Each plan comes with the rows that suit DALI, of which it has at least one."""
+def _through_dali(job: Job, upcoming: Iterator[Prepared], decoding: Decoding) -> Iterable[tuple[Plan, Tensor, Faults]]:
+    """Each plan must have at least one sample that suits DALI."""
     while (decoder := decoding.decoder) != PILLOW:
         upcoming, ahead = itertools.tee(upcoming)
-        pipeline = build_pipeline(job, (pipeline_inputs(job, plan.rows(suits)) for plan, suits in ahead), decoder)
-        for plan, suits in upcoming:
+        pipeline = build_pipeline(job, ahead, decoder)
+        for prepared in upcoming:
+            plan = prepared.plan
             try:
-                images = _next_images(job, pipeline, plan.rows(suits))
+                images = _next_images(job, pipeline, prepared.dali_plan)
             except RuntimeError as error:
+                if is_out_of_memory(error):  # which says nothing about the decoder
+                    raise
                 # DALI loses the batch and may name no file. Pillow redoes it, and a new pipeline goes on after it.
                 images, faults = render(job, plan)
                 if not faults and decoder == decoding.decoder:
                     _count_failure(decoding, error)
                 yield plan, images, faults
                 break
-            yield plan, *_with_pillows_rows(job, plan, suits, images)
+            yield plan, *_with_pillows_rows(job, plan, prepared.for_dali, images)
         else:
             return
-    yield from torch_executor.execute(job, (plan for plan, _ in upcoming))
+    yield from load_with_pillow(job, (prepared.plan for prepared in upcoming))
 
 
 def execute(job: Job, plans: Iterator[Plan], decoding: Decoding) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
+    """Yield each plan with its samples as the network's input, and the faults of the images that can't be read."""
     # A pipeline ends before a batch that has nothing for it: it would otherwise look ahead without end.
-    for has_rows, stretch in itertools.groupby(with_rows_for_dali(job, plans), lambda item: item[1].any()):
+    for has_rows, stretch in itertools.groupby(prepare(job, plans), lambda prepared: prepared.for_dali.any()):
         if has_rows:
             yield from _through_dali(job, stretch, decoding)
         else:
-            yield from ((plan, *render(job, plan)) for plan, _ in stretch)
+            yield from ((prepared.plan, *render(job, prepared.plan)) for prepared in stretch)

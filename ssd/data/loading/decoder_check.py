@@ -1,22 +1,24 @@
 """The program that the probe runs: `python -m ssd.data.loading.decoder_check DECODER DEVICE`.
 
-It decodes drawn JPEGs with one decoder, compares the pixels with Pillow's, and prints one line.
+It makes batches of drawn JPEGs with one decoder, in each way that training does, compares the pixels with Pillow's, and
+prints one line.
 """
 
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
 from PIL import ExifTags, Image
 
 from ssd.data.labels.reading import Source, read_dataset
-from ssd.data.loading import torch_executor
 from ssd.data.loading.decoders import PILLOW
-from ssd.data.loading.pixels import Job, render
+from ssd.data.loading.image_cache import ImageCache
+from ssd.data.loading.pixels import Job, load_with_pillow, render
 from ssd.data.loading.plan import Augmentation, Plan, Sharing, training_plans
 from ssd.data.synthetic import paint_like_coco, write_coco
 from ssd.errors import brief
@@ -26,7 +28,7 @@ from ssd.spec import COCO_CLASSES, ModelSpec
 # On a CPU it is under 1; a GPU's JPEG decoder rounds differently.
 MAX_DIFFERENCE = 4.0
 IMAGES = 16
-BATCHES = 4
+BATCHES = 2
 
 
 def _write_jpegs(folder: Path) -> None:
@@ -49,29 +51,36 @@ def difference_from_pillow(job: Job, plan: Plan, images: torch.Tensor) -> float:
 
 def _decode(job: Job, plans: list[Plan], decoder: str) -> Iterator[torch.Tensor]:
     if decoder == PILLOW:
-        return (images for _, images, _ in torch_executor.execute(job, iter(plans)))
+        return (images for _, images, _ in load_with_pillow(job, iter(plans)))
     from ssd.data.loading.dali_executor import run_alone  # DALI may not be installed
 
     return run_alone(job, plans, decoder)
 
 
+def _compare(job: Job, augmentation: Augmentation, decoder: str) -> float:
+    """Return the largest difference from Pillow over a few batches, or raise RuntimeError if it is too large."""
+    plans = list(islice(training_plans(job.catalog, augmentation, 0, Sharing(IMAGES)), BATCHES))
+    difference = max(map(partial(difference_from_pillow, job), plans, _decode(job, plans, decoder)))
+    if not difference <= MAX_DIFFERENCE:
+        raise RuntimeError(f"its pixels differ from Pillow's by {difference:.1f} grey levels")
+    return difference
+
+
 def check_decoder(decoder: str, device: torch.device) -> str:
+    """Try SSD's crops, and mosaics both from files and from the image cache. Raises RuntimeError if one fails."""
     with tempfile.TemporaryDirectory() as scratch:
         _write_jpegs(Path(scratch))
         catalog = read_dataset(Source(scratch)).split("train")
-        job = Job(catalog, ModelSpec(), device, IMAGES, workers=2)
-        job = replace(job, dtype=torch.float16 if device.type == "cuda" else torch.float32)
-        plans = training_plans(catalog, Augmentation(), 0, Sharing(IMAGES))
-        chosen = [next(plans) for _ in range(BATCHES)]
-        batches = _decode(job, chosen * 4, decoder)
-        difference = max(difference_from_pillow(job, plan, next(batches)) for plan in chosen)
-        if not difference <= MAX_DIFFERENCE:
-            raise RuntimeError(f"its pixels differ from Pillow's by {difference:.1f} grey levels")
-        for _ in chosen:  # these were prefetched during the comparison
-            next(batches)
-        began = time.perf_counter()
-        rate = sum(len(images) for images in batches) / (time.perf_counter() - began)
-    return f"{rate:,.0f} images/s on 2 workers; within {difference:.2f} grey levels of Pillow"
+        dtype = torch.float16 if device.type == "cuda" else torch.float32
+        job = Job(catalog, ModelSpec(), device, IMAGES, workers=2, dtype=dtype)
+        cache = ImageCache(catalog, catalog.sizes // 2)
+        mosaic = Augmentation(mosaic=0.5, zoom_out=0.5)
+        difference = max(
+            _compare(job, Augmentation(), decoder),
+            _compare(replace(job, in_pieces=True), mosaic, decoder),
+            _compare(replace(job, in_pieces=True, cache=cache), mosaic, decoder),
+        )
+    return f"crops and mosaics are within {difference:.2f} grey levels of Pillow"
 
 
 if __name__ == "__main__":

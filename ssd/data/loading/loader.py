@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ssd.data.loading import torch_executor
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.pixels import Faults, Job, to_device
+from ssd.data.loading.pixels import Faults, Job, load_with_pillow, to_device
 from ssd.data.loading.plan import Plan
 from ssd.errors import UserError
 
@@ -57,7 +56,7 @@ def load(
     """In training a bad image is replaced by a neighbour: a step skipped on one rank would hang the others."""
     bad = bad or BadImages(job)
     if decoding.decoder == PILLOW:
-        results = torch_executor.execute(job, plans)
+        results = load_with_pillow(job, plans)
     else:
         from ssd.data.loading import dali_executor  # DALI may not be installed
 

@@ -1,6 +1,8 @@
-"""A plan's pixels without DALI: Pillow cuts and resizes each image, and torch colours the batch on its device."""
+"""Making a plan's pixels without DALI: Pillow cuts and resizes each piece, in threads."""
 
 import math
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +13,12 @@ from torch import Tensor
 from ssd.data.catalog import Catalog
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.plan import Plan
+from ssd.data.loading.prefetch import ahead
 from ssd.data.media.images import ImageFault, least_scale, resized
 from ssd.spec import ModelSpec
 
-_RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
-CONTRAST_PIVOT = 128
 PLAIN_COLOURS = (1, 1, 1, 0)
+SAMPLES_PER_TASK = 8
 Faults = dict[int, str]  # by piece: why its image could not be read
 
 
@@ -37,21 +39,31 @@ class Job:
 
 
 def _window_pixels(job: Job, image: int, window: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    if job.cache and job.cache.held[image]:
-        return resized(Image.fromarray(job.cache.window(image, window)), size)
+    if job.cache:
+        rows, corners = job.cache.window(image, window)
+        return resized(Image.fromarray(rows), size, tuple(corners.tolist()))
     x, y, width, height = window.tolist()
-    full_width, full_height = job.catalog.sizes[image].tolist()
-    picture = job.catalog.picture(image, least_scale((width, height), size))
-    reduction = 2 ** max(round(math.log2(max(full_width, full_height) / max(picture.size))), 0)
-    if picture.size != (math.ceil(full_width / reduction), math.ceil(full_height / reduction)):
-        raise ImageFault("its size has changed since the run began")
+    picture, reduction = job.catalog.reduced_picture(image, least_scale((width, height), size))
     if reduction > 1:
         return resized(picture, size, tuple(edge / reduction for edge in (x, y, x + width, y + height)))
     return resized(picture.crop((x, y, x + width, y + height)), size)
 
 
-def cut_out(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
-    """Each piece, resized, flipped and in its place: uint8 (samples, height, width, 3). A faulty piece is black."""
+def apply_colours(pixels: np.ndarray, plan: Plan, spec: ModelSpec) -> None:
+    """Change the colours of uint8 samples (samples, height, width, 3), and paint what no piece covers, in place."""
+    if (plan.colours != PLAIN_COLOURS).any():
+        from ssd.data.loading.colours import change_colours  # late, since only training needs Numba
+
+        change_colours(pixels, plan.colours)
+    if plan.places is not None:
+        blank_row = np.tile(np.array(spec.blank_colour, np.uint8), (spec.size[0], 1))
+        for sample, blanks in zip(pixels, plan.blanks(spec.size)):
+            for x, y, width, height in blanks.tolist():
+                sample[y : y + height, x : x + width] = blank_row[:width]
+
+
+def make_pixels(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
+    """Return a plan's samples as uint8 (samples, height, width, 3). A piece whose image can't be read is black."""
     pixels = np.zeros((len(plan), *job.spec.size[::-1], 3), np.uint8)
     faults = {}
     for piece, (x, y, width, height) in enumerate(plan.rectangles(job.spec.size).tolist()):
@@ -61,6 +73,7 @@ def cut_out(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
             faults[piece] = str(fault)
             continue
         pixels[plan.samples[piece], y : y + height, x : x + width] = window[:, ::-1] if plan.flips[piece] else window
+    apply_colours(pixels, plan, job.spec)
     return torch.from_numpy(pixels), faults
 
 
@@ -78,25 +91,12 @@ def copy_to_device(array: np.ndarray | Tensor, target: Tensor) -> None:
     target.copy_(tensor.pin_memory() if target.is_cuda else tensor, non_blocking=target.is_cuda)
 
 
-def _twist(pixels: Tensor, colours: np.ndarray) -> Tensor:
-    """DALI's `color_twist`: hue and saturation turn and scale the chroma in YIQ, then contrast, then brightness."""
-    brightness, contrast, saturation, hue = colours.astype(np.float64).T
-    cos, sin = saturation * np.cos(np.radians(hue)), saturation * np.sin(np.radians(hue))
-    one, zero = np.ones_like(cos), np.zeros_like(cos)
-    chroma = np.stack([one, zero, zero, zero, cos, sin, zero, -sin, cos], axis=1).reshape(-1, 3, 3)
-    matrix = (brightness * contrast)[:, None, None] * (np.linalg.inv(_RGB_TO_YIQ) @ chroma @ _RGB_TO_YIQ)
-    shift = (brightness * CONTRAST_PIVOT * (1 - contrast))[:, None, None]
-    matrix_t, shift_t = (to_device(np.float32(part), pixels.device) for part in (matrix.transpose(0, 2, 1), shift))  # type: ignore[arg-type]
-    return torch.baddbmm(shift_t, pixels.flatten(1, 2), matrix_t).clamp_(0, 255).view_as(pixels)
-
-
-def normalised(pixels: Tensor, spec: ModelSpec, device: torch.device, colours: np.ndarray | None = None) -> Tensor:
-    """uint8 (samples, height, width, 3) becomes the network's input: (samples, 3, height, width), channels last."""
-    images = to_device(pixels, device).float()
-    if colours is not None and (colours != PLAIN_COLOURS).any():
-        images = _twist(images, colours)
-    mean, std = to_device(np.array([spec.mean, spec.std], np.float32) * 255, device)
-    return images.sub_(mean).div_(std).permute(0, 3, 1, 2)
+def normalised(pixels: Tensor, spec: ModelSpec, device: torch.device) -> Tensor:
+    """Convert uint8 (samples, height, width, 3) to the network's input: (samples, 3, height, width), channels last."""
+    # Whole rows are much faster on a CPU than a last dimension of 3.
+    mean, std = to_device(np.tile(np.array([spec.mean, spec.std], np.float32) * 255, pixels.shape[2]), device)
+    rows = to_device(pixels, device).flatten(2).float()
+    return rows.sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
 
 
 def as_pictures(images: Tensor, spec: ModelSpec) -> np.ndarray:
@@ -105,18 +105,33 @@ def as_pictures(images: Tensor, spec: ModelSpec) -> np.ndarray:
     return values.round().clip(0, 255).astype(np.uint8)
 
 
-def finish(job: Job, plan: Plan, pixels: Tensor) -> Tensor:
-    """From what `cut_out` gives to the network's input. What no piece covers is zero, which is the mean colour."""
-    images = normalised(pixels, job.spec, job.device, plan.colours).to(job.dtype)
-    if plan.places is not None:
-        covered = np.zeros((len(plan), 1, *images.shape[2:]), bool)
-        for sample, x, y, width, height in plan.places.tolist():
-            covered[sample, :, y : y + height, x : x + width] = True
-        images *= to_device(covered, job.device)
-    return images
-
-
 def render(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
-    """A whole plan, here and now."""
-    pixels, faults = cut_out(job, plan)
-    return finish(job, plan, pixels), faults
+    """Return one plan's samples as the network's input, made in this thread."""
+    pixels, faults = make_pixels(job, plan)
+    return normalised(pixels, job.spec, job.device).to(job.dtype), faults
+
+
+def load_with_pillow(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
+    """Yield each plan with its samples as the network's input, working ahead in threads.
+
+    Unlike worker processes, threads need no shared memory, and work alike on every system.
+    """
+    pixels_per_sample = math.prod(job.spec.size)
+    # A whole batch would leave most threads idle where batches are large and few fit in memory.
+    parts = ((plan, part) for plan in plans for part in np.array_split(np.arange(len(plan)), math.ceil(len(plan) / SAMPLES_PER_TASK)))
+    made = ahead(
+        lambda item: (*item, *make_pixels(job, item[0].rows(item[1]))),
+        parts,
+        lambda item: len(item[1]) * pixels_per_sample,
+        job.workers,
+    )
+    pixels: list[Tensor] = []
+    faults: Faults = {}
+    with closing(made):
+        for plan, samples, part_pixels, part_faults in made:
+            first_piece = int(np.searchsorted(plan.samples, samples[0]))
+            pixels.append(part_pixels)
+            faults |= {first_piece + piece: fault for piece, fault in part_faults.items()}
+            if samples[-1] == len(plan) - 1:
+                yield plan, normalised(torch.cat(pixels), job.spec, job.device).to(job.dtype), faults
+                pixels, faults = [], {}

@@ -42,6 +42,21 @@ class Augmentation:
 NO_AUGMENTATION = Augmentation(False, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
 
 
+def _uncovered(pieces: list[list[int]], size: tuple[int, int]) -> list[tuple[int, int, int, int]]:
+    """Cut a sample into strips at the top and bottom of each piece, and return the gaps in each strip."""
+    sample_width, sample_height = size
+    edges = {0, sample_height} | {edge for _, y, _, height in pieces for edge in (y, y + height)}
+    gaps = []
+    for top, bottom in itertools.pairwise(sorted(edges)):
+        in_strip = sorted((x, x + width) for x, y, width, height in pieces if y <= top < y + height)
+        covered_to = 0
+        for left, right in [*in_strip, (sample_width, sample_width)]:
+            if left > covered_to:
+                gaps.append((covered_to, top, left - covered_to, bottom - top))
+            covered_to = right
+    return gaps
+
+
 @dataclass(frozen=True)
 class Plan:
     """A batch's samples are made of pieces. A piece is a window of an image, resized into a rectangle of its sample.
@@ -70,6 +85,11 @@ class Plan:
     def rectangles(self, size: tuple[int, int]) -> np.ndarray:
         """Each piece's x, y, width and height in a sample of this size."""
         return np.tile([0, 0, *size], (len(self.images), 1)) if self.places is None else self.places[:, 1:]
+
+    def blanks(self, size: tuple[int, int]) -> list[np.ndarray]:
+        """For each sample of this size, the rectangles that no piece covers: (n, 4) as x, y, width and height."""
+        by_sample = np.split(self.rectangles(size), np.searchsorted(self.samples, np.arange(1, len(self))))
+        return [np.array(_uncovered(pieces.tolist(), size), int).reshape(-1, 4) for pieces in by_sample]
 
     def rows(self, chosen: np.ndarray) -> "Plan":
         """The plan of these samples, which are given by their numbers or as a mask."""

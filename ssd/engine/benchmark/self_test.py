@@ -12,6 +12,7 @@ from ssd.data.loading.decoders import CPU_WINDOW, DECODERS, PILLOW
 from ssd.data.loading.probe import dali_import_error, probe
 from ssd.engine.runtime.environment import has_native_bf16
 from ssd.engine.runtime.runtime import Runtime
+from ssd.settings.recipes import coco_detectors
 from ssd.settings.schema import DeviceSettings
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
@@ -66,7 +67,9 @@ def _model_paths(settings: DeviceSettings, runtime: Runtime) -> list[Path]:
         Path(f"precision {name}", trial("precision", precision=name), name == runtime.precision, obstacle)
         for name, obstacle in obstacles.items()
     ]
+    default_run = {"recipe": "accurate", "backbone": coco_detectors(on_gpu)[0], "cuda_graph": None}
     return [
+        Path("default training", trial("default_training", **default_run), True),
         *precisions,
         Path("runner graph", trial("step", cuda_graph=True), on_gpu, needs_gpu),
         Path("sparse heads", trial("step", sparse_heads=True), not on_gpu),

@@ -19,8 +19,9 @@ import torch
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import render
-from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.loading.plan import Sharing, training_plans
 from ssd.data.synthetic import DEMO_CLASSES, paint_shapes, write_coco
+from ssd.engine.datasets.loaders import augmentation_of
 from ssd.engine.inference.torch_model import TorchModel
 from ssd.engine.runtime.launch import Placement
 from ssd.engine.runtime.ranks import Ranks
@@ -37,7 +38,7 @@ from ssd.settings.resolution import resolve
 from ssd.settings.schema import Settings
 
 SMALL_RUN = {"recipe": "finetune", "backbone": "resnet18", "image_size": 128, "batch_size": 8, "seed": 1}
-VALUES = StepValues(lr=1e-3, weight_decay=0.05, bn_momentum=0.1, ema_decay=None)
+VALUES = StepValues(lr=1e-3, weight_decay=0.05, bn_momentum=0.1, ema_decay=0.9)
 TIMED_SECONDS = 1.0
 LEARNING_STEPS = 5
 MOST_STEPS = 25  # fp16 skips the first ones, while its loss scale settles
@@ -51,7 +52,8 @@ class Trials:
         with tempfile.TemporaryDirectory() as scratch:
             write_coco(Path(scratch), paint_shapes, DEMO_CLASSES, settings.batch_size, 1)
             catalog = read_dataset(Source(scratch)).split("train")
-            plan = next(training_plans(catalog, Augmentation(), 0, Sharing(settings.batch_size)))
+            augmentation = augmentation_of(settings, self.network.spec)
+            plan = next(training_plans(catalog, augmentation, 0, Sharing(settings.batch_size)))
             job = Runtime(self.runtime.device).job(catalog, self.network.spec, settings.batch_size)
             self.batch = Batch(plan, render(job, plan)[0])
 
@@ -98,6 +100,17 @@ class Trials:
         plain = Objective(step.state.network, self.runtime, criterion_of(self.settings))
         check_objective(step.state, runner.objective, plain, self.batch)
         return f"{self._learns(step)} ({runner.name}, {self.runtime.precision})"
+
+    def default_training(self) -> str:
+        """Train as the default recipe does on this device, and then run the EMA's copy as a validation would."""
+        step = self._new_step()
+        runner = step.prepare([self.batch], VALUES)
+        if step.fallbacks:
+            raise RuntimeError(step.fallbacks[0])
+        speed = self._learns(step)
+        assert step.state.ema
+        TorchModel(step.state.ema.network, self.runtime).find(self.batch.images)
+        return f"{speed} ({self.settings.backbone} with mosaic and EMA; {runner.name}, {self.runtime.precision})"
 
     def inference(self) -> str:
         images, network = self.batch.images, SSD(self.network.spec)

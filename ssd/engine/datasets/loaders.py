@@ -6,12 +6,11 @@ from dataclasses import replace
 from ssd.data.catalog import Catalog
 from ssd.data.labels.names import mirror_images
 from ssd.data.loading.decoders import DECODERS, Decoding
-from ssd.data.loading.image_cache import ImageCache, cached_sizes
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.plan import Augmentation
 from ssd.data.loading.probe import choose_decoder
 from ssd.data.tiles import Tiling
-from ssd.engine.runtime.memory import available_bytes
+from ssd.engine.datasets.caching import training_cache
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
 from ssd.errors import UserError
@@ -54,22 +53,9 @@ def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
     )
 
 
-def _image_cache(
-    catalog: Catalog, spec: ModelSpec, min_scale: float, runtime: Runtime, ranks: Ranks
-) -> ImageCache | None:
-    sizes = cached_sizes(catalog, spec.size, min_scale, spec.window)
-    needed = 3 * int(sizes.prod(axis=1).sum()) * ranks.local_size
-    if ranks.highest(needed > available_bytes() / 2):
-        log.warning(f"--cache-images has no effect: {needed / 2**30:.1f} GiB are over half of the free memory.")
-        return None
-    log.info(f"Decoding the training images into {needed / 2**20:,.0f} MiB of memory.")
-    return ImageCache(catalog, sizes, runtime.workers)
-
-
-def training_job(job: Job, s: AugmentationSettings, cache_images: bool, runtime: Runtime, ranks: Ranks) -> Job:
-    """The job with colour changes and, if it is wanted and fits, the image cache."""
-    min_scale = s.crop_min_scale if s.crop else 1.0
-    cache = _image_cache(job.catalog, job.spec, min_scale, runtime, ranks) if cache_images else None
+def training_job(job: Job, s: AugmentationSettings, cache_images: bool | None, ranks: Ranks) -> Job:
+    """Add what training needs to a loader's job: colour changes, pasting, and the image cache."""
+    cache = training_cache(job.catalog, job.spec, s, ranks) if cache_images else None
     return replace(job, coloured=s.color, cache=cache, in_pieces=bool(s.mosaic or s.zoom_out))
 
 

@@ -47,7 +47,10 @@ class ManyRanks(Ranks):
     def connect(self, device: torch.device) -> None:
         if len(set(self.gather(device.type))) > 1:
             raise UserError("Some ranks have a GPU and some have none. Check each node with nvidia-smi.")
-        self.tensor_group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo", timeout=STEP_TIMEOUT)
+        if device.type == "cuda":  # without `device_id`, NCCL would guess the GPU from the rank's number
+            self.tensor_group = dist.new_group(backend="nccl", timeout=STEP_TIMEOUT, device_id=device)
+        else:
+            self.tensor_group = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

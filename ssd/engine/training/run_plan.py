@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ssd.data.labels.splits import identities, with_seen_marked
 from ssd.data.loading.plan import Sharing
 from ssd.data.synthetic import demo_set
 from ssd.data.tiles import Tiling
+from ssd.engine.datasets.caching import caching_pays
 from ssd.engine.datasets.catalogs import crowding, data_facts, further_validation_sets, log_caveats, read_shared
 from ssd.engine.datasets.loaders import training_tiling
 from ssd.engine.datasets.own_data import reading_to_train
@@ -145,6 +147,7 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     progress = comparable_progress(start.resumed, s, facts["validation"]) if start.resumed else Progress()
 
     s, spec = choose_model(s, start, catalog, ranks)
+    s = resolution.with_caching(s, partial(caching_pays, images, spec, s, ranks))
     with ranks.together():
         network = new_network(s, spec, s.seed)
         check_batch_fits(network, runtime, s.batch_size, ranks.local_size, training=True)

@@ -75,7 +75,7 @@ class Trainer:
         self.sharing = plan.sharing
         self.spec, self.catalog, self.progress = plan.network.spec, plan.tiling.catalog, plan.progress
         self.images_per_rank = (s.epochs - self.progress.epoch) * len(self.catalog) / ranks.size  # still to come
-        self.job = training_job(runtime.job(plan.images, self.spec, s.batch_size), s, s.cache_images, runtime, ranks)
+        self.job = training_job(runtime.job(plan.images, self.spec, s.batch_size), s, s.cache_images, ranks)
         self.decoding = agree_on_decoder(s.loader, runtime, ranks)
         with ranks.together():
             self.evaluator = self._make_evaluator()

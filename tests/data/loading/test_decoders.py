@@ -1,9 +1,11 @@
 """The probe, the order of the fallbacks, and DALI failing in mid-run."""
 
 import itertools
+import re
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -15,10 +17,12 @@ from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
-from ssd.errors import UserError
+from ssd.errors import UserError, brief, is_out_of_memory
 from ssd.spec import ModelSpec
 
 pytest.importorskip("nvidia.dali")
+from nvidia.dali import fn
+
 from ssd.data.loading import dali_executor, decoder_check
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -92,7 +96,7 @@ def test_loader_dali_never_falls_back_to_pillow(children):
 @without_gpu
 def test_the_real_probe_reports_why_a_gpu_decoder_fails():
     result = run_python(probe.probe_arguments("gpu-window", GPU), 300)
-    assert not result.succeeded and "cuda" in result.detail.lower()
+    assert not result.succeeded and re.search("cuda|driver", result.detail.lower())
 
 
 def test_the_comparison_sees_wrong_pixels(job):
@@ -104,16 +108,16 @@ def test_the_comparison_sees_wrong_pixels(job):
 
 def test_cutting_the_window_from_the_whole_image_gives_the_same_pixels(monkeypatch):
     """This is the graph of gpu-image, with its decoder on the CPU, on the probe's unusual JPEGs."""
-    build = dali_executor.detection_pipeline
-    monkeypatch.setattr(dali_executor, "detection_pipeline", lambda *a, **k: build(*a, **k | {"decode_on_gpu": False}))
+    decode = fn.decoders.image
+    monkeypatch.setattr(fn.decoders, "image", lambda *a, **k: decode(*a, **k | {"device": "cpu"}))
     assert "within 0." in decoder_check.check_decoder("gpu-image", CPU)
 
 
 @pytest.mark.parametrize("decoder", ["gpu-window", "gpu-image", "cpu-window", "cached"])
 def test_the_gpu_graphs_build_and_serialise(job, decoder):
-    cache = ImageCache(job.catalog, job.catalog.sizes, 1) if decoder == "cached" else None
-    job = replace(job, device=torch.device("cuda"), cache=cache, dtype=torch.float16)
-    graph = dali_executor.build_pipeline(job, iter(()), "gpu-window" if cache else decoder).serialize()
+    cache = ImageCache(job.catalog, job.catalog.sizes) if decoder == "cached" else None
+    job = replace(job, device=torch.device("cuda"), cache=cache, in_pieces=True, dtype=torch.float16)
+    graph = dali_executor.build_pipeline(job, iter(()), "gpu-window" if cache else decoder).pipeline.serialize()
     assert b"gpu" in graph and (b"mixed" in graph) == decoder.startswith("gpu")
     assert (b"ImageSlice" in graph) == decoder.endswith("window")
 
@@ -121,10 +125,8 @@ def test_the_gpu_graphs_build_and_serialise(job, decoder):
 def test_dali_failing_on_every_batch_changes_the_decoder_once(job, monkeypatch, caplog):
     Path("junk.jpg").write_text("DALI is sent this file, while Pillow reads the real ones")
     junk = torch.tensor(list(b"junk.jpg"), dtype=torch.uint8).numpy()
-    rows, build, built = dali_executor.pipeline_inputs, dali_executor.build_pipeline, []
-    monkeypatch.setattr(
-        dali_executor, "pipeline_inputs", lambda job, plan: rows(job, plan)._replace(sources=[junk] * len(plan))
-    )
+    source_of, build, built = dali_executor._source_of, dali_executor.build_pipeline, []
+    monkeypatch.setattr(dali_executor, "_source_of", lambda *piece: source_of(*piece)._replace(content=junk))
     monkeypatch.setattr(dali_executor, "build_pipeline", lambda *a: built.append(a[-1]) or build(*a))
     decoding, wanted = Decoding("cpu-window"), plans(job, 9)
     got = list(loader.load(job, iter(wanted), decoding, training=True))
@@ -132,3 +134,15 @@ def test_dali_failing_on_every_batch_changes_the_decoder_once(job, monkeypatch, 
     assert all(a.images.equal(b.images) for a, b in zip(got, expected, strict=True))
     assert len(built) == 3 and decoding.decoder == "pillow" and "3 batches" in decoding.reason
     assert caplog.text.count("torch loader is used") == 1 and len(caplog.records) == 2
+    assert "Critical error" not in caplog.text and "nvImageCodec" in decoding.reason
+
+
+def test_a_lack_of_memory_in_dali_is_named_and_is_not_kept_as_a_broken_decoder(job, children):
+    job = replace(job, spec=ModelSpec(image_size=2 * 10**7), in_pieces=True)  # a sample of over a petabyte
+    plan = replace(plans(job, 1)[0], places=np.array([[sample, 0, 0, 8, 8] for sample in range(4)]))
+    decoding = Decoding("cpu-window")
+    with pytest.raises(RuntimeError, match="Critical error") as caught:
+        list(loader.load(job, iter([plan]), decoding, training=True))
+    assert is_out_of_memory(caught.value) and decoding.failed_batches == 0
+    tried = children({"gpu-window": f"print({brief(caught.value)!r}); raise SystemExit(1)"})
+    assert all(probe.probe("gpu-window", GPU).is_inconclusive for _ in range(2)) and len(tried) == 2

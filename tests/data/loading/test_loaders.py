@@ -6,16 +6,17 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from helpers import ROOT, Process, read_json, write_shapes
+from helpers import filled_cache, python, read_json, write_shapes
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading import loader
 from ssd.data.loading.decoders import Decoding
-from ssd.data.loading.image_cache import ImageCache, cached_sizes
+from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.pixels import Job, as_pictures
 from ssd.data.loading.plan import NO_AUGMENTATION, Augmentation, Sharing, evaluation_plans, training_plans
 from ssd.errors import UserError
@@ -55,7 +56,7 @@ def test_boxes_sit_on_their_objects(shapes, executor, cached):
     """The shapes are bright on a dark ground, so a square's box holds only bright pixels and is as large as they."""
     job, checked = job_for(shapes), set()
     if cached:
-        job = replace(job, cache=ImageCache(job.catalog, cached_sizes(job.catalog, (128, 128), 0.8), 1))
+        job = replace(job, cache=filled_cache(job.catalog, job.catalog.sizes * 5 // 6))
     augmentation = replace(NO_AUGMENTATION, crop=True, min_scale=0.3, flip_probability=0.5, vertical_flip=True)
     for plan, pictures in batches(job, executor, augmentation, 4):
         for row, slot in zip(*np.nonzero(plan.labels == job.catalog.classes.index("square") + 1)):
@@ -141,17 +142,6 @@ def test_evaluation_ends_with_a_short_batch(shapes, executor):
     assert [len(batch.images) for batch in loaded] == [5, 5, 2]
 
 
-def test_half_precision_and_channels_first_come_straight_from_dali(shapes):
-    from ssd.data.loading.dali_executor import run_alone
-
-    job = job_for(shapes)
-    plan = next(training_plans(job.catalog, Augmentation(), 0, Sharing(4)))
-    (usual,) = run_alone(job, [plan], "cpu-window")
-    (other,) = run_alone(replace(job, dtype=torch.float16, channels_last=False), [plan], "cpu-window")
-    assert usual.is_contiguous(memory_format=torch.channels_last) and other.is_contiguous()
-    torch.testing.assert_close(other, usual.half())
-
-
 def test_without_dali_auto_trains_with_the_other_loader(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "ssd.data.loading.dali_executor", None)
     assert "--loader torch" in train("--loader", "dali", status=2)
@@ -181,7 +171,7 @@ def test_boxes_sit_on_their_objects_in_every_piece(shapes, executor, cached):
     job, checked = job_in_pieces(shapes), 0
     job.catalog.pillow_only[3] = True  # so that DALI's batches have samples from Pillow among them
     if cached:
-        job = replace(job, cache=ImageCache(job.catalog, cached_sizes(job.catalog, (192, 128), 0.8), 1))
+        job = replace(job, cache=filled_cache(job.catalog, job.catalog.sizes * 5 // 6))
     plain_colours = replace(IN_PIECES, brightness=0, contrast=0, saturation=0, hue=0)
     for plan, pictures in batches(job, executor, plain_colours, 3):
         for sample, slot in zip(*np.nonzero(plan.labels == job.catalog.classes.index("square") + 1)):
@@ -199,23 +189,37 @@ def test_a_mosaic_with_an_image_that_goes_bad_is_replaced(executor, caplog):
     assert len(plan) == len(pictures) == 12 and 5 not in plan.images and "train_0005.jpg" in caplog.text
 
 
-def test_workers_of_a_fork_server_end_with_a_killed_run(shapes):
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_the_gpus_colours_blanks_and_normalisation_agree_with_the_cpus(shared, monkeypatch, channels_last):
+    """DALI's operators for those three run on the CPU here."""
+    from ssd.data.loading import dali_executor
+
+    job = job_in_pieces(shared / "data/coco-sample", channels_last=channels_last)
+    plan = next(training_plans(job.catalog, replace(IN_PIECES, hue=40), 0, Sharing(12)))
+    (expected,) = dali_executor.run_alone(job, [plan], "cpu-window")
+    finishing = dali_executor._finishing(replace(job, device=torch.device("cuda"), dtype=torch.float16))
+    monkeypatch.setattr(dali_executor, "_finishing", lambda job: finishing)
+    (got,) = dali_executor.run_alone(job, [plan], "cpu-window")
+    assert got.dtype == torch.float16 and got.is_contiguous() != channels_last
+    assert any(map(len, plan.blanks(job.spec.size)))
+    assert np.abs(as_pictures(got, job.spec).astype(int) - as_pictures(expected, job.spec)).max() <= 1
+
+
+@given(st.integers(0, 1000))
+def test_the_pieces_and_the_blanks_cover_each_pixel_once(shapes, seed):
+    plan = next(training_plans(job_for(shapes).catalog, IN_PIECES, seed, Sharing(4)))
+    for sample, blanks in enumerate(plan.blanks((192, 128))):
+        covers = np.zeros((128, 192), int)
+        for x, y, width, height in [*plan.places[plan.samples == sample, 1:], *blanks]:
+            covers[y : y + height, x : x + width] += 1
+        assert (covers == 1).all()
+
+
+def test_a_program_without_a_main_guard_trains_with_pillow_where_processes_are_spawned(shapes):
     Path("run.py").write_text(f"""
-import multiprocessing, time
-if __name__ == "__main__":
-    multiprocessing.set_start_method("forkserver")
-    from tests.data.loading.test_loaders import *
-    job = job_for({str(shapes)!r})
-    loaded = loader.load(job, training_plans(job.catalog, Augmentation(), 0, Sharing(2)), Decoding("pillow"), True)
-    print("loaded", len(next(loaded).images), flush=True)
-    time.sleep(300)
+import multiprocessing, ssd
+multiprocessing.set_start_method("spawn")
+run = dict(backbone="test_resnet", image_size=128, pretrained=False, epochs=1, cuda=False)
+print("loader:", ssd.train(data={str(shapes)!r}, loader="torch", **run)["loader"])
 """)
-    with Process("run.py", env={"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}) as process:
-        process.wait_for("loaded 2")
-        children = process.children()
-        process.popen.kill()
-        _, alive = psutil.wait_procs(children, 20)
-        alive = [child for child in alive if child.status() != psutil.STATUS_ZOMBIE]
-        for child in alive:
-            child.kill()
-    assert children and not alive
+    assert python("run.py").count("loader: torch") == 1

@@ -18,11 +18,12 @@ def test_what_a_cpu_offers_passes_and_the_rest_is_skipped(ssd, monkeypatch):
     output = ssd("--mode", "self-test", "--no-compile", "--save", "run")
     checks = read_json("run/summary.json")["checks"]
     passed = {name for name, status in statuses().items() if status == "passed"} - {"precision bf16"}
-    assert passed == {"decoder cpu-window", "decoder pillow", "precision fp32", "sparse heads", "inference"}
+    decoders = {"decoder cpu-window", "decoder pillow"}
+    assert passed == decoders | {"default training", "precision fp32", "sparse heads", "inference"}
     assert set(statuses().values()) == {"passed", "skipped"}
     for row in checks:
         assert list(row) == ["name", "status", "detail"] and row["detail"] in output
-        assert ("images/s" in row["detail"]) == (row["status"] == "passed")
+        assert ("images/s" in row["detail"]) == (row["status"] == "passed" and row["name"] not in decoders)
 
 
 @pytest.mark.parametrize(("broken", "status"), [("inference", 2), ("compile", 0)])
@@ -58,4 +59,4 @@ def test_a_busy_machine_is_not_called_broken(ssd, monkeypatch):
     monkeypatch.setattr(self_test, "trial_arguments", lambda *_: ["-c", "import time; time.sleep(600)"])
     monkeypatch.setattr(self_test, "probe", lambda *_, **__: ChildResult(True, "fine"))
     output = ssd("--mode", "self-test", "--no-cuda", "--no-compile", "--save", "run")
-    assert "could not be tried: precision" in output and "failed" not in statuses().values()
+    assert "could not be tried: default training, precision" in output and "failed" not in statuses().values()

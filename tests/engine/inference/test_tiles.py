@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import TINY, assert_same_run, load, read_json, signal_at, table
+from helpers import filled_cache, TINY, assert_same_run, load, read_json, signal_at, table
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
@@ -16,7 +16,6 @@ import ssd as package
 from ssd.boxes import Found, area, iou
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading.decoders import Decoding
-from ssd.data.loading.image_cache import ImageCache, cached_sizes
 from ssd.data.loading.loader import load as load_batches
 from ssd.data.loading.pixels import Job, as_pictures
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
@@ -82,7 +81,7 @@ def large():
 def test_a_windows_boxes_sit_on_their_objects(large, executor, cached):
     images = read_dataset(Source(large)).split("train")
     tiling, spec = Tiling.of(images, (200, 200)), ModelSpec(image_size=128)
-    cache = ImageCache(images, cached_sizes(images, spec.size, 0.8, (200, 200)), 1) if cached else None
+    cache = filled_cache(images, images.sizes * 4 // 5) if cached else None
     job = Job(images, spec, torch.device("cpu"), len(tiling.catalog), 1, cache=cache)
     plans = training_plans(tiling.catalog, replace(NO_AUGMENTATION, flip_probability=0.5), 0, Sharing(job.batch_size))
     with closing(load_batches(job, map(tiling.in_source, plans), Decoding(executor), training=True)) as batches:
