@@ -90,7 +90,7 @@ class Decoupled(Head):
         objectness, classes = logits[..., :1].float(), logits[..., 1:].float()
         absent = _log_absent(objectness, classes)
         columns = (labels - 1).clamp(min=0)
-        present = F.logsigmoid(objectness) + F.logsigmoid(classes.gather(2, columns))
+        present = -F.softplus(-objectness) - F.softplus(-classes.gather(2, columns))
         return absent.sum(dim=2, keepdim=True) + (present - absent.gather(2, columns)) * (labels > 0)
 
     def log_background(self, logits: Tensor, unlabelled: Tensor) -> Tensor:
