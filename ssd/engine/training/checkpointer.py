@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
@@ -41,7 +42,9 @@ class CheckpointWriter:
 
     def _write(self, content: dict[str, Any], names: list[str]) -> None:
         weights = [*content["model"].values(), *(content["ema"] or {}).values()]
-        if not all(tensor.isfinite().all() for tensor in weights):
+        # Not in torch: this thread would get OpenMP threads of its own. With more of those than cores, OpenMP stops
+        # spinning for good, and every later step on a CPU takes half as long again.
+        if not all(np.isfinite(tensor.numpy()).all() for tensor in weights):
             raise UserError(
                 f"The weights are no longer finite at step {content['iteration']}, so they were not saved. Lower "
                 "--learning-rate or --weight-decay, and continue from the last checkpoint with --resume."
