@@ -200,7 +200,7 @@ def inference(track: Track) -> dict[str, Any]:
     _detect_like_a_trained_model(model.network, *trained_like_outputs(track, size, 10)[:2])
 
     def ours() -> None:
-        model.found(model.run(images))
+        model.found(model.run(images), model.network.head)
 
     def eager() -> None:
         with torch.no_grad(), runtime.autocast():

@@ -176,21 +176,29 @@ class DetectionPipeline:
             output_layout="HWC" if finishing.channels_last else "CHW",
         )
 
-    def next_batch(self, samples: int) -> Tensor:
-        """Return the next batch, which has this many samples, in memory that torch owns.
+    def _next_outputs(self) -> tuple[Tensor, list[tuple[int, ...]]]:
+        """Return the next outputs as one flat tensor in memory that torch owns, and each one's shape.
 
         Lending DALI's memory through DLPack would make one of its threads wait for the whole GPU at each release.
         """
-        finishing = self._finishing
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         (outputs,) = self.pipeline.run(stream)
-        dtype = finishing.dtype if finishing else torch.uint8
-        values = torch.empty(sum(map(math.prod, outputs.shape())), dtype=dtype, device=self._device)
+        dtype = self._finishing.dtype if self._finishing else torch.uint8
+        shapes = outputs.shape()
+        values = torch.empty(sum(map(math.prod, shapes)), dtype=dtype, device=self._device)
         on_stream = {"cuda_stream": stream.cuda_stream, "non_blocking": True} if stream else {}
         outputs.copy_to_external(ctypes.c_void_p(values.data_ptr()), **on_stream)
+        return values, shapes
 
-        width, height = self._size
-        values = values[: samples * height * width * 3]
+    def next_pieces(self) -> list[Tensor]:
+        """Return the next batch's resized pieces, each of its own size. The pipeline must not paste."""
+        values, shapes = self._next_outputs()
+        return [piece.view(shape) for piece, shape in zip(values.split(list(map(math.prod, shapes))), shapes)]
+
+    def next_batch(self, samples: int) -> Tensor:
+        """Return the next batch, which has this many samples."""
+        finishing, (width, height) = self._finishing, self._size
+        values = self._next_outputs()[0][: samples * height * width * 3]
         if finishing and not finishing.channels_last:
             return values.view(samples, 3, height, width)
         images = values.view(samples, height, width, 3)

@@ -12,8 +12,9 @@ from ssd.detection.exported_model import OnnxModel, allowed_threads
 from ssd.detection.model import Model
 from ssd.detection.onnx_file import parse_onnx
 from ssd.detection.thresholds import Threshold
+from ssd.detection.tta import with_second_view
 from ssd.errors import UserError, needing_the_trainer, require_count, suggesting_keywords, without_secrets
-from ssd.spec import DETECTION_COUNTS, TILE_SIDES
+from ssd.spec import DETECTION_COUNTS, TILE_SIDES, parse_image_size
 
 if TYPE_CHECKING:
     import torch
@@ -137,6 +138,10 @@ def load_detector(
     max_detections: int | None = None,
     batch_size: int = 16,
     tile: int | None = None,
+    image_size: int | str | tuple[int, int] | None = None,
+    keep_aspect: bool | None = None,
+    agnostic_nms: bool | None = None,
+    tta: bool = False,
 ) -> Detector:
     """Load a model for your own program. An ONNX export needs only NumPy, Pillow and ONNX Runtime.
 
@@ -149,6 +154,10 @@ def load_detector(
         max_detections: The most detections in an image, or in a tile.
         batch_size: The most images or tiles that the network gets at once.
         tile: The side of a window in source pixels. None takes the model's, and 0 uses whole images.
+        image_size: The scale at which images are seen, as --image-size gives it. None takes the model's.
+        keep_aspect: Whether images keep their shape. None takes the model's.
+        agnostic_nms: Whether two classes on almost the same box count as one object. None takes the model's.
+        tta: Merge a second view of each image, which is more accurate and takes 2.5 times as long.
 
     Example:
         >>> detector = ssd.load_detector("runs/bees/best.pt")
@@ -163,6 +172,13 @@ def load_detector(
         require_count("tile", tile, TILE_SIDES)
     if tile is not None:
         changes["tile"] = int(tile or 0) or None
+    if image_size is not None:
+        try:
+            changes["image_size"] = parse_image_size(image_size)
+        except ValueError as error:
+            raise UserError(f"image_size can't be {image_size!r}. {error}.") from None
+    switches = {"keep_aspect": keep_aspect, "agnostic_nms": agnostic_nms}
+    changes |= {name: bool(value) for name, value in switches.items() if value is not None}
     location = os.fspath(checkpoint)
     with needing_the_trainer(f"Loading {without_secrets(location)}"):
         if is_onnx(location):
@@ -171,4 +187,4 @@ def load_detector(
             from ssd.engine.inference.loading import model_for_program
 
             model = model_for_program(location, device, changes)
-    return Detector(model, int(batch_size), score_threshold)
+    return Detector(with_second_view(model) if tta else model, int(batch_size), score_threshold)

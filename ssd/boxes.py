@@ -4,6 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ssd.arrays import rank_in_group
+
+# In box voting (Gidaris and Komodakis, 2015), a box that survives NMS becomes the mean of its class's candidates that
+# exceed these two, weighted by score x IoU. The least score is fixed, so no box depends on the user's threshold.
+VOTING_IOU = 0.6
+VOTING_SCORE = 0.01
+
 
 class Found(NamedTuple):
     """One image's detections, best first. Unless it is said otherwise, they are in the upright image's pixels."""
@@ -16,9 +23,8 @@ class Found(NamedTuple):
         return Found(self.boxes[chosen], self.scores[chosen], self.labels[chosen])
 
     def best_of_each_class(self, count: int) -> "Found":
-        order = np.argsort(self.labels, kind="stable")
-        ranks = np.arange(len(order)) - np.searchsorted(self.labels[order], self.labels[order])
-        return self.rows(np.sort(order[ranks < count]))
+        """Keep the first `count` detections of each class."""
+        return self.rows(rank_in_group(self.labels) < count)
 
 
 class Truth(NamedTuple):

@@ -1,7 +1,11 @@
 """What a model is, apart from its weights."""
 
+import math
+import re
 from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
 
 from ssd.choices import HeadName, NeckName
 
@@ -11,6 +15,11 @@ NVIDIA_IMAGE_SIZE = 300
 IMAGE_SIDES = range(128, 1537)
 TILE_SIDES = range(64, 2**16 + 1)
 DETECTION_COUNTS = range(1, 10_001)
+USUAL_THRESHOLD = 0.3  # the least score of a counted detection, for a model that stores none of its own
+SIDE_MULTIPLE = 32  # an input of any shape is padded to multiples of this
+LONGEST_INPUT_SIDE = 8192
+PADDING_GREY = 114  # as YOLOX was trained
+MOST_PIXELS_OVER_SIZE = 2.5  # an image at its own shape has at most this many times the pixels of `image_size`
 ImageSize = int | tuple[int, int]  # a square's side, or width and height
 # The values of a 16-bit or float image that become 0 and 255. "full" is its number type's range, and None its own.
 PixelRange = tuple[float, float] | Literal["full"] | None
@@ -33,6 +42,18 @@ COCO_CLASSES = (
 def unnamed_classes(count: int) -> tuple[str, ...]:
     """For a file that holds no names: COCO's if they are as many, and otherwise numbers."""
     return COCO_CLASSES if count == len(COCO_CLASSES) else tuple(str(number) for number in range(1, count + 1))
+
+
+def parse_image_size(value: object) -> ImageSize:
+    """Read 448, "640x384" or [640, 384]. A square becomes a number. Raises ValueError with the remedy."""
+    parts = value if isinstance(value, list | tuple) else re.split(r"\s*[xX\u00d7]\s*", str(value).strip())
+    texts = [str(part).removesuffix(".0") for part in parts]
+    if len(texts) not in (1, 2) or not all(re.fullmatch(r"[0-9]{1,9}", text) for text in texts):
+        raise ValueError("Give a number such as 448, or a width and height such as 640x384")
+    width, height = int(texts[0]), int(texts[-1])
+    if width not in IMAGE_SIDES or height not in IMAGE_SIDES:
+        raise ValueError(f"Each side must be from {IMAGE_SIDES[0]} to {IMAGE_SIDES[-1]} pixels")
+    return width if width == height else (width, height)
 
 
 def sides_of(size: ImageSize) -> tuple[int, int]:
@@ -65,9 +86,17 @@ class ModelSpec:
     neck: NeckName = "extras"
     anchor_shapes: AnchorShapes | None = None  # fitted to the data; None stands for the neck's own
     tile: int | None = None  # images are seen as overlapping windows of this many source pixels
-    trained_aspect: float | None = None  # the training images' width over height, if they were used whole
+    # The training images' typical width over height, if they were used whole. With `keep_aspect`, it is their longer
+    # side over their shorter one.
+    trained_aspect: float | None = None
     head: HeadName = "multibox"
     pixel_range: PixelRange = None
+    keep_aspect: bool = False  # images are scaled and padded, and not stretched to `image_size`
+    any_shape: bool = False  # the network takes inputs of any shape, since its anchors lie at fixed strides
+    limits_candidates: bool = True  # as in NVIDIA's code, only `max_detections` boxes of a class enter NMS
+    box_voting: bool = False
+    agnostic_nms: bool = False
+    mirror_invariant: bool = True  # it has learnt that a mirrored object is of the same class
 
     @property
     def size(self) -> tuple[int, int]:
@@ -77,12 +106,48 @@ class ModelSpec:
     @property
     def blank_colour(self) -> tuple[int, ...]:
         """The RGB colour of what no image covers in an input."""
-        return tuple(round(255 * value) for value in self.mean)
+        return (PADDING_GREY,) * 3 if self.keep_aspect else tuple(round(255 * value) for value in self.mean)
+
+    @property
+    def runs_at_own_shape(self) -> bool:
+        """Whether the input's shape follows each image's."""
+        return self.keep_aspect and self.any_shape
+
+    def scales(self, sizes: np.ndarray) -> np.ndarray:
+        """Return the factor (...,) by which `keep_aspect` scales images of these widths and heights (..., 2).
+
+        An image gets as many pixels as `image_size` has. One that is more elongated than the training images keeps
+        their shorter side instead, so that its objects don't shrink, up to a limit on the pixels. Where the input has
+        a fixed shape, the image is scaled to fit into that.
+        """
+        if not self.any_shape:
+            return (np.array(self.size) / sizes).min(axis=-1)
+        pixels, aspect = math.prod(self.size), self.trained_aspect or 1
+        shorter_side = min(math.sqrt(pixels / max(aspect, 1 / aspect)), *self.size)
+        by_area = np.sqrt(pixels / sizes.prod(axis=-1))
+        return np.clip(shorter_side / sizes.min(axis=-1), by_area, by_area * math.sqrt(MOST_PIXELS_OVER_SIZE))
+
+    def resized_size(self, size: tuple[int, int], zoom: float = 1.0) -> tuple[int, int]:
+        """Return the width and height to which an image is resized for the network, before any padding."""
+        if not self.keep_aspect:
+            return self.size
+        scale = float(self.scales(np.array(size)))
+        if self.any_shape:  # the longer side then needs no padding
+            longer_side = min(zoom * scale * max(size), LONGEST_INPUT_SIDE)
+            scale = SIDE_MULTIPLE * max(round(longer_side / SIDE_MULTIPLE), 1) / max(size)
+        return max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+
+    def padded_size(self, size: tuple[int, int]) -> tuple[int, int]:
+        """Return the width and height of the input that holds a resized image in its top left corner."""
+        if not self.runs_at_own_shape:
+            return self.size
+        width, height = (SIDE_MULTIPLE * math.ceil(side / SIDE_MULTIPLE) for side in size)
+        return width, height
 
     @property
     def window(self) -> tuple[int, int] | None:
         """A tile's width and height in source pixels. Resizing stretches it as it stretched what the model learnt."""
-        shape = (self.trained_aspect, 1) if self.trained_aspect else self.size
+        shape = (self.trained_aspect, 1) if self.trained_aspect and not self.keep_aspect else self.size
         return window_size(self.tile, shape) if self.tile else None
 
     def describe(self) -> str:

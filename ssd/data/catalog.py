@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ssd.arrays import spans
 from ssd.boxes import Found, Truth, to_xywh
 from ssd.data.media.images import ImageFault, read_upright
 from ssd.spec import PixelRange
@@ -24,11 +25,6 @@ _OPTIONAL = {"digests": np.int64, "group_keys": np.int64, "sets": np.int32} | di
 _PER_IMAGE = ("files", "ids", "sizes", "file_sizes", "pillow_only", *_OPTIONAL)
 _none = partial(np.zeros, 0)
 _PER_BOX = ("boxes", "labels", "kinds", "areas")
-
-
-def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Concatenate range(starts[i], starts[i] + counts[i]) over all i."""
-    return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
 
 def firsts(keys: np.ndarray) -> np.ndarray:

@@ -65,7 +65,8 @@ class Detector:
             threshold = ScoreFilter(self.classes, validated, own).thresholds | dict(threshold)
         if classes is not None and (isinstance(classes, str) or not isinstance(classes, Iterable)):
             classes = [classes]
-        return ScoreFilter(self.classes, validated, own if threshold is None else threshold, classes)
+        wanted = own if threshold is None else threshold
+        return ScoreFilter(self.classes, validated, wanted, classes, self._model.spec.agnostic_nms)
 
     def _frame(self, picture: Image.Image, number: int | None = None, seconds: float | None = None) -> Frame:
         if FLATTENED in picture.info and not self._has_seen_flat_image:
@@ -74,7 +75,7 @@ class Detector:
             log.warning(
                 f"A deep image shows little contrast in the model's range ({limits}), so objects may be missed."
             )
-        return Frame(picture, self._model.prepare_soon(picture), number=number, seconds=seconds)
+        return Frame(picture, self._model.prepare(picture), picture.size, number=number, seconds=seconds)
 
     @overload
     def __call__(self, images: list[Any] | tuple[Any, ...], **options: Any) -> list[Detections]: ...

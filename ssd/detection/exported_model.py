@@ -5,37 +5,49 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from ssd.boxes import Found, iou
-from ssd.data.media.images import resized_on_two_cores
-from ssd.detection.model import Model
+from ssd.boxes import VOTING_IOU, VOTING_SCORE, Found, iou
+from ssd.detection.model import Model, PaddingModel, padded_batch
 from ssd.detection.onnx_file import EXPORT_AGAIN, OnnxFile, require_onnx_libraries
 from ssd.detection.thresholds import Validated
 from ssd.errors import UserError, brief, is_out_of_memory
-from ssd.spec import ModelSpec
+from ssd.spec import ModelSpec, size_text
 
 MOST_PIXELS_A_BATCH = 8 * 300 * 300  # it runs on the CPU, where a larger batch only takes more memory
 # Takes uint8 images (batch, height, width, 3), and returns what `Deployable` does.
 LoadedModel = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
+def _voted(found: Found, boxes: np.ndarray, scores: np.ndarray) -> Found:
+    """Refine detections by box voting, from all boxes (anchors, 4) and scores (anchors, classes)."""
+    voted = found.boxes.copy()
+    for label in np.unique(found.labels):
+        rows, voters = np.flatnonzero(found.labels == label), np.flatnonzero(scores[:, label - 1] > VOTING_SCORE)
+        overlaps = iou(found.boxes[rows, None], boxes[voters])
+        weights = overlaps * (overlaps > VOTING_IOU) * scores[voters, label - 1]
+        totals = weights.sum(axis=1, keepdims=True)
+        voted[rows] = np.where(totals > 0, weights @ boxes[voters] / np.maximum(totals, 1e-12), voted[rows])
+    return found._replace(boxes=voted)
+
+
 def _suppressed(boxes: np.ndarray, scores: np.ndarray, spec: ModelSpec) -> Found:
-    """Greedy NMS on each class's best boxes, from all boxes (anchors, 4) and scores (anchors, classes)."""
+    """Run greedy NMS on all boxes (anchors, 4) and scores (anchors, classes), for an export without one."""
     anchors, classes = np.divmod(np.flatnonzero(scores > spec.score_threshold), scores.shape[1])
     order = np.argsort(-scores[anchors, classes], kind="stable")
     found = Found(boxes[anchors[order]], scores[anchors[order], classes[order]], classes[order] + 1)
-    found = found.best_of_each_class(spec.max_detections)
+    if spec.limits_candidates:
+        found = found.best_of_each_class(spec.max_detections)
     kept, left = list[int](), np.arange(len(found.scores))
     while len(left) and len(kept) < spec.max_detections:
         best, left = left[0], left[1:]
         kept.append(best)
         rivals = np.flatnonzero(found.labels[left] == found.labels[best])
         left = np.delete(left, rivals[iou(found.boxes[best], found.boxes[left[rivals]]) > spec.nms_iou])
-    return found.rows(np.array(kept, int))
+    found = found.rows(np.array(kept, int))
+    return _voted(found, boxes, scores) if spec.box_voting else found
 
 
-class ExportedModel(Model):
+class ExportedModel(PaddingModel):
     """An export without NMS gets one here. The detections of one with NMS are cut down to what `spec` allows."""
 
     def __init__(self, run: LoadedModel, source: str, spec: ModelSpec) -> None:
@@ -63,15 +75,12 @@ class ExportedModel(Model):
     def _found(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray | None = None) -> Found:
         spec = self.spec
         if labels is None:
-            found = _suppressed(boxes, scores, spec)
-        else:
-            found = Found(boxes, scores, labels + 1).rows(np.flatnonzero(scores > spec.score_threshold))
-            found = found.rows(slice(spec.max_detections))
-        fractions = found.boxes / np.tile(spec.size, 2)
-        return found._replace(boxes=fractions.clip(0, 1) if spec.clip_boxes else fractions)
+            return _suppressed(boxes, scores, spec)
+        found = Found(boxes, scores, labels + 1).rows(np.flatnonzero(scores > spec.score_threshold))
+        return found.rows(slice(spec.max_detections))
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[Found]:
-        self._check(outputs := self.run(np.stack(inputs)))
+    def detect(self, inputs: Sequence[np.ndarray], size: tuple[int, int]) -> list[Found]:
+        self._check(outputs := self.run(padded_batch(inputs, size)))
         return [self._found(*of_one_image) for of_one_image in zip(*outputs)]
 
 
@@ -135,6 +144,7 @@ def _refuse_looser_post_processing(file: OnnxFile, wanted: ModelSpec) -> None:
         f"--score-threshold {own.score_threshold:g}": wanted.score_threshold < own.score_threshold,
         f"--nms-iou {own.nms_iou:g}": wanted.nms_iou != own.nms_iou,
         f"--max-detections {own.max_detections}": wanted.max_detections > own.max_detections,
+        "--box-voting" if own.box_voting else "--no-box-voting": wanted.box_voting != own.box_voting,
         "--clip-boxes": own.clip_boxes and not wanted.clip_boxes,
     }
     for setting, conflicting in conflicts.items():
@@ -151,19 +161,20 @@ class OnnxModel(ExportedModel):
     def __init__(self, file: OnnxFile, spec: ModelSpec, threads: int) -> None:
         if file.has_nms:
             _refuse_looser_post_processing(file, spec)
-        session, (width, height) = OnnxSession(file.content, file.source, threads), spec.size
+        if spec.size != file.spec.size and not file.spec.any_shape:
+            raise UserError(
+                f"{file.source} takes only images of {size_text(file.spec.image_size)} px. Leave --image-size out, or "
+                "export the checkpoint again with it."
+            )
+        session = OnnxSession(file.content, file.source, threads)
+        width, height = ("width", "height") if spec.any_shape else spec.size
         if session.input_shapes != [[3, height, width] if session.is_plain else [height, width, 3]]:
             raise file.damaged("its input is not the one that its metadata describes")
         if session.output_names != ["boxes", "scores", "labels"][: 3 if file.has_nms else 2]:
             raise file.damaged("its outputs are not those that its metadata describes")
         super().__init__(session, file.source, spec)
-        self._threads = threads
         self._built_in_threshold = file.spec.score_threshold if file.has_nms else 0
         self._version, self.validated = session.version, Validated.from_metadata(file.metadata)
-
-    def prepare_soon(self, picture: Image.Image) -> np.ndarray:
-        """Resizing a camera's frame can take as long as a small network does."""
-        return self.prepare(picture) if self._threads == 1 else resized_on_two_cores(picture, self.spec.size)
 
     def down_to(self, score: float) -> Model:
         if score < self._built_in_threshold:

@@ -95,7 +95,7 @@ class Inputs:
         def pages_of(path: str) -> Iterator[Frame | ImageFault]:
             try:
                 for picture, page in read_pages(path, model.spec.pixel_range):
-                    yield Frame(picture, model.prepare(picture), path, page=page)
+                    yield Frame(picture, model.prepare(picture), picture.size, path, page=page)
             except ImageFault as fault:
                 yield fault
 
@@ -106,7 +106,7 @@ class Inputs:
         def readable(path: str, pages: Iterable[Frame | ImageFault]) -> Iterator[Frame]:
             for count, frame in enumerate(pages):
                 if isinstance(frame, Frame):
-                    self._flattened += [path] if FLATTENED in frame.picture.info else []
+                    self._flattened += [path] if frame.picture and FLATTENED in frame.picture.info else []
                     yield frame
                 else:
                     self.pass_over(path, f"from page {count} on, {frame}" if count else frame)
@@ -122,7 +122,7 @@ class Inputs:
     def video_frames(self, video: Video, model: Model) -> Iterator[Frame]:
         try:
             for picture, number, seconds in video.frames(self.frame_stride):
-                yield Frame(picture, model.prepare(picture), video.path, number, seconds)
+                yield Frame(picture, model.prepare(picture), picture.size, video.path, number, seconds)
         except VideoFault as fault:
             self.pass_over(video.path, fault)
         if video.fault:

@@ -167,6 +167,9 @@ def parse_onnx(content: bytes, source: str) -> OnnxFile:
             f"them on purpose, remove its metadata property {CHECKSUM_KEY}."
         )
     metadata.setdefault("pixel_range", "full")  # which is how models saw deep images before they had this key
+    with suppress(AttributeError):
+        recipe = metadata.get("training", {}).get("settings", {}).get("recipe", "reference")
+        metadata.setdefault("limits_candidates", recipe == "reference" and metadata.get("head") != "yolox")
     stored = {part.name: _as_tuples(metadata[part.name]) for part in fields(ModelSpec) if part.name in metadata}
     file = OnnxFile(source, ModelSpec(**stored), metadata, content)
     with suppress(TypeError, ValueError):

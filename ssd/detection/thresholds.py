@@ -9,10 +9,12 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ssd.boxes import Found
+from ssd.arrays import spans
+from ssd.boxes import Found, iou
 from ssd.errors import UserError
+from ssd.spec import USUAL_THRESHOLD
 
-USUAL_THRESHOLD = 0.3  # for a model that stores none
+TWIN_IOU = 0.85  # two classes that overlap by more are one object; a rider and a bicycle overlap by less
 PER_CLASS = "per-class"
 # One score for all classes, a score by class name, each class's own validated one, or the model's default.
 Threshold = float | Mapping[str, float] | Literal["per-class"] | None
@@ -47,20 +49,42 @@ def _known(name: object, classes: Sequence[str]) -> str:
     raise UserError(f"The model has no class {name!r}. {hint}")
 
 
+def _has_better_twin(found: Found) -> np.ndarray:
+    """Mark the detections that have almost the box of an earlier one of another class, which is itself not marked."""
+    # Twins begin at almost the same x, so only near neighbours in that order are compared.
+    by_x = np.argsort(found.boxes[:, 0])
+    left, right = found.boxes[by_x, 0], found.boxes[by_x, 2]
+    following = np.arange(1, len(by_x) + 1)
+    counts = np.maximum(np.searchsorted(left, left + (1 - TWIN_IOU) * (right - left), side="right") - following, 0)
+    one, other = np.repeat(by_x, counts), by_x[spans(following, counts)]
+    are_twins = (found.labels[one] != found.labels[other]) & (iou(found.boxes[one], found.boxes[other]) > TWIN_IOU)
+    is_marked = np.zeros(len(by_x), bool)
+    for earlier, later in sorted(map(sorted, zip(one[are_twins].tolist(), other[are_twins].tolist()))):
+        is_marked[later] |= not is_marked[earlier]
+    return is_marked
+
+
 class ScoreFilter:
     """Keeps the detections that reach their class's threshold. With `only`, it drops every other class.
 
-    A class that a mapping leaves out gets the model's default.
+    A class that a mapping leaves out gets the model's default. With `agnostic`, two classes on almost the same box
+    count as one object.
     """
 
     def __init__(
-        self, classes: Sequence[str], validated: Validated, wanted: Threshold = None, only: Iterable[str] | None = None
+        self,
+        classes: Sequence[str],
+        validated: Validated,
+        wanted: Threshold = None,
+        only: Iterable[str] | None = None,
+        agnostic: bool = False,
     ) -> None:
+        self._agnostic = agnostic
         self.default = validated.usual if validated.overall is None else validated.overall
         self._reason = (
             "the usual threshold, since the model stores none of its own"
             if validated.overall is None
-            else "which gave the best F1 in validation"
+            else "which was chosen for its F1 in validation"
         )
         self._by_class: Mapping[str, float] = {}
         if isinstance(wanted, Mapping):
@@ -79,19 +103,33 @@ class ScoreFilter:
 
         kept = set(classes) if only is None else {_known(name, classes) for name in only}
         self.thresholds = {name: self._by_class.get(name, self.default) for name in classes if name in kept}
-        # In the scores' own precision, so that the detection which set a validated threshold reaches it.
-        self._by_label = np.array([np.inf, *(self.thresholds.get(name, np.inf) for name in classes)], np.float32)
+        self._is_kept = np.array([False, *(name in kept for name in classes)])
+        # In the scores' own precision, so that a detection with exactly the threshold's score reaches it.
+        self._by_label = np.array([np.inf, *(self._by_class.get(name, self.default) for name in classes)], np.float32)
 
     @property
     def lowest(self) -> float:
+        """The least score at which a detection can be returned."""
         return min(self.thresholds.values(), default=1.0)
 
     def threshold_of(self, labels: np.ndarray) -> np.ndarray:
-        """It is infinite for a class that is left out."""
+        """Return the threshold of each of these labels."""
         return self._by_label[labels]
 
-    def __call__(self, found: Found) -> Found:
+    def listed(self, found: Found) -> Found:
+        """Keep the detections of the wanted classes at any score, with one class for each object."""
+        if self._agnostic and len(found.scores) > 1:
+            # A class that misses its own threshold must not hide one that reaches its.
+            order = np.argsort(found.scores < self.threshold_of(found.labels), kind="stable")
+            found = found.rows(np.sort(order[~_has_better_twin(found.rows(order))]))
+        return found.rows(self._is_kept[found.labels])
+
+    def above_threshold(self, found: Found) -> Found:
+        """Keep the detections that reach their class's threshold."""
         return found.rows(found.scores >= self.threshold_of(found.labels))
+
+    def __call__(self, found: Found) -> Found:
+        return self.listed(self.above_threshold(found))
 
     def describe(self) -> str:
         """Fits after "detections with"."""

@@ -1,5 +1,6 @@
 """What a model gets wrong, at IoU 0.5: the thresholds with the best F1, confusions, and each image's F1."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ssd.boxes import Found, Truth, area, intersection, iou
+from ssd.spec import USUAL_THRESHOLD
 
 HIT_IOU = 0.5
+PLATEAU_DEPTH = 0.25  # over the root of the number of boxes, it is about half of the standard error of F1
+BOXES_WORTH_THE_USUAL = 10
 FALSE, IGNORED = -1, -2
 PAIRS_AT_ONCE = 2**18  # all pairs of an image with thousands of boxes would take gigabytes
 
@@ -20,6 +24,7 @@ class OperatingPoint(NamedTuple):
     f1: float
     precision: float
     recall: float
+    best_f1: float  # at any threshold
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Diagnosis:
     f1: float
     precision: float
     recall: float
+    best_f1: float
     confusion: np.ndarray  # [true label, predicted label]; label 0 is the background
     image_f1: np.ndarray  # NaN for an image with neither boxes nor detections
     class_points: dict[int, OperatingPoint]  # by label; a class without a correct detection has none
@@ -66,17 +72,39 @@ def _confusions(truth: Truth, found: Found, taken: np.ndarray) -> tuple[np.ndarr
     return np.concatenate([right, true_of_wrong, unseen]), np.concatenate([right, wrong.labels, 0 * unseen])
 
 
-def _best_point(scores: np.ndarray, is_hit: np.ndarray, wanted: int) -> OperatingPoint:
-    """The scores fall."""
+def choose_threshold(scores: np.ndarray, f1: np.ndarray, boxes: int) -> float:
+    """Return a score threshold that should hold on new images: the middle of the plateau around the best F1.
+
+    The fewer `boxes` there are, the wider is the plateau, and the further is the threshold drawn towards the usual one.
+
+    Args:
+        scores: (n,): the distinct scores, in descending order.
+        f1: (n,): the F1 of the detections from each score on.
+    """
+    best = int(f1.argmax())
+    is_worse = f1 < f1[best] * (1 - PLATEAU_DEPTH / math.sqrt(max(boxes, 1)))
+    first = np.flatnonzero(is_worse[:best]).max(initial=-1) + 1
+    end = best + np.flatnonzero(np.append(is_worse[best:], True))[0]
+    highest = float(scores[first])
+    lowest = float(scores[end]) if end < len(scores) else 0.0  # a threshold must exceed it
+    middle = (lowest + highest) / 2
+    drawn = middle + (USUAL_THRESHOLD - middle) * BOXES_WORTH_THE_USUAL / (BOXES_WORTH_THE_USUAL + boxes)
+    margin = (highest - lowest) / 4
+    return float(np.clip(drawn, lowest + margin, highest - margin))
+
+
+def _best_point(scores: np.ndarray, is_hit: np.ndarray, boxes: int) -> OperatingPoint:
+    """Choose the threshold for detections with these scores (n,), in descending order, and so many labelled boxes."""
     if not len(scores):
-        return OperatingPoint(1.0, 0.0, 0.0, 0.0)
-    hits, shown = np.cumsum(is_hit), np.arange(1, len(scores) + 1)
-    curve = 2 * hits / (shown + wanted)
-    curve[:-1][np.diff(scores) == 0] = -1  # a threshold can't separate equal scores
-    best = curve.argmax()
-    return OperatingPoint(
-        *map(float, (scores[best], curve[best], hits[best] / shown[best], hits[best] / max(wanted, 1)))
-    )
+        return OperatingPoint(1.0, 0.0, 0.0, 0.0, 0.0)
+    hits = np.cumsum(is_hit)
+    f1 = 2 * hits / (np.arange(1, len(scores) + 1) + boxes)
+    is_last_of_score = np.append(np.diff(scores) != 0, True)  # a threshold can't separate equal scores
+    threshold = choose_threshold(scores[is_last_of_score], f1[is_last_of_score], boxes)
+    shown = int((scores >= threshold).sum())
+    found = int(hits[shown - 1])
+    best_f1 = float(f1[is_last_of_score].max())
+    return OperatingPoint(threshold, float(f1[shown - 1]), found / shown, found / max(boxes, 1), best_f1)
 
 
 def _class_points(
@@ -99,7 +127,7 @@ def diagnose(truth: Sequence[Truth], found: Sequence[Found], classes: int) -> Di
     order = np.argsort(-scores, kind="stable")
     order = order[outcomes[order] != IGNORED]
     scores, is_hit = scores[order], outcomes[order] >= 0
-    threshold, f1, precision, recall = _best_point(scores, is_hit, wanted.sum())
+    point = _best_point(scores, is_hit, wanted.sum())
     labels = np.concatenate([image.labels for image in found])[order]
     boxes = np.bincount(np.concatenate([image.labels[~image.ignored] for image in truth]), minlength=classes + 1)
     class_points = _class_points(scores, is_hit, labels, boxes)
@@ -107,9 +135,9 @@ def diagnose(truth: Sequence[Truth], found: Sequence[Found], classes: int) -> Di
     confusion = np.zeros((classes + 1, classes + 1), int)
     image_f1 = np.full(len(truth), np.nan)
     for at, image in enumerate(found):
-        sure = image.scores >= threshold
+        sure = image.scores >= point.threshold
         outcome = taken[at][sure]
         np.add.at(confusion, _confusions(truth[at], Found(*(column[sure] for column in image)), outcome), 1)
         if total := wanted[at] + (outcome != IGNORED).sum():
             image_f1[at] = 2 * (outcome >= 0).sum() / total
-    return Diagnosis(threshold, f1, precision, recall, confusion, image_f1, class_points, taken)
+    return Diagnosis(*point, confusion, image_f1, class_points, taken)

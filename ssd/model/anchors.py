@@ -81,6 +81,12 @@ def anchor_grid(size: tuple[int, int], step: tuple[float, float], shapes: np.nda
     return anchors.reshape(-1, 4)
 
 
+def strided_grid(spec: ModelSpec, map_sizes: Sequence[tuple[int, int]]) -> np.ndarray:
+    """Return all levels' anchors (anchors, 4) with their cells at the pyramid's strides, which suits any shape."""
+    steps = [(stride / spec.size[0], stride / spec.size[1]) for stride in PYRAMID_STRIDES]
+    return np.concatenate(list(map(anchor_grid, map_sizes, steps, anchor_shapes(spec))))
+
+
 def stretched_grid(spec: ModelSpec, map_sizes: Sequence[tuple[int, int]]) -> np.ndarray:
     """All levels' anchors as SSD has them: each level's cells share the image evenly, and no anchor exceeds it."""
     steps = [(1 / columns, 1 / rows) for columns, rows in map_sizes]

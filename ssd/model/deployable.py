@@ -5,39 +5,54 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 from torch._higher_order_ops import while_loop
+from torch.nn import functional as F
 
-from ssd.model.coder import decode
+from ssd.boxes import VOTING_SCORE
+from ssd.model.coder import decode, iou_and_giou
 from ssd.model.folding import for_inference
 from ssd.model.network import SSD
+from ssd.model.postprocess import vote
+from ssd.spec import PADDING_GREY, SIDE_MULTIPLE
 
-# From boxes (lists, n, 4) and their falling scores (lists, n), the IoU and score thresholds: which boxes stay.
-Suppression = Callable[[Tensor, Tensor, float, float], Tensor]
-
-
-def _overlaps_later_boxes(boxes: Tensor, iou: float) -> Tensor:
-    """For boxes of shape (lists, n, 4): whether box i overlaps a later box j by more than `iou`, as (lists, i, j)."""
-    x1, y1, x2, y2 = boxes.unbind(2)
-    width = torch.minimum(x2[:, :, None], x2[:, None]) - torch.maximum(x1[:, :, None], x1[:, None])
-    height = torch.minimum(y2[:, :, None], y2[:, None]) - torch.maximum(y1[:, :, None], y1[:, None])
-    shared, area = width.clamp(min=0) * height.clamp(min=0), (x2 - x1) * (y2 - y1)
-    return (shared > iou * (area[:, :, None] + area[:, None] - shared)).triu(diagonal=1)
+# NMS, from boxes (batch, n, 4), scores (batch, n, classes), the IoU and score thresholds, and the number of slots.
+# It returns each slot's box number, class and score, as three tensors (batch, slots), best first. Unused slots score 0.
+Suppression = Callable[[Tensor, Tensor, float, float, int], tuple[Tensor, Tensor, Tensor]]
 
 
-def suppress_in_torch(boxes: Tensor, scores: Tensor, iou: float, threshold: float) -> Tensor:
-    """Greedy NMS as the fixed point of "a box stays unless a better one that stays overlaps it".
+def suppress_in_torch(
+    boxes: Tensor, scores: Tensor, iou: float, threshold: float, slots: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A `Suppression` that fills one slot in each round, with the best candidate that is left.
 
     It takes only torch's own operators, so that the exported program loads without torchvision.
     """
-    overlaps = _overlaps_later_boxes(boxes, iou)
-    eligible = scores > threshold
+    classes = scores.shape[2]
 
-    def changed(keep: Tensor, before: Tensor) -> Tensor:
-        return (keep != before).any()
+    def goes_on(slot: Tensor, left: Tensor, places: Tensor, best: Tensor) -> Tensor:
+        return (slot < slots) & (left.amax() > 0)
 
-    def sweep(keep: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
-        return eligible & ~(overlaps & keep[:, :, None]).any(dim=1), keep.clone()
+    def take_best(slot: Tensor, left: Tensor, places: Tensor, best: Tensor) -> tuple[Tensor, ...]:
+        score, place = left.flatten(1).max(dim=1, keepdim=True)
+        number = place // classes
+        overlap, _ = iou_and_giou(boxes.gather(1, number[:, :, None].expand(-1, -1, 4)), boxes)
+        is_covered = (overlap > iou) | (torch.arange(boxes.shape[1]) == number)
+        is_same_class = torch.arange(classes) == place % classes
+        left = left * ~(is_covered[:, :, None] & is_same_class[:, None])
+        is_slot = torch.arange(slots) == slot
+        return slot + 1, left, torch.where(is_slot, place, places), torch.where(is_slot, score, best)
 
-    return while_loop(changed, sweep, (eligible.clone(), ~eligible))[0]
+    empty = scores.new_zeros(scores.shape[0], slots)
+    start = torch.zeros((), dtype=torch.int64), (scores * (scores > threshold)).contiguous(), empty.long(), empty
+    _, _, places, best = while_loop(goes_on, take_best, start)
+    return places // classes, places % classes, best
+
+
+def _hopeful(boxes: Tensor, scores: Tensor, least_score: float) -> tuple[Tensor, Tensor]:
+    """Keep only the anchors that reach a score in some image, and the first two, so that the list is never empty."""
+    is_hopeful = (scores.amax(dim=(0, 2)) > least_score) | (torch.arange(scores.shape[1]) < 2)
+    anchors = is_hopeful.nonzero()[:, 0]
+    torch._check(anchors.shape[0] >= 2)
+    return boxes.index_select(1, anchors), scores.index_select(1, anchors)
 
 
 class Deployable(nn.Module):
@@ -47,48 +62,68 @@ class Deployable(nn.Module):
     an index into the classes, or -1 in an unused place. Without one it returns every anchor's box
     (batch, anchors, 4) and class scores (batch, anchors, classes).
 
-    `dtype` is the network's alone. Normalisation, decoding and NMS are always in fp32.
+    Args:
+        dtype: The network's alone. Normalisation, decoding and NMS are always in fp32.
+        any_shape: Images may have any width and height, and are padded to multiples of 32. Otherwise they have the
+            model's size.
     """
 
     anchors: Tensor
     mean: Tensor
     std: Tensor
-    corner: Tensor  # the input's width and height, twice
+    corner: Tensor  # the model's width and height, twice
 
-    def __init__(self, network: SSD, suppress: Suppression | None, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, network: SSD, suppress: Suppression | None, dtype: torch.dtype = torch.float32, any_shape: bool = False
+    ) -> None:
         super().__init__()
         folded = for_inference(network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         folded.head.prepare_export()
         self.register_buffer("anchors", folded.anchors.clone())
-        self.network, self.spec, self.suppress, self.dtype = folded.to(dtype), network.spec, suppress, dtype
+        self.network, self.spec = folded.to(dtype), network.spec
+        self.suppress, self.dtype, self.any_shape = suppress, dtype, any_shape
         self.register_buffer("mean", torch.tensor(network.spec.mean).view(1, 3, 1, 1) * 255)
         self.register_buffer("std", torch.tensor(network.spec.std).view(1, 3, 1, 1) * 255)
         self.register_buffer("corner", torch.tensor(network.spec.size * 2, dtype=torch.float32))
 
     def _channels_first(self, images: Tensor) -> Tensor:
-        return images.permute(0, 3, 1, 2).float()
+        return images.float().permute(0, 3, 1, 2)  # in this order, because TensorRT can only cast uint8
+
+    def _all_anchors(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """From float images (batch, 3, height, width), every anchor's box and class scores."""
+        anchors = self.anchors
+        if self.any_shape:
+            height, width = ((side + SIDE_MULTIPLE - 1) // SIDE_MULTIPLE * SIDE_MULTIPLE for side in images.shape[2:])
+            images = F.pad(images, (0, width - images.shape[3], 0, height - images.shape[2]), value=PADDING_GREY)
+            anchors = self.network.head.anchors_at(self.spec, (width, height))
+        # With the channels first, because ONNX Runtime is very slow to broadcast along a last dimension of 3.
+        images = (images - self.mean if any(self.spec.mean) else images) / self.std
+        offsets, logits = (output.float() for output in self.network(images.to(self.dtype)))
+        return decode(offsets, anchors) * self.corner, self.network.head.scores(logits)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         spec = self.spec
-        # In this order, because ONNX Runtime is very slow to broadcast along a last dimension of 3.
-        images = (self._channels_first(images) - self.mean) / self.std
-        offsets, logits = (output.float() for output in self.network(images.to(self.dtype)))
-        boxes = decode(offsets, self.anchors) * self.corner
-        scores = self.network.head.scores(logits)
+        images = self._channels_first(images)
+        candidates, table = self._all_anchors(images)
         if self.suppress is None:
-            return boxes, scores
+            return candidates, table
 
-        per_class = min(spec.max_detections, scores.shape[1])
-        scores = scores * (scores > spec.score_threshold)  # the best are found much sooner among zeros
-        scores, anchors = scores.transpose(1, 2).topk(per_class, dim=2)
-        boxes = boxes.gather(1, anchors.flatten(1).unsqueeze(2).expand(-1, -1, 4))
-        lists = boxes.reshape(-1, per_class, 4), scores.reshape(-1, per_class)
-        keep = self.suppress(*lists, spec.nms_iou, spec.score_threshold).reshape(scores.shape)
-        scores, places = (scores * keep).flatten(1).topk(min(spec.max_detections, boxes.shape[1]), dim=1)
-        boxes = boxes.gather(1, places.unsqueeze(2).expand(-1, -1, 4))
-        boxes = torch.minimum(boxes.clamp(min=0), self.corner) if spec.clip_boxes else boxes
+        votes = table
+        if spec.limits_candidates:
+            table = table * (table > spec.score_threshold)  # the best are found much sooner among zeros
+            best, anchors = table.topk(min(spec.max_detections, len(self.anchors)), dim=1)
+            table = torch.zeros_like(table).scatter(1, anchors, best)
+        numbers, labels, scores = self.suppress(
+            candidates, table, spec.nms_iou, spec.score_threshold, spec.max_detections
+        )
+        boxes = candidates.gather(1, numbers.unsqueeze(2).expand(-1, -1, 4))
+        if spec.box_voting:
+            boxes = vote(boxes, labels, *_hopeful(candidates, votes, VOTING_SCORE))
+        if spec.clip_boxes:
+            width, height = (torch.full((), side, dtype=torch.float32) for side in (images.shape[3], images.shape[2]))
+            boxes = torch.minimum(boxes.clamp(min=0), torch.stack([width, height, width, height]))
         used = scores > 0
-        return boxes * used.unsqueeze(2), scores, torch.where(used, places // per_class, -1)
+        return boxes * used.unsqueeze(2), scores, torch.where(used, labels, -1)
 
 
 class PlainDeployable(Deployable):

@@ -38,9 +38,11 @@ class SSD(nn.Module):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.spec = spec
         self.labels = len(spec.classes) + 1
         self.feature_extractor = make_backbone(spec)
+        if spec.neck not in ("fpn", "pan") or not self.feature_extractor.takes_any_shape:
+            spec = replace(spec, any_shape=False)
+        self.spec = spec
         neck = make_neck(spec, self.feature_extractor)
         self._neck_attribute = neck.attribute
         self.add_module(neck.attribute, neck)

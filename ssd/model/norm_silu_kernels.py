@@ -107,7 +107,7 @@ def forward(
     `x` and `y` are (rows, lanes). The other arrays are float32 (channels,). `mean` and `inverse_std` receive the
     batch's statistics, for the backward pass.
     """
-    rows, lanes = x.shape
+    lanes = x.shape[1]
     channels = len(weight)
     pixels = x.size // channels
 

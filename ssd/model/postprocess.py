@@ -1,4 +1,4 @@
-"""From the network's outputs to detections: score threshold, top-k per class, NMS, top-k per image.
+"""From the network's outputs to detections: score threshold, NMS, top-k per image, and box voting.
 
 In greedy NMS, only higher-scoring boxes decide whether a box survives. So NMS runs on each image's top candidates,
 and is repeated with more only if too few survive. The result is the same as that of NMS on all candidates.
@@ -11,19 +11,21 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
+from ssd.boxes import VOTING_IOU, VOTING_SCORE
 from ssd.model.coder import decode
 from ssd.model.heads import Head
 from ssd.spec import ModelSpec
 
 # Boxes per NMS call. NMS is quadratic, so small calls are faster on a CPU, while a GPU is faster with few calls.
 NMS_BOXES = {"cpu": 256, "gpu": 16384}
+VOTING_PAIRS_AT_ONCE = 2**23
 FURTHEST_CORNER = 2**16  # no decoded box reaches this many image widths out
 
 
 class Detections(NamedTuple):
     """Sorted by score, highest first. Unused slots have label 0 and score 0."""
 
-    boxes: Tensor  # (batch, max_detections, 4): corners as fractions of the image
+    boxes: Tensor  # (batch, max_detections, 4): corners as fractions of `spec.size`, not clipped
     scores: Tensor
     labels: Tensor
 
@@ -48,7 +50,7 @@ def _rank_in_class(labels: Tensor) -> Tensor:
 def _eligible(candidates: Detections, spec: ModelSpec) -> Tensor:
     boxes, scores, labels = candidates
     eligible = (scores > spec.score_threshold) & boxes.isfinite().all(dim=2)
-    if labels.shape[1] > spec.max_detections:
+    if spec.limits_candidates and labels.shape[1] > spec.max_detections:
         eligible &= _rank_in_class(labels) < spec.max_detections
     return eligible
 
@@ -59,7 +61,8 @@ def _survivors(candidates: Detections, spec: ModelSpec) -> Tensor:
     groups = labels * len(labels) + torch.arange(len(labels), device=labels.device).unsqueeze(1)  # by image and class
     keep = torch.zeros_like(eligible)
     most_boxes = NMS_BOXES["cpu" if boxes.is_cpu else "gpu"]
-    images_per_call = max(most_boxes // min(labels.shape[1], 8 * spec.max_detections), 1)
+    per_image = min(labels.shape[1], 8 * spec.max_detections) if spec.limits_candidates else labels.shape[1]
+    images_per_call = max(most_boxes // per_image, 1)
     for parts in zip(*(part.split(images_per_call) for part in (keep, eligible, boxes, scores, groups))):
         kept, wanted, box, score, group = (part.flatten(0, 1) for part in parts)
         places = wanted.nonzero().squeeze(1)
@@ -79,7 +82,6 @@ def _best_survivors(candidates: Detections, keep: Tensor, spec: ModelSpec) -> De
     images = torch.arange(len(keep), device=keep.device).unsqueeze(1)
     keep, spare = keep[images, order], spec.max_detections - order.shape[1]
     boxes, scores, labels = (part[images, order] for part in candidates)
-    boxes = boxes.clamp(0, 1) if spec.clip_boxes else boxes
     return Detections(
         F.pad(torch.where(keep.unsqueeze(2), boxes, 0), (0, 0, 0, spare)),
         F.pad(torch.where(keep, scores, 0), (0, spare)),
@@ -87,15 +89,60 @@ def _best_survivors(candidates: Detections, keep: Tensor, spec: ModelSpec) -> De
     )
 
 
+def vote(boxes: Tensor, classes: Tensor, candidates: Tensor, scores: Tensor) -> Tensor:
+    """Refine boxes by box voting. One that gets no vote stays as it is.
+
+    Args:
+        boxes: (batch, n, 4): the corners of the boxes that survived NMS.
+        classes: (batch, n): their classes, from 0.
+        candidates: (batch, m, 4): the corners of all boxes that may vote.
+        scores: (batch, m, classes): their scores.
+    """
+    left, top, right, bottom = (side[:, :, None] for side in boxes.unbind(2))
+    x1, y1, x2, y2 = (side[:, None] for side in candidates.unbind(2))
+    width = (torch.minimum(right, x2) - torch.maximum(left, x1)).clamp(min=0)
+    height = (torch.minimum(bottom, y2) - torch.maximum(top, y1)).clamp(min=0)
+    shared = width * height
+    overlap = shared / ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - shared + 1e-12)
+    own_scores = scores.transpose(1, 2).gather(1, classes[:, :, None].expand(-1, -1, scores.shape[1]))
+    weights = torch.where((overlap > VOTING_IOU) & (own_scores > VOTING_SCORE), overlap * own_scores, 0)
+    total = weights.sum(dim=2, keepdim=True)
+    # Not a matrix product, which a GPU may round to TF32.
+    sums = torch.stack([(weights * side).sum(dim=2) for side in (x1, y1, x2, y2)], dim=2)
+    return torch.where(total > 0, sums / total.clamp(min=1e-12), boxes)
+
+
+def _voted(found: Detections, offsets: Tensor, logits: Tensor, head: Head, best: Tensor) -> Detections:
+    """Let the anchors with a score worth a vote refine the used slots' boxes."""
+    used, voters = torch.stack([(found.labels > 0).sum(dim=1).max(), (best > VOTING_SCORE).sum(dim=1).max()]).tolist()
+    if not (used and voters):
+        return found
+    images = torch.arange(len(best), device=best.device).unsqueeze(1)
+    anchors = best.topk(voters, dim=1).indices
+    candidates = decode(offsets[images, anchors], head.anchors.to(anchors.device)[anchors]).nan_to_num(0)
+    scores = head.scores(logits[images, anchors])
+    slots_at_once = max(VOTING_PAIRS_AT_ONCE // anchors.numel(), 1)
+    for start in range(0, used, slots_at_once):
+        slots = slice(start, min(start + slots_at_once, used))
+        classes = (found.labels[:, slots] - 1).clamp(min=0)
+        found.boxes[:, slots] = vote(found.boxes[:, slots], classes, candidates, scores)
+    return found
+
+
 @torch.no_grad()
 def detect(offsets: Tensor, logits: Tensor, head: Head, spec: ModelSpec) -> Detections:
+    """Turn offsets (batch, anchors, 4) and logits (batch, anchors, labels) into each image's detections."""
     if not (logits.is_cpu or logits.is_cuda):  # NMS works in float64, which other devices, such as Apple's, lack
         offsets, logits = offsets.cpu(), logits.cpu()
-    best = head.best_scores(logits, spec.score_threshold)
+    best = head.best_scores(
+        logits, min(spec.score_threshold, VOTING_SCORE) if spec.box_voting else spec.score_threshold
+    )
     count = min(2 * int((best > spec.score_threshold).sum(dim=1).max()) + 1, 3 * spec.max_detections)
     while True:
         candidates = _candidates(offsets, logits, head, best, count)
         keep = _survivors(candidates, spec)
         if candidates.scores.shape[1] < count or not _needs_more(candidates, keep, spec):
-            return _best_survivors(candidates, keep, spec)
+            break
         count *= 4
+    found = _best_survivors(candidates, keep, spec)
+    return _voted(found, offsets, logits, head, best) if spec.box_voting else found

@@ -14,6 +14,7 @@ from ssd.boxes import Found
 from ssd.choices import is_onnx
 from ssd.data.loading.loader import Batch, load
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.data.media.images import resized
 from ssd.detection.exported_model import ExportedModel
 from ssd.detection.model import Model
 from ssd.engine.benchmark.sweep import Benchmark, Result
@@ -79,15 +80,21 @@ def _measure_network(benchmark: Benchmark, network: SSD, size: int) -> Result:
         _settle_statistics(network, images[:4])
     model = TorchModel(network, runtime, bool(s.compile), s.cuda_graph)
     return _time_model(
-        benchmark, model, loader, batch, lambda: model.outputs(images), lambda: model.found(model.run(images))
+        benchmark,
+        model,
+        loader,
+        batch,
+        lambda: model.outputs(images),
+        lambda: model.found(model.run(images), model.network.head),
     )
 
 
 def _measure_export(benchmark: Benchmark, model: ExportedModel, size: int) -> Result:
     """Its "network alone" is the whole file, with the NMS if that is inside."""
     loader, batch = _time_loader(benchmark, model.spec, size)
-    inputs = [model.prepare(benchmark.catalog.picture(image)) for image in batch.plan.images]
-    return _time_model(benchmark, model, loader, batch, partial(model.run, np.stack(inputs)), partial(model, inputs))
+    inputs = [resized(benchmark.catalog.picture(image), model.spec.size) for image in batch.plan.images]
+    pixels = np.stack(inputs)
+    return _time_model(benchmark, model, loader, batch, partial(model.run, pixels), partial(model, inputs))
 
 
 def _sweep_network(settings: Settings, network: SSD | None, ranks: Ranks) -> tuple[Result, dict[str, Any]]:

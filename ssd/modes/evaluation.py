@@ -7,6 +7,7 @@ from typing import Any
 
 from ssd.console import headline, show_scores
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
+from ssd.detection.tta import with_second_view
 from ssd.engine.datasets.catalogs import (
     crowding,
     for_model,
@@ -66,6 +67,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
             check_batch_fits(model.network, runtime, batch_size, ranks.local_size, training=False)
         dllog = DLLog(s.json_summary if folder else None, stored_form(s))
 
+    model = with_second_view(model) if s.tta else model
     began = time.perf_counter()
     outcome = Evaluator(sets, s, runtime, ranks, decoding, criterion_of(s))(model)
     seconds = time.perf_counter() - began

@@ -24,12 +24,12 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     training, validation, s = read_splits(s, origin, spec, ranks) if s.data else (None, None, s)
     calibration = calibration_pictures(training, spec) if training else None
 
-    options = ExportOptions(s.export_nms, origin, s.export_precision, calibration)
+    options = ExportOptions(s.export_nms, origin, s.export_precision, calibration, any_shape=not s.chosen("image_size"))
     path = export(network, s.export_format, options, folder)
     folder.write_config(s)
     facts: dict[str, Any] = {"model": str(path), "precision": s.export_precision, "bytes": path.stat().st_size}
     if calibration is not None:
         facts["calibration_images"] = len(calibration)
     if validation:
-        facts |= score_both(network, path, validation, s, ranks)
+        facts |= score_both(network, path, options, validation, s, ranks)
     return folder.write_summary(facts | {"environment": environment(torch.device("cpu"))})

@@ -12,6 +12,7 @@ from ssd.data.labels.writers import refuse_shared_stems
 from ssd.detection.inputs import Inputs
 from ssd.detection.model import Model
 from ssd.detection.thresholds import ScoreFilter
+from ssd.detection.tta import with_second_view
 from ssd.engine.datasets.label_files import write_labels
 from ssd.engine.inference.loading import load_model
 from ssd.engine.inference.output_files import DetectionsFile, Pictures, Prelabels, Tally
@@ -30,12 +31,12 @@ log = logging.getLogger(__name__)
 def _score_filter(model: Model, s: Settings) -> ScoreFilter:
     """What is counted, drawn and pre-labelled."""
     classes, only = model.spec.classes, s.classes if s.classes and s.chosen("classes") else None
-    keep = ScoreFilter(classes, model.validated, None, only)
+    keep = ScoreFilter(classes, model.validated, None, only, s.agnostic_nms)
     overall = s.draw_threshold if s.chosen("draw_threshold") else max(s.draw_threshold, s.score_threshold)
     if by_class := s.class_thresholds:
-        keep = ScoreFilter(classes, replace(model.validated, overall=overall), by_class, only)
+        keep = ScoreFilter(classes, replace(model.validated, overall=overall), by_class, only, s.agnostic_nms)
     elif overall != keep.default:
-        keep = ScoreFilter(classes, model.validated, overall, only)
+        keep = ScoreFilter(classes, model.validated, overall, only, s.agnostic_nms)
     if keep.lowest < s.score_threshold:
         log.warning(f"The model drops scores under {s.score_threshold:g}. To get those too, lower --score-threshold.")
     return keep
@@ -91,6 +92,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         )
     checkpoint = settings.checkpoint or ranks.from_first(lambda: default_detector(settings))
     model, runtime, s, _ = load_model(with_checkpoint(settings, checkpoint), ranks)
+    model = with_second_view(model) if s.tta else model
     with ranks.together():
         keep = _score_filter(model, s)
         folder = RunFolder(s) if ranks.is_first else None

@@ -45,6 +45,7 @@ class Group:
     decay_ratio: float
     fixed_decay: float = 0.0  # a rule's weight decay where the run's is 0, so that there is no ratio
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+    parts: list[str] = field(default_factory=list)  # the names of those that it belongs to
 
     def weight_decay(self, scheduled: float) -> float:
         return self.decay_ratio * scheduled + self.fixed_decay
@@ -126,6 +127,7 @@ def parameter_groups(
         for part in parts:
             if part.lr_mult != 1 and name in part.parameters:
                 group.name, group.lr_ratio = f"{group.name} + {part.name}", group.lr_ratio * part.lr_mult
+                group.parts.append(part.name)
         matching = [rule for rule in rules if rule.match.search(name)]
         for rule in matching:
             group.apply(rule, lr, weight_decay)

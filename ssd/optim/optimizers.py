@@ -9,6 +9,9 @@ from torch.optim import Optimizer
 
 from ssd.errors import UserError
 from ssd.optim.groups import Group
+from ssd.optim.muon import MuonWithAdamW
+
+MUON_PART = "Muon"  # the name of the `Part` whose groups take Muon's steps
 
 
 def _apex_optimizer(kind: str, groups: list[dict[str, Any]], nesterov: bool, device: torch.device) -> Optimizer:
@@ -19,7 +22,7 @@ def _apex_optimizer(kind: str, groups: list[dict[str, Any]], nesterov: bool, dev
             "--apex needs NVIDIA's APEX, built from github.com/NVIDIA/apex with its CUDA extensions (the package "
             "`apex` that pip finds is another project). Leave the flag out: torch's fused optimizers do the same."
         ) from error
-    if device.type != "cuda" or kind == "radam":
+    if device.type != "cuda" or kind in ("radam", "muon"):
         raise UserError("--apex offers sgd, adam and adamw, on a GPU only. Leave the flag out.")
     if kind == "sgd":
         return FusedSGD(groups, lr=0.0, momentum=groups[0]["momentum"], nesterov=nesterov)
@@ -27,9 +30,14 @@ def _apex_optimizer(kind: str, groups: list[dict[str, Any]], nesterov: bool, dev
 
 
 def make_optimizer(
-    kind: str, groups: list[Group], nesterov: bool = False, apex: bool = False, beta2: float = 0.999
+    kind: str,
+    groups: list[Group],
+    nesterov: bool = False,
+    apex: bool = False,
+    beta2: float = 0.999,
+    muon_dtype: torch.dtype = torch.float32,
 ) -> Optimizer:
-    """Rate and weight decay are left to `set_rates`."""
+    """Build the optimizer that --optimizer names. Rate and weight decay are left to `set_rates`."""
     entries: list[dict[str, Any]] = []
     for group in groups:
         entry: dict[str, Any] = {"name": group.name, "params": list(group.parameters.values())}
@@ -41,6 +49,9 @@ def make_optimizer(
         return _apex_optimizer(kind, entries, nesterov, entries[0]["params"][0].device)
     if kind == "radam":
         return torch.optim.RAdam(entries, foreach=True)
+    if kind == "muon":
+        marked = [entry | {"muon": MUON_PART in group.parts} for entry, group in zip(entries, groups)]
+        return MuonWithAdamW(marked, muon_dtype)
     if kind != "sgd":
         return (torch.optim.Adam if kind == "adam" else torch.optim.AdamW)(entries, fused=True)
     optimizer = torch.optim.SGD(entries, fused=True)

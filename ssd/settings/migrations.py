@@ -43,7 +43,15 @@ def _from_version_2(values: Values, ranks: int) -> Values:
     return values | {"param_rules": rules}
 
 
-MIGRATIONS: list[Callable[[Values, int], Values]] = [_from_version_1, _from_version_2]  # each to the next version
+def _from_version_3(values: Values, ranks: int) -> Values:
+    """Version 3 stretched every image, and had none of these other settings."""
+    if not written_by_a_run(values):
+        return values
+    return {"keep_aspect": False, "box_voting": False, "agnostic_nms": False, "mosaic_balance": 0.0} | values
+
+
+# Each leads to the next version.
+MIGRATIONS: list[Callable[[Values, int], Values]] = [_from_version_1, _from_version_2, _from_version_3]
 
 
 def current_version() -> int:

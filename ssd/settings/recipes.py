@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ssd.settings.schema import Settings
-from ssd.spec import IMAGE_SIDES, YOLOX_NAMES, ImageSize
+from ssd.spec import IMAGE_SIDES, YOLOX_NAMES, ImageSize, sides_of
 
 DETR_WEIGHTS = "facebook/detr-resnet-50"
+USUAL_BATCH = 8
 _ADAMW_COSINE = {
     "optimizer": "adamw", "weight_decay": 0.05, "scheduler": "cosine", "clip_grad_norm": 10.0,
-    "head_init": "background", "evaluation": [], "clip_boxes": True, "batch_size": 8,
+    "head_init": "background", "evaluation": [], "clip_boxes": True, "batch_size": USUAL_BATCH,
 }  # fmt: skip
 
 
@@ -25,6 +26,18 @@ class DataFacts:
     images: int
     aspect: float = 1.0  # the images' typical width over height
     small_box: float = 1.0  # the side of a box at the tenth percentile, as a share of its image's side
+    median_box: float = 0.1  # the same at the median
+    longer_side: float = math.inf  # of the median image, in pixels
+    elongation: float = 1.0  # the median of the images' longer side over their shorter one
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a recipe knows of the machines."""
+
+    on_gpu: bool = False
+    ranks: int = 1
+    most_pixels: float = math.inf  # of a batch that fits into every GPU's free memory
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,11 @@ class WeightsFacts:
     has_batch_norm: bool = True
 
 
+def _power_of_two(limit: float) -> int:
+    """Return the largest power of two that does not exceed `limit`."""
+    return 2 ** int(math.log2(limit))
+
+
 def coco_detectors(on_gpu: bool) -> tuple[str, ...]:
     """The published detectors that suit a device, best first."""
     return ("yolox-s", "yolox-nano") if on_gpu else ("yolox-nano",)
@@ -54,6 +72,7 @@ class Recipe:
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     says_expected_time = False
+    fits_the_gpu = False  # it chooses the batch sizes from the GPU's free memory
     keeps_published_protocol = True  # COCO's caps on detections, and its splits as they are
 
     def variant(self, backbone: str) -> "Recipe":
@@ -68,7 +87,7 @@ class Recipe:
         """The weights for one of NVIDIA's ResNets. None stands for torchvision's."""
         return None
 
-    def for_data(self, s: Settings, data: DataFacts, world_size: int, on_gpu: bool) -> Settings:
+    def for_data(self, s: Settings, data: DataFacts, hardware: Hardware) -> Settings:
         return s
 
     def for_weights(self, s: Settings, weights: WeightsFacts) -> Settings:
@@ -85,6 +104,7 @@ class Demo(Recipe):
 
 class Finetune(Recipe):
     keeps_published_protocol = False
+    fits_the_gpu = True
     defaults = _ADAMW_COSINE | {
         "background_images": True, "matching": "task-aligned", "loss": "quality", "class_balance": 0.5, "beta2": 0.95,
         "backbone_bn_lr_mult": 3.0, "head_lr_mult": 0.3, "head_init_std": 0.001, "score_threshold": 0.01,
@@ -99,12 +119,15 @@ class Finetune(Recipe):
         """The steps to aim for, and the most epochs."""
         return 3000, 100
 
-    def for_data(self, s: Settings, data: DataFacts, world_size: int, on_gpu: bool) -> Settings:
-        if on_gpu:  # larger batches fill a GPU, but an epoch should keep some 50 steps
-            batch_size = min(max(data.images / 50 / world_size, 8), 32)
-            s = s.with_defaults(batch_size=2 ** int(math.log2(batch_size)))
-        steps, most_epochs = self.length(s, on_gpu)
-        steps_per_epoch = math.ceil(data.images / (s.batch_size * s.accumulate * world_size))
+    def for_data(self, s: Settings, data: DataFacts, hardware: Hardware) -> Settings:
+        if hardware.on_gpu:
+            # Larger batches fill a GPU, but an epoch should keep some 50 steps.
+            wanted = min(max(data.images / 50 / hardware.ranks, USUAL_BATCH), 32)
+            fitting = hardware.most_pixels / math.prod(sides_of(s.image_size))
+            s = s.with_defaults(batch_size=_power_of_two(min(wanted, max(fitting, 2))))
+            s = s.with_defaults(eval_batch_size=_power_of_two(min(32, max(fitting, 1))))
+        steps, most_epochs = self.length(s, hardware.on_gpu)
+        steps_per_epoch = math.ceil(data.images / (s.batch_size * s.accumulate * hardware.ranks))
         s = s.with_defaults(epochs=min(max(round(steps / steps_per_epoch), 12), most_epochs))
         if s.warmup_epochs is None:
             s = s.with_defaults(warmup=min(s.epochs * steps_per_epoch // 10, 500))
@@ -119,10 +142,14 @@ class Finetune(Recipe):
 class Accurate(Finetune):
     """Its own values are for a pretrained backbone under a new pyramid."""
 
-    defaults = Finetune.defaults | {"neck": "fpn", "keep_last": 3}
+    defaults = Finetune.defaults | {
+        "neck": "fpn", "keep_last": 3, "keep_aspect": True, "agnostic_nms": True, "box_voting": True,
+        "crop_min_scale": 0.7,
+    }  # fmt: skip
     says_expected_time = True
     LONGER_SIDE_ON_CPU, LONGER_SIDE_ON_GPU = (320, 448), (512, 768)
     SMALL_BOX_PIXELS = 64
+    MOST_ENLARGEMENT = 1.5
     RATE_PER_SCALE = 17.0  # the last stage's rate multiple, over the root mean square of its weights
     FIRST_STAGE_RATE = 0.2  # what layer decay leaves of the backbone's rate after all its stages
 
@@ -140,19 +167,27 @@ class Accurate(Finetune):
     def length(self, s: Settings, on_gpu: bool) -> tuple[int, int]:
         return (6000, 150) if on_gpu else (1100, 60)
 
-    def image_size(self, s: Settings, data: DataFacts, on_gpu: bool) -> ImageSize:
-        """The images' own shape, and large enough for the small boxes, in multiples of 32."""
-        least, most = self.LONGER_SIDE_ON_GPU if on_gpu else self.LONGER_SIDE_ON_CPU
+    def image_size(self, s: Settings, data: DataFacts, hardware: Hardware) -> ImageSize:
+        """Choose the images' typical shape, large enough for the small boxes, in multiples of 32."""
+        least, most = self.LONGER_SIDE_ON_GPU if hardware.on_gpu else self.LONGER_SIDE_ON_CPU
         stretch = 1.0 if s.tile else min(max(data.aspect, 1 / data.aspect), 3)  # tiles have been cut as squares
-        longer = min(max(self.SMALL_BOX_PIXELS / data.small_box * math.sqrt(stretch), least), most)
-        longer, shorter = (max(32 * round(side / 32), IMAGE_SIDES[0]) for side in (longer, longer / stretch))
-        if longer == shorter:
-            return longer
-        return (longer, shorter) if data.aspect > 1 else (shorter, longer)
+        wanted = self.SMALL_BOX_PIXELS / data.small_box * math.sqrt(stretch)
+        longer = min(max(wanted, least), most, self.MOST_ENLARGEMENT * data.longer_side)
+        longer = max(longer, self.LONGER_SIDE_ON_CPU[0])
 
-    def for_data(self, s: Settings, data: DataFacts, world_size: int, on_gpu: bool) -> Settings:
-        s = s.with_defaults(image_size=self.image_size(s, data, on_gpu))
-        return super().for_data(s, data, world_size, on_gpu)
+        def sides(longer: float) -> tuple[int, int]:
+            width, height = (max(32 * round(side / 32), IMAGE_SIDES[0]) for side in (longer, longer / stretch))
+            return (width, height) if data.aspect > 1 else (height, width)
+
+        batch_size = s.batch_size if s.chosen("batch_size") else USUAL_BATCH
+        while longer > self.LONGER_SIDE_ON_CPU[0] and batch_size * math.prod(sides(longer)) > hardware.most_pixels:
+            longer -= 32
+        width, height = sides(longer)
+        return width if width == height else (width, height)
+
+    def for_data(self, s: Settings, data: DataFacts, hardware: Hardware) -> Settings:
+        s = s.with_defaults(image_size=self.image_size(s, data, hardware))
+        return super().for_data(s, data, hardware)
 
     def for_weights(self, s: Settings, weights: WeightsFacts) -> Settings:
         if s.backbone_weights == DETR_WEIGHTS and not s.load_from:
@@ -167,7 +202,13 @@ class Accurate(Finetune):
 class AccurateFromDetector(Accurate):
     """`accurate` on a whole pretrained detector, in which only the classes' last layer is new."""
 
-    defaults = Accurate.defaults | {"mosaic": 0.7, "crop_min_scale": 0.7, "ema": 0.998}
+    defaults = Accurate.defaults | {
+        "mosaic": 0.7,
+        "mosaic_balance": 0.5,
+        "optimizer": "muon",
+        "ema": 0.998,
+        "nms_iou": 0.6,
+    }
     LONGER_SIDE_ON_CPU = (320, 512)
 
     def length(self, s: Settings, on_gpu: bool) -> tuple[int, int]:

@@ -106,6 +106,7 @@ def _refuse_other_network(settings: Settings, spec: ModelSpec, source: str, name
         if getattr(settings, name) != getattr(spec, name):
             given = size_text(settings.image_size) if name == "image_size" else getattr(settings, name)
             flag = flag_name(name if given else f"no_{name}")
+            given = None if isinstance(given, bool) else given
             raise UserError(
                 f"{source} is another network: {spec.describe()}, not {flag}{f' {given}' if given else ''}. "
                 f"Leave {flag} out, or start a new run."
@@ -119,7 +120,7 @@ def for_resumed_run(settings: Settings, stored: Mapping[str, Any], spec: ModelSp
     restored = {name: value for name, value in stored.items() if name not in NOT_RESTORED}
     nvidias = {"recipe": "reference"} | _values_of(spec, SPEC_SETTINGS)  # whose files store no settings
     settings = resolve(nvidias | restored | settings.given())
-    _refuse_other_network(settings, spec, source, (*_NETWORK, "image_size", "tile"))
+    _refuse_other_network(settings, spec, source, (*_NETWORK, "image_size", "tile", "keep_aspect"))
     return settings
 
 

@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from ssd.choices import BoxFormat, ExportName, ExportPrecision, FormatName, HeadName, LossName, NeckName
 from ssd.files import parse_yaml
-from ssd.spec import DETECTION_COUNTS, IMAGE_SIDES, NVIDIA_IMAGE_SIZE, TILE_SIDES, ImageSize
+from ssd.spec import DETECTION_COUNTS, NVIDIA_IMAGE_SIZE, TILE_SIDES, ImageSize, parse_image_size
 
 Mode = Literal[
     "training", "evaluation", "benchmark-training", "benchmark-inference", "check-data", "predict", "export",
@@ -88,18 +88,6 @@ def _class_thresholds(value: Any) -> Any:
     if isinstance(entries, dict):
         return {name: score for name, score in entries.items() if score not in (None, *YAML_NULLS)}
     return value
-
-
-def _image_size(value: Any) -> ImageSize:
-    """From 448, "640x384" or [640, 384]. A square becomes a number."""
-    parts = value if isinstance(value, list | tuple) else re.split(r"\s*[xX\u00d7]\s*", str(value).strip())
-    texts = [str(part).removesuffix(".0") for part in parts]
-    if len(texts) not in (1, 2) or not all(re.fullmatch(r"[0-9]{1,9}", text) for text in texts):
-        raise ValueError("Give a number such as 448, or a width and height such as 640x384")
-    width, height = int(texts[0]), int(texts[-1])
-    if width not in IMAGE_SIDES or height not in IMAGE_SIDES:
-        raise ValueError(f"Each side must be from {IMAGE_SIDES[0]} to {IMAGE_SIDES[-1]} pixels")
-    return width if width == height else (width, height)
 
 
 class Strict(BaseModel):
@@ -190,6 +178,7 @@ class AugmentationSettings(Strict):
     swap_sides: bool = flag(True, "mirroring turns a class such as left_arrow into right_arrow")
     vertical_flip: bool = flag(False, "turn half of the samples upside down; for pictures taken from above")
     mosaic: Fraction = flag(0.0, "share of the samples that are made of four images")
+    mosaic_balance: Fraction = flag(0.0, "how far mosaics prefer images with rare classes")
     zoom_out: Fraction = flag(0.0, "share of the other samples that are shrunk onto a blank canvas")
     color: bool = flag(True, "random changes of colour", "--colour")
     brightness: Fraction = flag(0.125, "brightness varies by up to this share")
@@ -206,9 +195,10 @@ class ModelSettings(Strict):
         "extras", "NVIDIA's extra blocks, a light feature pyramid, or YOLOX's; timm's backbones get fpn"
     )
     head: HeadName = flag("multibox", "NVIDIA's head, or YOLOX's")
-    image_size: Annotated[ImageSize, BeforeValidator(_image_size)] = flag(
+    image_size: Annotated[ImageSize, BeforeValidator(parse_image_size)] = flag(
         NVIDIA_IMAGE_SIZE, "the input's size in pixels: N for a square, or WxH"
     )
+    keep_aspect: bool = flag(False, "images keep their shape, and --image-size only sets their scale")
     tile: int | None = flag(
         None,
         "for large images: overlapping windows of N source pixels; --no-tile overrides a checkpoint's",
@@ -233,6 +223,8 @@ class ModelSettings(Strict):
     max_detections: Positive = flag(
         200, "the maximum number of detections per image, or per tile", le=DETECTION_COUNTS[-1]
     )
+    box_voting: bool = flag(False, "refine each box that survives NMS by the mean of those that it suppresses")
+    agnostic_nms: bool = flag(False, "count two classes on almost the same box as one object; never in scoring")
     clip_boxes: bool = flag(False, "cut detections to the image; NVIDIA's are not")
 
 
@@ -253,7 +245,9 @@ class OptimizerSettings(Strict):
     epochs: Positive = flag(65, "passes over the training split", "-e")
     batch_size: Positive = flag(32, "images per batch and rank", "--bs")
     accumulate: Positive = flag(1, "batches per step; they count towards the global batch")
-    optimizer: Literal["sgd", "adam", "adamw", "radam"] = flag("sgd", "the optimizer")
+    optimizer: Literal["sgd", "adam", "adamw", "radam", "muon"] = flag(
+        "sgd", "the optimizer; muon is Muon for the pointwise convolutions, and AdamW for the rest"
+    )
     learning_rate: Amount = flag(2.6e-3, "the peak rate at a global batch of 32", "--lr")
     lr_scaling: Literal["linear", "sqrt", "none"] = flag(
         "linear", "the rate is multiplied by global batch / 32, by the square root of that, or by nothing"
@@ -314,6 +308,7 @@ class EvaluationSettings(Strict):
     """Evaluation"""
 
     eval_batch_size: Positive = flag(32, "images per batch in evaluation and prediction", "--ebs")
+    tta: bool = flag(False, "in evaluation and prediction, merge a second, mirrored and larger view of each image")
     evaluation: list[Count] = flag([21, 31, 37, 42, 48, 53, 59, 64], "evaluate after these epochs, and the last")
     eval_interval: Count = flag(0, "also evaluate every N epochs; 0 is off")
     val_sets: Annotated[dict[str, str], BeforeValidator(_named_paths)] = flag(

@@ -22,8 +22,8 @@ def _names(*groups: type[Strict]) -> set[str]:
 
 _EVERY_MODE = {"mode", "save"}
 _DEVICE = {"cuda", "amp", "precision", "allow_tf32", "data_layout", "local_rank"}
-_DETECTING = {"score_threshold", "nms_iou", "max_detections", "clip_boxes"}
-_NETWORK = {"backbone", "neck", "head", "image_size"}
+_DETECTING = {"score_threshold", "nms_iou", "max_detections", "clip_boxes", "box_voting", "agnostic_nms"}
+_NETWORK = {"backbone", "neck", "head", "image_size", "keep_aspect"}
 _TRAINED_MODEL = {"checkpoint", "ema"} | _NETWORK | _DETECTING
 _RUNNING = _DEVICE | {"deterministic", "num_workers", "compile", "cuda_graph"}
 _WEIGHTS = {"backbone", "backbone_weights", "backbone_path", "torchvision_weights_version"}
@@ -33,13 +33,13 @@ _DRAWING = {"input", "frame_stride", "draw", "draw_threshold", "class_thresholds
 _EXPORTING = {"export_format", "export_nms", "export_precision"}
 _SCORING_AN_EXPORT = _names(DataSettings) | {"num_workers", "eval_batch_size", "evaluator", "eval_max_detections"}
 _ONLY_IN_TORCH = (_DEVICE - {"cuda"}) | {"compile", "cuda_graph", "ema", "matching", "loss", "background_images"}
-_NOT_IN_TRANSFORMERS = (_ONLY_IN_TORCH - {"allow_tf32", "local_rank"}) | {"nms_iou"}
+_NOT_IN_TRANSFORMERS = (_ONLY_IN_TORCH - {"allow_tf32", "local_rank"}) | {"nms_iou", "box_voting", "keep_aspect"}
 # The settings that take effect in each mode. A test holds this table against what the modes really read.
 USED_IN_MODE = {
-    "training": _names(*TOPICS) - _names(BenchmarkSettings) - _DRAWING - {"split", "write_labels", "runs"},
+    "training": _names(*TOPICS) - _names(BenchmarkSettings) - _DRAWING - {"split", "write_labels", "runs", "tta"},
     "evaluation": _TRAINED_MODEL | _RUNNING | _names(DataSettings) | {
         "loader", "json_summary", "eval_batch_size", "val_sets", "split", "evaluator", "eval_max_detections",
-        "matching", "loss", "background_images", "tile",
+        "matching", "loss", "background_images", "tile", "tta",
     },
     "benchmark-training": _BENCHMARK | _NETWORK | _names(AugmentationSettings, StepSettings) | {
         "head_init", "head_init_std",
@@ -49,7 +49,9 @@ USED_IN_MODE = {
         "image_size", "neck", "write_labels", "flip", "flip_probability", "max_detections", "eval_max_detections",
         "head", "tile", "swap_sides",
     },
-    "predict": _TRAINED_MODEL | _RUNNING | _DRAWING | {"eval_batch_size", "write_labels", "tile", "classes", "loader"},
+    "predict": _TRAINED_MODEL | _RUNNING | _DRAWING | {
+        "eval_batch_size", "write_labels", "tile", "classes", "loader", "tta",
+    },
     "export": _TRAINED_MODEL | _SCORING_AN_EXPORT | _EXPORTING | {"tile"},
     "compare": {"runs"},
     "download-weights": _WEIGHTS | {"recipe", "data", "load_from", "checkpoint", "cuda", "pretrained", "neck", "head"},
@@ -78,6 +80,7 @@ def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
         (["head_init_std"], s.head_init != "background", f"with --head-init {s.head_init}"),
         (_VALIDATING, s.mode == "training" and not s.val_share, "with --val-share 0"),
         (["ema_end"], s.ema is None, "without --ema"),
+        (["mosaic_balance"], not s.mosaic, "without --mosaic"),
         (["crop_min_scale"], not s.crop, "with --no-crop"),
         (["flip_probability", "swap_sides"], not s.flip, "with --no-flip"),
         (["brightness", "contrast", "saturation", "hue"], not s.color, "with --no-color"),

@@ -4,10 +4,11 @@ import itertools
 import logging
 import os
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
-from typing import NamedTuple, cast
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,9 +17,10 @@ from torch import Tensor
 from dali_pipelines import DetectionPipeline, Finishing, Pieces, Samples
 from dali_pipelines.detection import Input
 from ssd.data.loading.decoders import PILLOW, Decoding
+from ssd.data.loading.draws import keys_of
 from ssd.data.loading.layout import MOSAIC_PIECES
 from ssd.data.loading.pixels import Faults, Job, apply_colours, load_with_pillow, normalised, render, to_device
-from ssd.data.loading.plan import Plan
+from ssd.data.loading.plan import NO_AUGMENTATION, Plan, make_plan
 from ssd.data.media import jpeg
 from ssd.data.media.images import ImageFault
 from ssd.errors import brief, is_out_of_memory
@@ -118,8 +120,8 @@ def _finishing(job: Job) -> Finishing | None:
     return Finishing(job.coloured, job.spec.blank_colour, mean, std, job.dtype, job.channels_last)
 
 
-def build_pipeline(job: Job, batches: Iterable[Prepared], decoder: str) -> DetectionPipeline:
-    """Build the pipeline that makes these batches' samples for DALI."""
+def build_pipeline(job: Job, batches: Iterable[Prepared], decoder: str, finishes: bool = True) -> DetectionPipeline:
+    """Build the pipeline that makes these batches' samples for DALI. Unless it `finishes` them, they stay bytes."""
     return DetectionPipeline(
         (pipeline_inputs(job, prepared) for prepared in batches),
         source="pixels" if job.cache else cast(Input, decoder),
@@ -128,7 +130,7 @@ def build_pipeline(job: Job, batches: Iterable[Prepared], decoder: str) -> Detec
         pastes=job.in_pieces,
         threads=max(job.workers, 1),
         device=job.device,
-        finishing=_finishing(job),
+        finishing=_finishing(job) if finishes else None,
     )
 
 
@@ -166,35 +168,73 @@ def _count_failure(decoding: Decoding, error: RuntimeError) -> None:
         decoding.fall_back(f"errors on {MAX_FAILED_BATCHES} batches, the last: {brief(error)}")
 
 
-def _through_dali(job: Job, upcoming: Iterator[Prepared], decoding: Decoding) -> Iterable[tuple[Plan, Tensor, Faults]]:
-    """Each plan must have at least one sample that suits DALI."""
-    while (decoder := decoding.decoder) != PILLOW:
-        upcoming, ahead = itertools.tee(upcoming)
-        pipeline = build_pipeline(job, ahead, decoder)
-        for prepared in upcoming:
-            plan = prepared.plan
-            try:
-                images = _next_images(job, pipeline, prepared.dali_plan)
-            except RuntimeError as error:
-                if is_out_of_memory(error):  # which says nothing about the decoder
-                    raise
-                # DALI loses the batch and may name no file. Pillow redoes it, and a new pipeline goes on after it.
-                images, faults = render(job, plan)
-                if not faults and decoder == decoding.decoder:
-                    _count_failure(decoding, error)
-                yield plan, images, faults
+def _through_dali(
+    job: Job,
+    upcoming: Iterator[Prepared],
+    decoding: Decoding,
+    take: Callable[[DetectionPipeline, Plan], Any],
+    raw: bool,
+) -> Iterator[tuple[Prepared, Any]]:
+    """Yield each batch with what `take` gets from DALI for it, or with None if DALI has nothing for it or fails."""
+    # A pipeline ends before a batch that has nothing for it: it would otherwise look ahead without end.
+    for has_rows, stretch in itertools.groupby(upcoming, lambda prepared: prepared.for_dali.any()):
+        left: Iterator[Prepared] = stretch
+        while has_rows and (decoder := decoding.decoder) != PILLOW:
+            left, ahead = itertools.tee(left)
+            pipeline = build_pipeline(job, ahead, decoder, finishes=not raw)
+            for prepared in left:
+                try:
+                    outputs = take(pipeline, prepared.dali_plan)
+                except RuntimeError as error:
+                    if is_out_of_memory(error):  # which says nothing about the decoder
+                        raise
+                    # DALI loses the batch and may name no file. A new pipeline goes on after it.
+                    if decoder == decoding.decoder and _pillow_reads_all(job, prepared.dali_plan):
+                        _count_failure(decoding, error)
+                    yield prepared, None
+                    break
+                yield prepared, outputs
+            else:
                 break
-            yield plan, *_with_pillows_rows(job, plan, prepared.for_dali, images)
-        else:
-            return
-    yield from load_with_pillow(job, (prepared.plan for prepared in upcoming))
+        yield from ((prepared, None) for prepared in left)
+
+
+def _pillow_reads_all(job: Job, plan: Plan) -> bool:
+    try:
+        for image in plan.images.tolist():
+            job.catalog.reduced_picture(image, 1 / 8)
+    except ImageFault:
+        return False
+    return True
 
 
 def execute(job: Job, plans: Iterator[Plan], decoding: Decoding) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
     """Yield each plan with its samples as the network's input, and the faults of the images that can't be read."""
-    # A pipeline ends before a batch that has nothing for it: it would otherwise look ahead without end.
-    for has_rows, stretch in itertools.groupby(prepare(job, plans), lambda prepared: prepared.for_dali.any()):
-        if has_rows:
-            yield from _through_dali(job, stretch, decoding)
+    batches = _through_dali(job, prepare(job, plans), decoding, partial(_next_images, job), raw=False)
+    for prepared, images in batches:
+        plan = prepared.plan
+        if images is not None:
+            yield plan, *_with_pillows_rows(job, plan, prepared.for_dali, images)
+        elif decoding.decoder != PILLOW:
+            yield plan, *render(job, plan)
         else:
-            yield from ((prepared.plan, *render(job, prepared.plan)) for prepared in stretch)
+            yield from load_with_pillow(job, itertools.chain([plan], (later.plan for later, _ in batches)))
+
+
+def resized_images(job: Job, batches: Iterable[np.ndarray], decoding: Decoding) -> Generator[Tensor | None, None, None]:
+    """Decode whole images for a model, and yield each as uint8 (height, width, 3) on the job's device.
+
+    `batches` hold places in the catalog. None stands for an image that is left to Pillow.
+    """
+
+    def plan_of(images: np.ndarray) -> Plan:
+        plan = make_plan(job.catalog, images, keys_of(0, 0, images), NO_AUGMENTATION)
+        sizes = [job.spec.resized_size(size) for size in job.catalog.sizes[images].tolist()]
+        return replace(plan, places=np.array([[sample, 0, 0, *size] for sample, size in enumerate(sizes)]))
+
+    upcoming = prepare(job, map(plan_of, batches))
+    for prepared, pieces in _through_dali(
+        job, upcoming, decoding, lambda pipeline, _: pipeline.next_pieces(), raw=True
+    ):
+        by_sample = dict(zip(np.flatnonzero(prepared.for_dali).tolist(), pieces or ()))
+        yield from map(by_sample.get, range(len(prepared.plan)))

@@ -10,6 +10,7 @@ VERTICAL_FLIP_DRAW = 5
 CROP_DRAWS = 8
 LAYOUT_DRAWS = 1000
 MOSAIC_DRAWS = 1100
+SCALE_DRAWS = 1200
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

@@ -118,7 +118,11 @@ def load_with_pillow(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, T
     """
     pixels_per_sample = math.prod(job.spec.size)
     # A whole batch would leave most threads idle where batches are large and few fit in memory.
-    parts = ((plan, part) for plan in plans for part in np.array_split(np.arange(len(plan)), math.ceil(len(plan) / SAMPLES_PER_TASK)))
+    parts = (
+        (plan, part)
+        for plan in plans
+        for part in np.array_split(np.arange(len(plan)), math.ceil(len(plan) / SAMPLES_PER_TASK))
+    )
     made = ahead(
         lambda item: (*item, *make_pixels(job, item[0].rows(item[1]))),
         parts,

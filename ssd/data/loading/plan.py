@@ -10,15 +10,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ssd.boxes import iou
-from ssd.data.catalog import CROWD, Catalog, spans
+from ssd.arrays import spans
+from ssd.boxes import area, intersection, iou
+from ssd.data.catalog import CROWD, Catalog
 from ssd.data.loading.draws import CROP_DRAWS, FLIP_AND_COLOUR_DRAWS, VERTICAL_FLIP_DRAW, epoch_order, keys_of, uniform
-from ssd.data.loading.layout import Layout
+from ssd.data.loading.layout import Layout, OwnShapeLayout, cumulative_weights
+from ssd.spec import ModelSpec
 
 # A crop must overlap every box by one of these; the last draw is "no crop".
 CROP_IOUS = np.array([0.0, 0.1, 0.3, 0.5, 0.7, 0.9, np.nan])
 CROP_TRIES = 64  # that all fail has a chance under 1 in 19,000; the image then stays whole
 TRIES_AT_ONCE = 8
+LEAST_VISIBLE = 0.3  # a piece of its own shape keeps a box of which it shows this share, or that covers it so far
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,23 @@ class Augmentation:
     input_size: tuple[int, int] = (300, 300)  # the pieces of those two lie on its whole pixels
     vertical_flip: bool = False  # half of the samples are turned upside down
     mirrored_labels: tuple[int, ...] = ()  # what each label becomes in a mirrored piece, if any changes
+    mosaic_balance: float = 0.0  # how far mosaics prefer images with rare classes
+    own_shape: ModelSpec | None = None  # the model by whose scales images keep their shape; None stretches them
+
+    @property
+    def has_pieces(self) -> bool:
+        """Whether a sample may be anything but one window that fills it."""
+        return bool(self.mosaic or self.zoom_out or self.own_shape)
+
+    def layout(self, catalog: Catalog) -> Layout | None:
+        """Return what arranges the pieces of this catalog's samples, if they have any."""
+        if not self.has_pieces:
+            return None
+        weights = cumulative_weights(catalog, self.mosaic_balance) if self.mosaic_balance else None
+        common = self.mosaic, self.zoom_out, self.input_size, self.flip_probability, weights
+        if self.own_shape:
+            return OwnShapeLayout(*common, self.own_shape, self.min_scale if self.crop else None)
+        return Layout(*common)
 
 
 NO_AUGMENTATION = Augmentation(False, 1.0, 0.0, 0.0, 0.0, 0.0, 0.0)
@@ -149,11 +169,17 @@ def _trained_boxes(catalog: Catalog, images: np.ndarray) -> tuple[np.ndarray, np
 
 
 def _boxes_in_pieces(
-    catalog: Catalog, images: np.ndarray, windows: np.ndarray, flips: np.ndarray
+    catalog: Catalog, images: np.ndarray, windows: np.ndarray, flips: np.ndarray, by_visible_share: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The boxes whose centre is in their piece's window, as fractions of it; their labels; and their pieces."""
+    """Return the boxes that each piece keeps, as fractions of its window; their labels; and their pieces.
+
+    As in SSD, a piece keeps the boxes whose centre it holds, unless `by_visible_share`.
+    """
     boxes, labels, owners = _trained_boxes(catalog, images)
-    kept = _holds_centre(windows[owners], boxes)
+    if by_visible_share:
+        kept = intersection(windows[owners], boxes) > LEAST_VISIBLE * np.minimum(area(boxes), area(windows[owners]))
+    else:
+        kept = _holds_centre(windows[owners], boxes)
     boxes, labels, owners = boxes[kept], labels[kept], owners[kept]
     origin, extent = windows[:, :2], windows[:, 2:] - windows[:, :2]
     boxes = ((boxes.reshape(-1, 2, 2) - origin[owners, None]) / extent[owners, None]).clip(0, 1).reshape(-1, 4)
@@ -177,10 +203,13 @@ def _unlabelled(catalog: Catalog, plan: Plan, mirrored_labels: tuple[int, ...]) 
     return np.logical_or.reduceat(of_pieces, np.searchsorted(plan.samples, np.arange(len(plan))))
 
 
-def make_plan(catalog: Catalog, images: np.ndarray, keys: np.ndarray, augmentation: Augmentation) -> Plan:
+def make_plan(
+    catalog: Catalog, images: np.ndarray, keys: np.ndarray, augmentation: Augmentation, layout: Layout | None = None
+) -> Plan:
+    """Plan one sample for each image, from its random key. Pass `augmentation.layout(catalog)` to spare making it."""
     a, sizes = augmentation, catalog.sizes[images]
     windows = np.hstack([np.zeros_like(sizes), sizes])  # as corners, until the end
-    if a.crop:
+    if a.crop and not a.own_shape:
         boxes, _, owners = _trained_boxes(catalog, images)
         windows = _crops(keys, sizes, boxes, owners, a.min_scale)
     draws = uniform(keys, FLIP_AND_COLOUR_DRAWS, 5)
@@ -188,10 +217,9 @@ def make_plan(catalog: Catalog, images: np.ndarray, keys: np.ndarray, augmentati
     colours = np.array([1, 1, 1, 0]) + (2 * draws[:, 1:] - 1) * [a.brightness, a.contrast, a.saturation, a.hue]
 
     places = None
-    if a.mosaic or a.zoom_out:
-        layout = Layout(a.mosaic, a.zoom_out, a.input_size, a.flip_probability)
+    if layout := layout or a.layout(catalog):
         images, windows, flips, places = layout.arrange(catalog, keys, images, windows, flips)
-    boxes, labels, owners = _boxes_in_pieces(catalog, images, windows, flips)
+    boxes, labels, owners = _boxes_in_pieces(catalog, images, windows, flips, by_visible_share=bool(a.own_shape))
     if a.mirrored_labels:
         labels = np.where(flips[owners], np.take(a.mirrored_labels, labels), labels)
     if places is not None:
@@ -228,14 +256,14 @@ def training_plans(
     catalog: Catalog, augmentation: Augmentation, seed: int, sharing: Sharing, epoch: int = 0, position: int = 0
 ) -> Iterator[Plan]:
     """This rank's batches from a position on, without end. An epoch's last step is filled up from its start."""
+    layout = augmentation.layout(catalog)
     for current in itertools.count(epoch):
         order = epoch_order(seed, current, len(catalog))
         for start in range(position if current == epoch else 0, len(catalog), sharing.global_batch):
             step = np.arange(start, start + sharing.global_batch)
             for positions in step.reshape(sharing.world_size, sharing.accumulate, -1)[sharing.rank]:
-                yield make_plan(
-                    catalog, order[positions % len(catalog)], keys_of(seed, current, positions), augmentation
-                )
+                keys = keys_of(seed, current, positions)
+                yield make_plan(catalog, order[positions % len(catalog)], keys, augmentation, layout)
 
 
 def evaluation_plans(catalog: Catalog, sharing: Sharing) -> Iterator[Plan]:

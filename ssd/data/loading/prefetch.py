@@ -11,7 +11,9 @@ MOST_HELD_PIXELS = 50_000_000  # 200 MB in Pillow
 ITEMS_PER_WORKER = 4
 
 
-def ahead(work: Callable[[T], R], items: Iterable[T], pixels: Callable[[T], int], workers: int) -> Generator[R, None, None]:
+def ahead(
+    work: Callable[[T], R], items: Iterable[T], pixels: Callable[[T], int], workers: int
+) -> Generator[R, None, None]:
     """Like a pool's map, but it holds few results. After a huge picture, nothing is begun until that has been used."""
     workers = max(workers, 1)
     pending: deque[Future[R]] = deque()

@@ -7,7 +7,6 @@ import math
 import os
 import warnings
 from collections.abc import Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -29,7 +28,6 @@ SUFFIXES = (
 UNREADABLE_SUFFIXES = (".gif", ".jp2", ".jxl", ".ppm", ".pgm", ".dng", ".dcm", ".svg")
 MAX_PIXELS = 250_000_000  # the largest phone cameras give 200 million
 TOLERATED_LOST_ROWS = 0.02  # the share of a JPEG's rows that may be missing from its end
-PIXELS_WORTH_A_THREAD = 300_000
 NEARLY_WHITE = 224
 FLATTENED = "flattened"  # a key of a picture's `info`: the range that it was read in has cost it its contrast
 
@@ -341,13 +339,3 @@ def least_scale(region: tuple[int, int], size: tuple[int, int]) -> float:
 def resized(image: Image.Image, size: tuple[int, int], window: tuple[float, ...] | None = None) -> np.ndarray:
     """Resize bilinearly with antialiasing. Training, evaluation, prediction and export all use this."""
     return np.array(image.resize(size, Image.Resampling.BILINEAR, window))  # type: ignore[arg-type]
-
-
-def resized_on_two_cores(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    """The same pixels sooner, for one image that is waited for. Each half's filter reaches into the other half."""
-    if size[1] % 2 or image.width * image.height < PIXELS_WORTH_A_THREAD:
-        return resized(image, size)
-    half, middle = (size[0], size[1] // 2), image.height / 2
-    with ThreadPoolExecutor(1) as pool:  # one that stayed would be dead in a server's forked workers
-        lower = pool.submit(resized, image, half, (0, middle, image.width, image.height))
-        return np.concatenate([resized(image, half, (0, 0, image.width, middle)), lower.result()])

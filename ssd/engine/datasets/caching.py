@@ -44,8 +44,9 @@ def find_room(needed: int) -> Room:
 def training_sizes(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings) -> np.ndarray:
     """Return the size (images, 2) at which even the smallest crop of each image needs no enlarging, or its own size."""
     smallest_crop = settings.crop_min_scale if settings.crop else 1.0
-    tiles_across = np.maximum(catalog.sizes / spec.window, 1) if spec.window else 1
-    return np.minimum(catalog.sizes, np.ceil(np.array(spec.size) * tiles_across / smallest_crop).astype(int))
+    views = np.minimum(catalog.sizes, spec.window) if spec.window else catalog.sizes
+    scales = spec.scales(views)[:, None] if spec.keep_aspect else np.array(spec.size) / views
+    return np.minimum(catalog.sizes, np.ceil(catalog.sizes * scales / smallest_crop).astype(int))
 
 
 def caching_pays(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks) -> bool:
@@ -68,10 +69,11 @@ def caching_pays(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettin
     return pays
 
 
-def open_cache(cache: ImageCache, what: str) -> None:
-    """Give a cache its room, and say where that is."""
+def open_cache(cache: ImageCache, what: str, sharers: int = 1) -> None:
+    """Give a cache its room, and say where that is. `sharers` processes on this node are each opening one."""
     needed = cache.needed_bytes
-    room = find_room(needed)
+    room = find_room(needed * sharers)
+    room = room._replace(bytes=room.bytes // sharers)
     place = "memory" if room.in_memory else f"a temporary file in {folder_in_cache('images')}"
     if room.bytes < needed:
         log.warning(

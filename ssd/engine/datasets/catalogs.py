@@ -216,6 +216,10 @@ def crowding(catalogs: Iterable[Catalog]) -> Crowding:
 
 
 def data_facts(catalog: Catalog) -> DataFacts:
+    """Describe the training split for a recipe."""
     aspect = np.exp(np.log(catalog.sizes[:, 0] / catalog.sizes[:, 1]).mean())
     shares = np.sqrt((sides(catalog.boxes) / catalog.sizes[catalog.owners]).prod(axis=1))
-    return DataFacts(len(catalog), float(aspect), float(np.percentile(shares[catalog.kinds != CROWD], 10)))
+    small_box, median_box = np.percentile(shares[catalog.kinds != CROWD], [10, 50]).tolist()
+    longer_sides, shorter_sides = catalog.sizes.max(axis=1), catalog.sizes.min(axis=1)
+    elongation = float(np.median(longer_sides / shorter_sides))
+    return DataFacts(len(catalog), float(aspect), small_box, median_box, float(np.median(longer_sides)), elongation)

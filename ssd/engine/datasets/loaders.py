@@ -50,13 +50,15 @@ def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
         spec.size,
         s.vertical_flip,
         (0, *(labels[partners.get(name) or name] for name in spec.classes)) if any(partners.values()) else (),
+        s.mosaic_balance,
+        spec if spec.keep_aspect else None,
     )
 
 
 def training_job(job: Job, s: AugmentationSettings, cache_images: bool | None, ranks: Ranks) -> Job:
     """Add what training needs to a loader's job: colour changes, pasting, and the image cache."""
     cache = training_cache(job.catalog, job.spec, s, ranks) if cache_images else None
-    return replace(job, coloured=s.color, cache=cache, in_pieces=bool(s.mosaic or s.zoom_out))
+    return replace(job, coloured=s.color, cache=cache, in_pieces=augmentation_of(s, job.spec).has_pieces)
 
 
 def training_tiling(images: Catalog, settings: Settings) -> Tiling:

@@ -49,10 +49,16 @@ def _check_raw_outputs(network: SSD, exporter: Exporter, options: ExportOptions,
     return str(verdict)
 
 
+def options_for(exporter: Exporter, spec: ModelSpec, wanted: ExportOptions) -> ExportOptions:
+    """Drop the wishes that the format or the model can't fulfil."""
+    any_shape = wanted.any_shape and exporter.can_take_any_shape and spec.runs_at_own_shape
+    return replace(wanted, nms=wanted.nms and exporter.can_hold_nms, any_shape=any_shape)
+
+
 def export(network: SSD, name: ExportName, options: ExportOptions, folder: RunFolder) -> Path:
     exporter = exporter_of(name)
     exporter.check(network.spec)
-    path, options = folder.file(exporter.file_name), replace(options, nms=options.nms and exporter.can_hold_nms)
+    path, options = folder.file(exporter.file_name), options_for(exporter, network.spec, options)
     with folder.replacing(path) as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporters' notes to torch's own developers
         exporter.write(network, options, scratch)

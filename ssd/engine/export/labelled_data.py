@@ -6,16 +6,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 
 from ssd.data.catalog import Catalog
 from ssd.data.media.images import ImageFault, read_upright, resized
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.data.tiles import Tiling
 from ssd.detection.exported_model import ExportedModel
+from ssd.detection.model import padded_batch
 from ssd.engine.datasets.catalogs import crowding, for_model, log_caveats, read_shared
 from ssd.engine.datasets.own_data import reading_as_trained, reading_to_score, with_trained_marked
-from ssd.engine.export.exporting import exporter_of
+from ssd.engine.export.base import ExportOptions, exported_spec
+from ssd.engine.export.exporting import exporter_of, options_for
 from ssd.engine.inference.evaluator import Evaluator
+from ssd.engine.inference.torch_model import TorchModel
 from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
@@ -58,6 +62,13 @@ def read_splits(
     return data.splits.get("train", validation) if calibrates else None, validation, s
 
 
+def _filling_the_input(picture: Image.Image, spec: ModelSpec) -> np.ndarray:
+    """Resize a picture as the model would, then cut or pad it to the model's size, so that all can be stacked."""
+    width, height = spec.size
+    pixels = resized(picture, spec.resized_size(picture.size))
+    return padded_batch([pixels[:height, :width]], spec.size)[0]
+
+
 def calibration_pictures(catalog: Catalog, spec: ModelSpec) -> np.ndarray:
     """Images, or a tiled model's views of them. They are spread over the split, since neighbours are often alike."""
     tiling = Tiling.of(catalog, spec.window).without_empty_views()  # those would narrow the ranges
@@ -68,7 +79,7 @@ def calibration_pictures(catalog: Catalog, spec: ModelSpec) -> np.ndarray:
     for image, views in groupby(chosen, lambda view: int(tiling.sources[view])):
         try:
             with read_upright(catalog.path(image), pixel_range=spec.pixel_range) as picture:
-                pictures += [resized(picture.crop(tuple(windows[view])), spec.size) for view in views]
+                pictures += [_filling_the_input(picture.crop(tuple(windows[view])), spec) for view in views]
         except ImageFault as fault:
             log.warning(f"{catalog.path(image)} can't be read ({fault}), so it is left out of the calibration.")
     if not pictures:
@@ -77,14 +88,20 @@ def calibration_pictures(catalog: Catalog, spec: ModelSpec) -> np.ndarray:
     return np.stack(pictures)
 
 
-def score_both(network: SSD, path: Path, catalog: Catalog, s: Settings, ranks: Ranks) -> dict[str, float]:
+def score_both(
+    network: SSD, path: Path, options: ExportOptions, catalog: Catalog, s: Settings, ranks: Ranks
+) -> dict[str, float]:
     """Both run on the CPU and get the same pixels, and the checkpoint runs in fp32."""
     s = for_crowding(s, crowding([catalog]))
     runtime = Runtime(torch.device("cpu"), workers=min(s.num_workers, usable_cores()))
     check_batch_fits(network, runtime, min(s.eval_batch_size, len(catalog)), 1, training=False)
     evaluator = Evaluator({"": catalog}, s, runtime, ranks, decoding=None, criterion=None)
-    exported = ExportedModel(exporter_of(s.export_format).load(path), str(path), network.spec)
-    before, after = (evaluator(model).metrics["mAP"] for model in (network, exported))
+    exporter = exporter_of(s.export_format)
+    spec = exported_spec(network.spec, options_for(exporter, network.spec, options))
+    original = TorchModel(network, runtime)
+    original.spec = spec
+    exported = ExportedModel(exporter.load(path), str(path), spec)
+    before, after = (evaluator(model).metrics["mAP"] for model in (original, exported))
     log.info(f"On {len(catalog):,} validation images: checkpoint mAP {before:.4f}, export mAP {after:.4f}")
     if before - after > NOTABLE_LOSS:
         remedy = " --export-precision fp16 loses less." if s.export_precision == "int8" else ""

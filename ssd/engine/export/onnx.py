@@ -34,10 +34,11 @@ def network_dtype(options: ExportOptions) -> torch.dtype:
 def traced(model: Deployable, example: tuple[torch.Tensor], translations: dict[Callable, Any]) -> Any:
     """The model as an ONNX `ModelProto`. It takes a batch of any size, unless the example is a batch of one."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    free_axes: dict[int, Any] = {0: "batch"} | ({1: "height", 2: "width"} if model.any_shape else {})
     program = torch.onnx.export(
         model.eval(),
         example,
-        dynamic_shapes=({0: torch.export.Dim("batch")},) if len(example[0]) > 1 else None,
+        dynamic_shapes=(free_axes,) if len(example[0]) > 1 else None,
         input_names=["images"],
         output_names=["boxes", "scores", "labels"] if model.suppress else ["boxes", "scores"],
         custom_translation_table=translations,
@@ -59,27 +60,40 @@ def save(graph: Any, metadata: Mapping[str, object], path: Path) -> None:
 
 
 @torch.library.custom_op("ssd::suppress", mutates_args=())
-def _suppress(boxes: Tensor, scores: Tensor, iou: float, threshold: float) -> Tensor:
-    return suppress_in_torch(boxes, scores, iou, threshold)
+def _suppress(boxes: Tensor, scores: Tensor, iou: float, threshold: float, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    return suppress_in_torch(boxes, scores, iou, threshold, slots)
 
 
 @_suppress.register_fake
-def _(boxes: Tensor, scores: Tensor, iou: float, threshold: float) -> Tensor:
-    return torch.empty_like(scores, dtype=torch.bool)
+def _(boxes: Tensor, scores: Tensor, iou: float, threshold: float, slots: int) -> tuple[Tensor, Tensor, Tensor]:
+    best = scores.new_empty(scores.shape[0], slots)
+    return best.long(), best.long(), best
 
 
-def _suppress_in_onnx(boxes: Any, scores: Any, iou: float, threshold: float) -> Any:
+def _suppress_in_onnx(boxes: Any, scores: Any, iou: float, threshold: float, slots: int) -> Any:
+    """A `Suppression` with ONNX's own operator, which lists the survivors of all images as (image, class, box)."""
     onnx: Any = importlib.import_module("onnxscript").opset18
-    limits = onnx.Shape(scores, start=1), onnx.Constant(value_floats=[iou]), onnx.Constant(value_floats=[threshold])
-    chosen = onnx.NonMaxSuppression(boxes, onnx.Unsqueeze(scores, onnx.Constant(value_ints=[1])), *limits)
-    places = onnx.Gather(chosen, onnx.Constant(value_ints=[0, 2]), axis=1)
-    zero, one = onnx.Constant(value_float=0.0), onnx.Constant(value_float=1.0)
-    marks = onnx.ScatterND(onnx.Expand(zero, onnx.Shape(scores)), places, onnx.Expand(one, onnx.Shape(places, end=1)))
-    return onnx.Greater(marks, zero)
+
+    def integers(*values: int) -> Any:
+        return onnx.Constant(value_ints=list(values))
+
+    by_class = onnx.Transpose(scores, perm=[0, 2, 1])
+    thresholds = onnx.Constant(value_floats=[iou]), onnx.Constant(value_floats=[threshold])
+    survivors = onnx.NonMaxSuppression(boxes, by_class, integers(slots), *thresholds)
+    # Rows of zeros follow them, so that every image has enough entries for its slots.
+    survivor_scores = onnx.Pad(onnx.GatherND(by_class, survivors), integers(0, slots))
+    survivors = onnx.Pad(survivors, integers(0, 0, slots, 0))
+    images, classes, numbers = (onnx.Gather(survivors, onnx.Constant(value_int=column), axis=1) for column in range(3))
+
+    batch = onnx.Squeeze(onnx.Shape(scores, end=1), integers(0))
+    each_image = onnx.Unsqueeze(onnx.Range(onnx.Constant(value_int=0), batch, onnx.Constant(value_int=1)), integers(1))
+    by_image = onnx.Where(onnx.Equal(each_image, images), survivor_scores, onnx.Constant(value_float=0.0))
+    best, rows = onnx.TopK(by_image, integers(slots), axis=1)
+    return onnx.Gather(numbers, rows), onnx.Gather(classes, rows), best
 
 
 def _write(network: SSD, options: ExportOptions, path: Path) -> None:
-    model = Deployable(network, _suppress if options.nms else None, network_dtype(options))
+    model = Deployable(network, _suppress if options.nms else None, network_dtype(options), options.any_shape)
     graph = traced(model, example_batch(network.spec), {torch.ops.ssd.suppress.default: _suppress_in_onnx})
     if options.calibration is not None:
         graph = quantised(graph, (picture[None] for picture in options.calibration))
@@ -90,4 +104,4 @@ def load(path: Path) -> LoadedModel:
     return OnnxSession(path.read_bytes(), "the export", torch.get_num_threads())
 
 
-EXPORTER = Exporter("model.onnx", _write, load, check_libraries, precisions=PRECISIONS)
+EXPORTER = Exporter("model.onnx", _write, load, check_libraries, can_take_any_shape=True, precisions=PRECISIONS)

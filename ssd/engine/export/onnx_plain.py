@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ssd.detection.exported_model import channels_first
-from ssd.engine.export.base import Exporter, ExportOptions, example_batch, metadata
+from ssd.engine.export.base import Exporter, ExportOptions, describe_input, example_batch, exported_spec, metadata
 from ssd.engine.export.onnx import PRECISIONS, check_libraries, load, network_dtype, save, traced
 from ssd.engine.export.quantisation import quantised
 from ssd.model.deployable import PlainDeployable
@@ -30,7 +30,9 @@ def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     if options.calibration is not None:
         graph = quantised(graph, (channels_first(picture[None]) for picture in options.calibration))
     width, height = network.spec.size
-    pixels = f"float32 RGB from 0 to 255, (1, 3, {height}, {width}), resized bilinearly"
+    pixels = (
+        f"float32 RGB from 0 to 255, (1, 3, {height}, {width}), {describe_input(exported_spec(network.spec, options))}"
+    )
     save(graph, metadata(network.spec, options) | {"input": pixels}, path)
 
 

@@ -11,6 +11,7 @@ from ssd.data.loading.pixels import as_pictures, normalised
 from ssd.data.media.images import resized
 from ssd.data.synthetic import paint_like_coco, paint_shapes
 from ssd.detection.exported_model import LoadedModel
+from ssd.detection.model import padded_batch
 from ssd.engine.export.base import Exporter, ExportOptions
 from ssd.engine.inference.torch_model import Outputs
 from ssd.errors import NON_FINITE_OUTPUTS, UserError
@@ -97,15 +98,21 @@ def _test_pictures(network: SSD) -> np.ndarray:
     return pictures
 
 
-def _compare(network: SSD, outputs: Outputs, got: Parts, exporter: Exporter, options: ExportOptions) -> Comparison:
+def _compare(
+    network: SSD, outputs: Outputs, got: Parts, size: tuple[int, int], exporter: Exporter, options: ExportOptions
+) -> Comparison:
+    """`got` has its boxes as fractions of the model's size, and `size` is that of the pictures."""
     spec, slack, (offsets, logits) = network.spec, SLACK.get(options.precision), outputs
+    head = network.head.at_size(spec, spec.padded_size(size) if options.any_shape else size)
     if not all(np.isfinite(part).all() for part in got):
         return False, "its outputs are not finite"
     if not options.nms:
-        expected = [decode(offsets, network.anchors).numpy(), network.head.scores(logits).numpy()]
+        expected = [decode(offsets, head.anchors).numpy(), head.scores(logits).numpy()]
         return compare_rounded_anchors(expected, got, slack) if slack else compare_anchors(expected, got, exporter)
-    found = detect(offsets, logits, network.head, spec)
-    expected = [part.numpy()[:, : got[0].shape[1]] for part in (found.boxes, found.scores, found.labels - 1)]
+    found = detect(offsets, logits, head, spec)
+    boxes = found.boxes.numpy()
+    boxes = boxes.clip(0, np.tile(np.divide(size, spec.size), 2)) if spec.clip_boxes else boxes
+    expected = [boxes, found.scores.numpy(), found.labels.numpy() - 1]
     if slack:
         return compare_rounded_detections(expected, got, spec, slack)
     return compare_detections(expected, got, exporter)
@@ -122,11 +129,16 @@ def check_export(
     spec, calibration = network.spec, options.calibration
     # int8 is fit only for pictures like those that it was calibrated on.
     pictures = _test_pictures(network) if calibration is None else calibration[[0, len(calibration) // 2, -1]]
-    offsets, logits = (part[[0, 0, 1, 2]] for part in network(normalised(torch.from_numpy(pictures), spec, _CPU)))
+    if options.any_shape:  # another shape than it was traced with, and one that needs padding
+        pictures = np.ascontiguousarray(np.pad(pictures, ((0, 0), (0, 0), (0, 45), (0, 0)), "reflect")[:, :-37])
+    size = pictures.shape[2], pictures.shape[1]
+    padded = padded_batch(list(pictures), spec.padded_size(size) if options.any_shape else size)
+    offsets, logits = (part[[0, 0, 1, 2]] for part in network(normalised(torch.from_numpy(padded), spec, _CPU)))
     if not (offsets.isfinite().all() and logits.isfinite().all()):
         raise UserError(f"{path} was not written. {NON_FINITE_OUTPUTS}")
     boxes, *others = (np.concatenate(parts) for parts in zip(runner(pictures[:1]), runner(pictures)))
-    agrees, verdict = _compare(network, (offsets, logits), [boxes / np.tile(spec.size, 2), *others], exporter, options)
+    got = [boxes / np.tile(spec.size, 2), *others]
+    agrees, verdict = _compare(network, (offsets, logits), got, size, exporter, options)
     if not agrees:
         remedy = "Try another format." if options.precision == "fp32" else "Try a higher --export-precision."
         raise UserError(f"{path} was not written, for it disagrees with the checkpoint: {verdict}. {remedy}")

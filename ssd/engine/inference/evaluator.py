@@ -2,10 +2,11 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
-from itertools import chain, takewhile
+from dataclasses import dataclass, field, replace
+from itertools import chain, repeat, takewhile
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,15 +15,17 @@ from PIL import Image
 from ssd.boxes import Found, to_xywh
 from ssd.console import track
 from ssd.data.catalog import PLAIN, Catalog
-from ssd.data.loading.decoders import Decoding
+from ssd.data.loading.decoders import PILLOW, Decoding
 from ssd.data.loading.draws import keys_of
-from ssd.data.loading.loader import BadImages, load
+from ssd.data.loading.image_cache import ImageCache
+from ssd.data.loading.loader import BadImages
 from ssd.data.loading.pixels import Job, to_device
-from ssd.data.loading.plan import NO_AUGMENTATION, Plan, Sharing, evaluation_plans, make_plan
+from ssd.data.loading.plan import NO_AUGMENTATION, make_plan
 from ssd.data.loading.prefetch import ahead
 from ssd.data.media.images import ImageFault
 from ssd.data.tiles import Tiling
-from ssd.detection.model import Frame, Model, find_objects, in_pixels
+from ssd.detection.model import Frame, Model, PaddingModel, find_objects, size_of
+from ssd.engine.datasets.caching import open_cache
 from ssd.engine.inference.torch_model import Outputs, TorchModel, finite_images
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
@@ -30,7 +33,9 @@ from ssd.evaluation.coco import FIGURES, Scores, score
 from ssd.evaluation.diagnosis import Diagnosis, diagnose
 from ssd.evaluation.uncertainty import BOUNDS, Uncertainty, uncertainty_of
 from ssd.evaluation.voc import VOC_FIGURES, devkit_scores
+from ssd.files import stamp_of
 from ssd.model.criterion import Criterion
+from ssd.model.heads import Head
 from ssd.model.network import SSD
 from ssd.settings.schema import EvaluationSettings
 
@@ -58,7 +63,7 @@ class Evaluation:
 
     @property
     def metrics(self) -> dict[str, float]:
-        best_f1 = {"F1": self.diagnosis.f1, "F1_threshold": self.diagnosis.threshold}
+        best_f1 = {"F1": self.diagnosis.best_f1, "F1_threshold": self.diagnosis.threshold}
         return self.scores.figures | dict(zip(BOUNDS, self.uncertainty.interval)) | best_f1
 
     @property
@@ -88,50 +93,84 @@ class Outcome:
         return all(math.isfinite(value) for name, value in self.metrics.items() if name.endswith("val_loss"))
 
 
-def _frames(model: Model, job: Job, images: range, bad: BadImages, stop: Callable[[], int]) -> Iterator[Frame]:
-    catalog = job.catalog
+def takes_dali(model: Model, runtime: Runtime) -> bool:
+    """Whether DALI can prepare this model's inputs. On a CPU, images of their own shape come from Pillow, whose
+    pixels are those that a program's detector gets."""
+    return isinstance(model, TorchModel) and not model.spec.tile and (runtime.on_gpu or not model.spec.keep_aspect)
 
-    def read(image: int) -> Frame:
+
+def _frames(
+    model: Model, job: Job, images: np.ndarray, decoding: Decoding | None, bad: BadImages
+) -> Generator[Frame, None, None]:
+    """Yield these images of the job's catalog: from its cache, or else from DALI if `decoding` says so, or Pillow."""
+    catalog, cache = job.catalog, job.cache
+    held = {image: pixels for image in images.tolist() if cache and (pixels := cache.held(image)) is not None}
+    missing = np.array([image for image in images.tolist() if image not in held], int)
+    stamps = {image: stamp_of(catalog.path(image)) for image in missing.tolist()} if cache else {}
+    from_dali: Iterator[Any] = repeat(None)
+    if decoding and decoding.decoder != PILLOW and len(missing):
+        from ssd.data.loading.dali_executor import resized_images  # DALI may not be installed
+
+        batches = np.split(missing, range(job.batch_size, len(missing), job.batch_size))
+        from_dali = resized_images(replace(job, cache=None), batches, decoding)
+
+    def read(task: tuple[int, Any]) -> Frame:
+        image, pixels = task
+        width, height = catalog.sizes[image].tolist()
+        size = width, height
+        if pixels is not None:
+            return Frame(None, pixels, size)
         try:
-            picture = catalog.picture(image)
+            picture, _ = catalog.reduced_picture(image, 1.0 if model.spec.tile else model.least_scale(size))
         except ImageFault as fault:
             bad.report(image, str(fault), "it is scored as blank")
-            picture = Image.new("RGB", catalog.sizes[image].tolist())
-        return Frame(picture, model.prepare(picture))
+            picture = Image.new("RGB", size)
+        return Frame(picture if model.spec.tile else None, model.prepare(picture, size), size)
 
-    wanted = takewhile(lambda _: not stop(), images)
-    return ahead(read, wanted, lambda image: int(catalog.sizes[image].prod()), job.workers)
+    def held_pixels(task: tuple[int, Any]) -> int:
+        return int(catalog.sizes[task[0]].prod()) if model.spec.tile else 0
 
-
-def _losses(model: TorchModel, criterion: Criterion | None, outputs: Outputs, plan: Plan) -> list[float] | list[None]:
-    if not criterion:
-        return [None] * len(plan)
-    known, device, head = plan.labels <= len(model.spec.classes), model.runtime.device, model.network.head
-    boxes, labels = to_device(plan.boxes * known[..., None], device), to_device(plan.labels * known, device)
-    unlabelled = None if plan.unlabelled is None else to_device(plan.unlabelled[:, : model.network.labels], device)
-    losses = criterion(*outputs, criterion.match(boxes, labels, head.anchors, unlabelled), head, pooled=False)
-    return torch.where(finite_images(outputs), losses, torch.nan).tolist()
+    tasks = ((image, held[image] if image in held else next(from_dali)) for image in images.tolist())
+    for image, frame in zip(images.tolist(), ahead(read, tasks, held_pixels, job.workers)):
+        if cache and image not in held and image not in bad.seen:
+            cache.keep(image, torch.as_tensor(frame.whole).cpu().numpy(), stamps[image])
+        yield frame
 
 
-class _WithLosses(Model):
+class _WithLosses(PaddingModel):
     """A network that also notes each view's loss. It must be given the views of `images`, in their order."""
 
-    def __init__(self, model: TorchModel, criterion: Criterion, catalog: Catalog, images: range) -> None:
+    def __init__(self, model: TorchModel, criterion: Criterion, catalog: Catalog, images: np.ndarray) -> None:
         self.spec, self._model, self._criterion = model.spec, model, criterion
         self._tiling = Tiling.of(catalog, model.spec.window)
-        self._views = chain.from_iterable(map(self._tiling.views_of, images))
+        self._views = chain.from_iterable(map(self._tiling.views_of, images.tolist()))
         self._losses = np.zeros(len(self._tiling.catalog))
 
     def batch_size(self, wanted: int) -> int:
         return self._model.batch_size(wanted)
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[Found]:
-        outputs, views = self._model.run(self._model.normalised(inputs)), np.fromiter(self._views, int, len(inputs))
+    def _note_losses(self, outputs: Outputs, head: Head, sizes: list[tuple[int, int]]) -> None:
+        """`sizes` are those of the views in the input, without their padding."""
+        views, device = np.fromiter(self._views, int, len(sizes)), self._model.runtime.device
         plan = make_plan(self._tiling.catalog, views, keys_of(0, 0, views), NO_AUGMENTATION)
-        self._losses[views] = _losses(self._model, self._criterion, outputs, plan)
-        return self._model.found(outputs)
+        known = plan.labels <= len(self.spec.classes)
+        to_anchors_units = np.tile(np.divide(sizes, self.spec.size), 2).astype(np.float32)
+        boxes = to_device(plan.boxes * known[..., None] * to_anchors_units[:, None], device)
+        labels = to_device(plan.labels * known, device)
+        unlabelled = plan.unlabelled
+        excused = None if unlabelled is None else to_device(unlabelled[:, : self._model.network.labels], device)
+        matched = self._criterion.match(boxes, labels, head.anchors, excused)
+        losses = self._criterion(*outputs, matched, head, pooled=False)
+        self._losses[views] = torch.where(finite_images(outputs), losses, torch.nan).tolist()
+
+    def detect(self, inputs: Sequence[Any], size: tuple[int, int]) -> list[Found]:
+        images = self._model.normalised(inputs, size)
+        outputs, head = self._model.run(images), self._model.head_for(images)
+        self._note_losses(outputs, head, list(map(size_of, inputs)))
+        return self._model.found(outputs, head)
 
     def loss_of(self, image: int) -> float:
+        """Return the mean loss of an image's views. It is NaN if the outputs were not finite."""
         return float(self._losses[self._tiling.views_of(image)].mean())
 
 
@@ -144,6 +183,8 @@ class Evaluator:
     decoding: Decoding | None  # without one, images are read as in prediction, as they always are for tiles and exports
     criterion: Criterion | None  # without one there is no val_loss, nor is there for an export
     cuda_graph: bool | None = False
+    keeps_images: bool = False  # for one model that is scored again and again
+    _caches: dict[str, ImageCache] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         cap = self.settings.eval_max_detections
@@ -163,42 +204,42 @@ class Evaluator:
             for metric in METRICS + (VOC_FIGURES if catalog.is_voc else ())
         ]
 
-    def _through_loader(self, model: TorchModel, job: Job, decoding: Decoding, stop: Callable[[], int]) -> ImageResults:
-        plans = evaluation_plans(job.catalog, Sharing(job.batch_size, 1, self.ranks.size, self.ranks.rank))
-        results: ImageResults = {}
-        bad = BadImages(job)
-        with closing(load(job, plans, decoding, training=False, bad=bad)) as batches:
-            total = math.ceil(len(job.catalog) / self.ranks.size / job.batch_size)
-            for plan, images in track(batches, total, "Evaluating"):
-                outputs = model.run(images)
-                found = map(in_pixels, model.found(outputs), job.catalog.sizes[plan.images])
-                losses = _losses(model, self.criterion, outputs, plan)
-                for image, own, loss in zip(plan.images.tolist(), found, losses):
-                    results[image] = own, loss, image in bad.seen
-                if stop():
-                    break
-        return results
+    def _cache_of(self, name: str, catalog: Catalog, model: Model) -> ImageCache | None:
+        """Return where this rank keeps its share of a set as the model's inputs, from its first validation on."""
+        if not self.keeps_images or model.spec.tile:
+            return None
+        if name not in self._caches:
+            sizes = np.array([model.spec.resized_size(size) for size in catalog.sizes.tolist()])
+            sizes[np.arange(len(catalog)) % self.ranks.size != self.ranks.rank] = 0
+            self._caches[name] = ImageCache(catalog, sizes)
+            open_cache(self._caches[name], "validation images", sharers=self.ranks.local_size)
+        return self._caches[name]
 
-    def _as_in_prediction(self, model: Model, job: Job, stop: Callable[[], int]) -> ImageResults:
-        share = range(self.ranks.rank, len(job.catalog), self.ranks.size)
+    def _detect(self, model: Model, name: str, stop: Callable[[], int]) -> ImageResults:
+        """Return the results of this rank's share of a set."""
+        spec = model.spec
+        job = self.runtime.job(self.sets[name], spec, model.batch_size(self.settings.eval_batch_size))
+        job = replace(job, cache=self._cache_of(name, job.catalog, model))
+        share = np.arange(self.ranks.rank, len(job.catalog), self.ranks.size)
+        if spec.runs_at_own_shape and len(share):  # a batch has one shape, so equal ones are brought together
+            shapes = [spec.padded_size(spec.resized_size(size)) for size in job.catalog.sizes[share].tolist()]
+            share = share[np.lexsort(np.transpose(shapes))]
+        decoding = self.decoding if takes_dali(model, self.runtime) else None
         if self.criterion and isinstance(model, TorchModel):
             model = _WithLosses(model, self.criterion, job.catalog, share)
+
         results: ImageResults = {}
         bad = BadImages(job)
-        detected = find_objects(model, _frames(model, job, share, bad, stop), job.batch_size)
-        for (frame, found), image in zip(track(detected, len(share), "Evaluating"), share):
-            frame.picture.close()  # so that two huge images are never in memory together
-            if model.spec.tile:  # the metric counts no more, and hundreds of windows can give tens of thousands
-                found = found.best_of_each_class(self.settings.eval_max_detections)
-            results[image] = found, model.loss_of(image) if isinstance(model, _WithLosses) else None, image in bad.seen
+        with closing(_frames(model, job, share, decoding, bad)) as frames:
+            detected = find_objects(model, takewhile(lambda _: not stop(), frames), job.batch_size)
+            for (frame, found), image in zip(track(detected, len(share), "Evaluating"), share.tolist()):
+                if frame.picture:
+                    frame.picture.close()  # so that two huge images are never in memory together
+                if spec.tile:  # the metric counts no more, and hundreds of windows can give tens of thousands
+                    found = found.best_of_each_class(self.settings.eval_max_detections)
+                loss = model.loss_of(image) if isinstance(model, _WithLosses) else None
+                results[image] = found, loss, image in bad.seen
         return results
-
-    def _detect(self, model: Model, catalog: Catalog, stop: Callable[[], int]) -> ImageResults:
-        """The results of this rank's share of the images."""
-        job = self.runtime.job(catalog, model.spec, model.batch_size(self.settings.eval_batch_size))
-        if self.decoding and isinstance(model, TorchModel) and not model.spec.tile:
-            return self._through_loader(model, job, self.decoding, stop)
-        return self._as_in_prediction(model, job, stop)
 
     def detect(self, model: SSD | Model, stop: Callable[[], int] = lambda: 0) -> dict[str, ImageResults] | None:
         """The first rank gets each set's results. All get None if `stop` came true on any rank meanwhile."""
@@ -206,9 +247,9 @@ class Evaluator:
             model = TorchModel(model, self.runtime, cuda_graph=self.cuda_graph)
             self.ranks.copy_from_first(list(model.network.state_dict().values()))  # for its BatchNorm statistics
         results = {}
-        for name, catalog in self.sets.items():
+        for name in self.sets:
             with self.ranks.together():
-                own = self._detect(model, catalog, stop)
+                own = self._detect(model, name, stop)
             if self.ranks.highest(stop()):
                 return None
             results[name] = {image: result for share in self.ranks.collect(own) for image, result in share.items()}

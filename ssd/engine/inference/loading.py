@@ -57,7 +57,7 @@ def _completed(settings: Settings, file: Checkpoint | OnnxFile | TransformersMod
 def trained_network(settings: Settings, checkpoint: Checkpoint) -> tuple[SSD, Settings]:
     """The network, with the EMA's weights if it has them, and the settings as the checkpoint completes them."""
     settings = _completed(settings, checkpoint, checkpoint.origin)
-    if settings.image_size != checkpoint.spec.image_size:
+    if settings.image_size != checkpoint.spec.image_size and not settings.keep_aspect:
         sizes = size_text(checkpoint.spec.image_size), size_text(settings.image_size)
         log.warning(
             "The model was trained at {} px and now runs at {} px, which usually costs accuracy.".format(*sizes)
@@ -78,11 +78,6 @@ def _load_onnx(location: str, settings: Settings, ranks: Ranks) -> Loaded:
         raise file.damaged(brief(error)) from None
     log.info(f"Loaded {file.describe()}. It runs in ONNX Runtime, on the CPU.")
     s = _completed(settings, file, origin)
-    if s.image_size != file.spec.image_size:
-        raise UserError(
-            f"{file.source} takes only images of {size_text(file.spec.image_size)} px. Leave --image-size out, or "
-            "export the checkpoint again with it."
-        )
     if s.chosen("ema") and s.ema is None:
         log.warning("--no-ema has no effect on an ONNX model. Give it to --mode export.")
     runtime = replace(start_runtime(s, ranks, s.deterministic), precision=file.precision)

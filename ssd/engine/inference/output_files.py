@@ -80,7 +80,7 @@ class Tally:
         self._frames, self._counts = Counter[str](), Counter(dict.fromkeys(keep.thresholds, 0))
 
     def add(self, result: Result) -> None:
-        self._counts.update(self._classes[label - 1] for label in self._keep(result.found).labels)
+        self._counts.update(self._classes[label - 1] for label in self._keep.above_threshold(result.found).labels)
         if result.number is None:
             self._images += 1
         else:
@@ -198,7 +198,7 @@ class Prelabels:
             log.warning(f"{result.file} is not pre-labelled: no label format can name its pages. Save each as a file.")
         if result.page is not None or result.number is not None:
             return
-        found, sure = result.found, self._keep(result.found)
+        found, sure = result.found, self._keep.above_threshold(result.found)
         boxes = sure.boxes.clip(0, result.size * 2).round(2)
         kept = (sides(boxes) >= 1).all(axis=1)
         self.files.append(result.file)

@@ -1,6 +1,5 @@
 """The work of --mode predict. The ranks take the input's parts in turn, and the first gets all results in order."""
 
-import heapq
 import io
 import logging
 import os
@@ -8,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain, islice, takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -19,13 +18,11 @@ from PIL import Image
 from ssd.boxes import Found
 from ssd.data.labels.groups import look_of
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.draws import keys_of
-from ssd.data.loading.plan import NO_AUGMENTATION, make_plan
 from ssd.data.loading.prefetch import ahead
 from ssd.data.media.images import ImageFault, read_header, read_upright
 from ssd.data.media.video import LONGEST_H264_SIDE, Video, VideoWriter
 from ssd.detection.inputs import Inputs
-from ssd.detection.model import Frame, Model, find_objects, in_pixels
+from ssd.detection.model import Frame, Model, find_objects
 from ssd.detection.thresholds import ScoreFilter
 from ssd.engine.datasets.loaders import agree_on_decoder
 from ssd.engine.inference.output_files import Result, VideoPiece, catalog_without_boxes, found_marks
@@ -102,61 +99,50 @@ class PredictionRun:
     needs_looks: bool
     video_scratch: Path  # where this rank encodes a video
 
-    def _result(self, file: str, size: tuple[int, int], found: Found) -> Result:
-        """Of the classes that were asked for, at any score."""
-        return Result(file, size, found.rows(np.isfinite(self.keep.threshold_of(found.labels))))
-
-    def _with_pillow(self, frames: Iterable[Frame]) -> Iterator[_Detected]:
+    def _detect(self, frames: Iterable[Frame]) -> Iterator[_Detected]:
         wanted = takewhile(lambda _: not self.stop.here(), frames)
         for frame, found in find_objects(self.model, wanted, self.batch_size):
-            result = self._result(frame.file, frame.picture.size, found)
-            yield _Detected(result._replace(number=frame.number, seconds=frame.seconds, page=frame.page), frame.picture)
+            result = Result(frame.file, frame.size, self.keep.listed(found), frame.number, frame.seconds, frame.page)
+            yield _Detected(result, frame.picture)
 
-    def _with_dali(self, parts: list[list[str]]) -> tuple[set[str], Iterator[list[_Detected]]]:
-        """The JPEGs that evaluation would give to DALI, and their detections for each part that has any."""
-        model, decoding = self.model, self.decoding
-        if not (decoding and decoding.decoder != PILLOW and isinstance(model, TorchModel)):
+    def _from_dali(self, paths: list[str]) -> tuple[set[str], Iterator[Iterable[Frame]]]:
+        """Return the JPEGs that DALI is given, and for each of them in turn its frame, if it can be read."""
+        decoding = self.decoding
+        if not decoding or decoding.decoder == PILLOW:
             return set(), iter(())
-        from ssd.data.loading.dali_executor import execute  # DALI may not be installed
+        from ssd.data.loading.dali_executor import resized_images  # DALI may not be installed
 
-        named = [path for part in parts for path in part if path.lower().endswith((".jpg", ".jpeg"))]
+        named = [path for path in paths if path.lower().endswith((".jpg", ".jpeg"))]
         headers = zip(named, ahead(read_header, named, lambda _: 0, self.runtime.workers))
         jpegs = {
             path: header for path, header in headers if not (header.fault or header.pillow_only or header.pages > 1)
         }
-        catalog = catalog_without_boxes("", list(jpegs), [(header.width, header.height) for header in jpegs.values()])
+        sizes = [(header.width, header.height) for header in jpegs.values()]
+        catalog = catalog_without_boxes("", list(jpegs), sizes)
         catalog = replace(catalog, file_sizes=np.array([header.file_size for header in jpegs.values()]))
-        places = {path: place for place, path in enumerate(jpegs)}
-        batches = (np.array([places[path] for path in part if path in jpegs]) for part in parts)
-        plans = (make_plan(catalog, batch, keys_of(0, 0, batch), NO_AUGMENTATION) for batch in batches if len(batch))
-        job = self.runtime.job(catalog, model.spec, model.batch_size(self.batch_size))
+        job = self.runtime.job(catalog, self.model.spec, self.model.batch_size(self.batch_size))
+        batches = np.split(np.arange(len(jpegs)), range(job.batch_size, len(jpegs), job.batch_size))
 
-        def detect() -> Iterator[list[_Detected]]:
-            for plan, images, faults in execute(job, plans, decoding):
-                files, sizes = list(map(catalog.name, plan.images)), catalog.sizes[plan.images].tolist()
-                for row, fault in faults.items():
-                    self.inputs.pass_over(files[row], fault)
-                yield [
-                    _Detected(self._result(file, tuple(size), in_pixels(found, size)), None)
-                    for row, (file, size, found) in enumerate(zip(files, sizes, model.find(images)))
-                    if row not in faults
-                ]
+        def frames_of(path: str, size: tuple[int, int], pixels: object) -> Iterable[Frame]:
+            if pixels is None:
+                return chain.from_iterable(self.inputs.image_frames([path], self.model, workers=1))
+            return [Frame(None, pixels, size, path)]
 
-        return set(jpegs), detect()
+        return set(jpegs), map(frames_of, jpegs, sizes, resized_images(job, batches, decoding))
 
     def _in_images(self, parts: list[list[str]]) -> Iterator[_Detected | None]:
         """None follows each part."""
-        jpegs, batches = self._with_dali(parts)
-        others = [[path for path in part if path not in jpegs] for part in parts]
-        files = self.inputs.image_frames(chain.from_iterable(others), self.model, self.runtime.workers)
-        for part, for_pillow in zip(parts, others):
-            by_dali = next(batches) if len(for_pillow) < len(part) else []
-            by_pillow = self._with_pillow(chain.from_iterable(islice(files, len(for_pillow))))
-            yield from heapq.merge(by_dali, by_pillow, key=lambda detected: part.index(detected.result.file))
+        paths = list(chain.from_iterable(parts))
+        jpegs, from_dali = self._from_dali(paths)
+        others = [path for path in paths if path not in jpegs]
+        from_pillow = self.inputs.image_frames(others, self.model, self.runtime.workers)
+        for part in parts:
+            files = (next(from_dali if path in jpegs else from_pillow) for path in part)
+            yield from self._detect(chain.from_iterable(files))
             yield None
 
     def _draw(self, picture: Image.Image, found: Found) -> None:
-        draw_marks(picture, found_marks(self.keep(found), self.model.spec.classes, 0))
+        draw_marks(picture, found_marks(self.keep.above_threshold(found), self.model.spec.classes, 0))
 
     def _drawn_image(self, result: Result, picture: Image.Image) -> bytes:
         if max(picture.size) > LONGEST_JPEG_SIDE:
@@ -184,7 +170,7 @@ class PredictionRun:
             return result._replace(jpeg=self._drawn_image(result, picture)) if self.draws else result
 
     def _in_video(self, video: Video) -> Iterator[Result | VideoPiece]:
-        frames = self._with_pillow(self.inputs.video_frames(video, self.model))
+        frames = self._detect(self.inputs.video_frames(video, self.model))
         if not self.draws:
             yield from (result for result, _ in frames)
             return

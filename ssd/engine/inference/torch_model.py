@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,13 +12,15 @@ from torch import Tensor
 
 from ssd.boxes import Found
 from ssd.data.loading.pixels import normalised
-from ssd.detection.model import Model
+from ssd.detection.model import PaddingModel, in_pixels, padded_batch, size_of
 from ssd.engine.runtime.cuda_graphs import GraphPool
 from ssd.engine.runtime.runtime import Runtime
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, brief
 from ssd.model.folding import for_inference
+from ssd.model.heads import Head
 from ssd.model.network import SSD
 from ssd.model.postprocess import Detections, detect
+from ssd.spec import PADDING_GREY
 
 log = logging.getLogger(__name__)
 BATCHES_WORTH_A_GRAPH = 8  # capturing one costs about as much as a few batches
@@ -32,6 +35,19 @@ def _require_same_outputs(got: Outputs, expected: Outputs) -> None:
             raise RuntimeError("its outputs differ from the eager network's")
 
 
+@contextmanager
+def _without_cudnn_trials(shapes_vary: bool) -> Iterator[None]:
+    """cuDNN would time its algorithms anew for each shape, which takes longer than a whole validation."""
+    was_on = shapes_vary and torch.backends.cudnn.benchmark
+    if was_on:
+        torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        if was_on:
+            torch.backends.cudnn.benchmark = True
+
+
 def finite_images(outputs: Outputs) -> Tensor:
     """For each image, whether all its outputs are finite. Otherwise it would merely seem to hold no objects."""
     offsets, logits = (output.sum(dim=(1, 2), dtype=torch.float32) for output in outputs)
@@ -43,7 +59,7 @@ def as_found(detections: Detections) -> list[Found]:
     return [Found(*of_one_image).rows(used) for *of_one_image, used in zip(boxes, scores, labels, labels > 0)]
 
 
-class TorchModel(Model):
+class TorchModel(PaddingModel):
     """The network with its BatchNorm folded, and its post-processing.
 
     `cuda_graph` is the flag's value: None captures a graph on a GPU once enough batches of one shape have come.
@@ -58,6 +74,7 @@ class TorchModel(Model):
         self._to_capture = runtime.on_gpu and cuda_graph is not False
         self._graph: tuple[Tensor, Callable[[], Outputs]] | None = None
         self._fallbacks: list[str] = []
+        self._heads: dict[tuple[int, int], Head] = {}
 
     def batch_size(self, wanted: int) -> int:
         """With very many classes the logits outweigh the network, and a CPU gains nothing from a large batch."""
@@ -84,14 +101,23 @@ class TorchModel(Model):
     @torch.no_grad()
     def outputs(self, images: Tensor) -> Outputs:
         images = images.contiguous(memory_format=self.runtime.layout)
-        with self.runtime.autocast():
+        with self.runtime.autocast(), _without_cudnn_trials(self.spec.runs_at_own_shape and self.runtime.on_gpu):
             if self._to_compile:
                 self._to_compile = False
                 self._compile(images)
             return self._run(images)
 
-    def found(self, outputs: Outputs) -> list[Found]:
-        return as_found(detect(*outputs, self.network.head, self.spec))
+    def head_for(self, images: Tensor) -> Head:
+        """Return the head with the anchors of a batch (images, 3, height, width)."""
+        size = images.shape[3], images.shape[2]
+        if size not in self._heads:
+            self._heads[size] = self.network.head.at_size(self.network.spec, size)
+        return self._heads[size]
+
+    def found(self, outputs: Outputs, head: Head) -> list[Found]:
+        """Post-process the network's outputs. The boxes are in the input's pixels."""
+        by_image = as_found(detect(*outputs, head, self.spec))
+        return [in_pixels(found, self.spec.size) for found in by_image]
 
     def _capture(self, images: Tensor) -> None:
         expected = self.outputs(images)
@@ -124,14 +150,22 @@ class TorchModel(Model):
         static_images.copy_(images)
         return replay()
 
-    def normalised(self, inputs: Sequence[np.ndarray]) -> Tensor:
-        return normalised(torch.from_numpy(np.stack(inputs)), self.spec, self.runtime.device)
+    def normalised(self, inputs: Sequence[np.ndarray | Tensor], size: tuple[int, int]) -> Tensor:
+        """Pad uint8 images to this size, and return them as the network's input. DALI's are tensors on the device."""
+        device = self.runtime.device
+        if all(isinstance(pixels, np.ndarray) for pixels in inputs):
+            return normalised(torch.from_numpy(padded_batch(inputs, size)), self.spec, device)  # type: ignore[arg-type]
+        batch = torch.full((len(inputs), size[1], size[0], 3), PADDING_GREY, dtype=torch.uint8, device=device)
+        for row, pixels in zip(batch, inputs):
+            width, height = size_of(pixels)
+            row[:height, :width] = torch.as_tensor(pixels)
+        return normalised(batch, self.spec, device)
 
     def find(self, images: Tensor) -> list[Found]:
-        """For a loader's batch, which is normalised and on the device already."""
+        """Return the detections, in pixels, of a batch that is normalised and on the device already."""
         if not finite_images(outputs := self.run(images)).all():
             raise UserError(NON_FINITE_OUTPUTS)
-        return self.found(outputs)
+        return self.found(outputs, self.head_for(images))
 
-    def __call__(self, inputs: Sequence[np.ndarray]) -> list[Found]:
-        return self.find(self.normalised(inputs))
+    def detect(self, inputs: Sequence[np.ndarray | Tensor], size: tuple[int, int]) -> list[Found]:
+        return self.find(self.normalised(inputs, size))

@@ -85,8 +85,11 @@ class TransformersModel(Model):
         self.spec = replace(self.spec, **changes)
         return self
 
-    def prepare(self, picture: Image.Image) -> np.ndarray:
+    def prepare(self, picture: Image.Image, size: tuple[int, int] | None = None, zoom: float = 1.0) -> np.ndarray:
         return np.array(picture)
+
+    def least_scale(self, size: tuple[int, int]) -> float:
+        return 1.0
 
     def batch_size(self, wanted: int) -> int:
         return min(wanted, MOST_IMAGES_ON_A_GPU if self._network.device.type == "cuda" else 1)

@@ -19,7 +19,20 @@ def _from_version_2(content: Content) -> Content:
     return content | {"spec": content.get("spec", {}) | {"head": "multibox", "pixel_range": "full"}}
 
 
-MIGRATIONS: list[Callable[[Content], Content]] = [_from_version_1, _from_version_2]  # from version 1 to 2, and so on
+def _from_version_3(content: Content) -> Content:
+    """It stretched every image, and let only `max_detections` candidates of a class into NMS in every recipe."""
+    spec = content.get("spec", {})
+    settings = content.get("settings") or content.get("origin", {}).get("training", {}).get("settings", {})
+    added = {
+        "any_shape": spec.get("head") == "yolox",
+        "limits_candidates": settings.get("recipe", "reference") == "reference" and spec.get("head") != "yolox",
+        "mirror_invariant": bool(settings.get("flip", True) and settings.get("flip_probability", 1)),
+    }
+    return content | {"spec": spec | added}
+
+
+# From version 1 to 2, and so on.
+MIGRATIONS: list[Callable[[Content], Content]] = [_from_version_1, _from_version_2, _from_version_3]
 FORMAT_VERSION = len(MIGRATIONS) + 1
 
 

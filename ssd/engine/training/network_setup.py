@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ssd.boxes import sides
 from ssd.data.catalog import Catalog
+from ssd.data.labels.names import mirror_images
 from ssd.data.loading.pixels import Job, render
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
 from ssd.data.tiles import Tiling
@@ -47,8 +48,24 @@ ANCHOR_FITTING_BOXES = 20_000
 STATISTICS_BATCH, STATISTICS_BATCHES = 2, 16
 
 
-def spec_of(settings: ModelSettings, classes: tuple[str, ...]) -> ModelSpec:
-    return ModelSpec(classes=classes, **{name: getattr(settings, name) for name in SPEC_SETTINGS})
+def _with_settings(spec: ModelSpec, settings: Settings) -> ModelSpec:
+    return replace(spec, **{name: getattr(settings, name) for name in SPEC_SETTINGS})
+
+
+def _for_new_run(spec: ModelSpec, s: Settings) -> ModelSpec:
+    """Set the parts of a spec that follow from how the model is trained."""
+    has_sided_classes = s.swap_sides and any(mirror_images(spec.classes).values())
+    return replace(
+        spec,
+        any_shape=s.keep_aspect or s.head == "yolox",
+        limits_candidates=recipe_of(s).keeps_published_protocol,
+        mirror_invariant=s.flip and s.flip_probability > 0 and not has_sided_classes,
+    )
+
+
+def spec_of(settings: Settings, classes: tuple[str, ...]) -> ModelSpec:
+    """Describe the model that these settings train from scratch."""
+    return _for_new_run(_with_settings(ModelSpec(classes=classes), settings), settings)
 
 
 def new_network(settings: ModelSettings, spec: ModelSpec, seed: int | None) -> SSD:
@@ -114,21 +131,25 @@ def _fitted_anchors(spec: ModelSpec, catalog: Catalog, settings: Settings) -> An
     return fitted
 
 
-def choose_model(s: Settings, start: StartingPoint, catalog: Catalog, ranks: Ranks) -> tuple[Settings, ModelSpec]:
-    """A run from a checkpoint keeps that one's normalisation and anchors."""
+def starting_spec(s: Settings, start: StartingPoint, ranks: Ranks) -> tuple[Settings, ModelSpec]:
+    """Find the network that a run starts with. One from a checkpoint keeps its normalisation and anchors."""
     if checkpoint := start.resumed or start.initial:
-        spec = replace(checkpoint.spec, **{name: getattr(s, name) for name in SPEC_SETTINGS})
-    else:
-        s, spec = model_for_weights(s, ranks)
-    spec = replace(spec, classes=catalog.classes)
-    if start.resumed:
-        return s, spec
-    spec = replace(spec, trained_aspect=None if s.tile else round(data_facts(catalog).aspect, 3))
-    spec = replace(spec, pixel_range=catalog.pixel_range)
+        return s, checkpoint.spec
+    return model_for_weights(s, ranks)
+
+
+def final_spec(spec: ModelSpec, s: Settings, catalog: Catalog, resumed: bool, ranks: Ranks) -> ModelSpec:
+    """Fit the starting spec to the run's settings and to its training views."""
+    spec = replace(_with_settings(spec, s), classes=catalog.classes)
+    if resumed:
+        return spec
+    facts = data_facts(catalog)
+    aspect = round(facts.elongation if s.keep_aspect else facts.aspect, 3)
+    spec = replace(_for_new_run(spec, s), trained_aspect=None if s.tile else aspect, pixel_range=catalog.pixel_range)
     if s.fit_anchors:
         plain = replace(spec, anchor_shapes=None)
         spec = replace(spec, anchor_shapes=ranks.from_first(lambda: _fitted_anchors(plain, catalog, s)))
-    return s, spec
+    return spec
 
 
 def _pretrained_weights(s: ModelSettings) -> tuple[Mapping[str, Tensor], str]:
@@ -173,7 +194,9 @@ def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettin
 
 def adapt_to_images(network: SSD, images: Catalog, tiling: Tiling, runtime: Runtime) -> None:
     """Set a pretrained detector's BatchNorm statistics from the training images. They don't depend on the seed."""
-    plans = training_plans(tiling.catalog, NO_AUGMENTATION, 0, Sharing(STATISTICS_BATCH))
+    spec = network.spec
+    as_trained = replace(NO_AUGMENTATION, input_size=spec.size, own_shape=spec if spec.keep_aspect else None)
+    plans = training_plans(tiling.catalog, as_trained, 0, Sharing(STATISTICS_BATCH))
     job = Job(images, network.spec, runtime.device, STATISTICS_BATCH, workers=0)
     runtime.place(network)
     adopt_statistics(network, (render(job, tiling.in_source(plan))[0] for plan in islice(plans, STATISTICS_BATCHES)))

@@ -22,7 +22,9 @@ from ssd.settings.schema import CheckpointSettings, Settings
 from ssd.settings.validation import flag_name
 
 log = logging.getLogger(__name__)
-_SCORING_SETTINGS = ("best_metric", "best_mode", "eval_max_detections", "score_threshold", "nms_iou", "max_detections")
+_SCORING_SETTINGS = (
+    "best_metric", "best_mode", "eval_max_detections", "score_threshold", "nms_iou", "max_detections", "box_voting",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

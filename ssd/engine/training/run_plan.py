@@ -25,22 +25,25 @@ from ssd.engine.storage.checkpoint import Progress
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.engine.storage.named_models import published_file
 from ssd.engine.storage.origin import Origin
+from ssd.engine.training.gpu_memory import most_pixels_a_batch
 from ssd.engine.training.network_setup import (
     adapt_to_images,
     choose_detector,
-    choose_model,
+    final_spec,
     load_first_weights,
     new_network,
+    starting_spec,
     weights_facts,
 )
 from ssd.engine.training.resume import StartingPoint, check_same_run, comparable_progress
 from ssd.errors import UserError
 from ssd.model.network import SSD
 from ssd.settings import resolution
-from ssd.settings.recipes import recipe_of
+from ssd.settings.recipes import Hardware, recipe_of
 from ssd.settings.schema import Settings
 from ssd.settings.validation import flag_name
 from ssd.settings.warnings import idle_settings
+from ssd.spec import ModelSpec, size_text
 
 log = logging.getLogger(__name__)
 MAY_DIFFER_BY_NODE = resolution.NOT_RESTORED | {
@@ -86,6 +89,20 @@ def _from_detector(
     return s, start, fallback
 
 
+def _for_data_and_hardware(s: Settings, spec: ModelSpec, catalog: Catalog, runtime: Runtime, ranks: Ranks) -> Settings:
+    """Let the recipe choose the input's size, the batch sizes and the length of the run."""
+    recipe, facts, hardware = recipe_of(s), data_facts(catalog), Hardware(runtime.on_gpu, ranks.size)
+    unlimited = recipe.for_data(s, facts, hardware)
+    if not (runtime.on_gpu and recipe.fits_the_gpu):
+        return unlimited
+    with ranks.together():
+        most_pixels = most_pixels_a_batch(replace(spec, image_size=unlimited.image_size), runtime)
+    s = recipe.for_data(s, facts, replace(hardware, most_pixels=min(ranks.gather(most_pixels))))
+    if (s.batch_size, s.image_size) != (unlimited.batch_size, unlimited.image_size):
+        log.info(f"To fit the GPU's free memory: --batch-size {s.batch_size} --image-size {size_text(s.image_size)}")
+    return s
+
+
 def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
     own = {key: value for key, value in settings.plain().items() if key not in MAY_DIFFER_BY_NODE}
     seen = ranks.gather(own | {"val_sets": list(settings.val_sets)})
@@ -129,7 +146,8 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     images = data.split("train").for_training(s.background_images)
     tiling = training_tiling(images, s)
     catalog = tiling.catalog
-    s = recipe_of(s).for_data(s, data_facts(catalog), ranks.size, runtime.on_gpu)
+    s, spec = starting_spec(s, start, ranks)
+    s = _for_data_and_hardware(s, replace(spec, classes=catalog.classes), catalog, runtime, ranks)
     s = resolution.for_sided_classes(s, mirror_images(catalog.classes))
     _require_same_on_all_nodes(s, ranks)
     sharing = Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
@@ -146,8 +164,7 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     facts |= _validation_facts(s, data, sets)
     progress = comparable_progress(start.resumed, s, facts["validation"]) if start.resumed else Progress()
 
-    s, spec = choose_model(s, start, catalog, ranks)
-    s = resolution.with_caching(s, partial(caching_pays, images, spec, s, ranks))
+    spec = final_spec(spec, s, catalog, bool(start.resumed), ranks)
     with ranks.together():
         network = new_network(s, spec, s.seed)
         check_batch_fits(network, runtime, s.batch_size, ranks.local_size, training=True)
@@ -155,6 +172,7 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
             load_first_weights(network, start, s)
             if start.initial and not start.resumed and spec.head == "yolox":
                 adapt_to_images(network, images, tiling, runtime)
+    s = resolution.with_caching(s, partial(caching_pays, images, network.spec, s, ranks))
     if s.pretrained or start.initial:
         s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
     trained = identities(data.split("train"), seen)

@@ -2,7 +2,10 @@
 
 import logging
 
+import torch
+
 from ssd.data.loading.plan import Sharing
+from ssd.engine.runtime.environment import has_native_bf16
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
 from ssd.engine.training.runners.eager import Parallelism
@@ -13,9 +16,10 @@ from ssd.errors import UserError
 from ssd.model.criterion import Criterion
 from ssd.model.folding import frozen_copy
 from ssd.model.network import SSD
+from ssd.optim import muon
 from ssd.optim.ema import Ema
 from ssd.optim.groups import Group, Part, Rule, freeze, parameter_groups
-from ssd.optim.optimizers import make_optimizer
+from ssd.optim.optimizers import MUON_PART, make_optimizer
 from ssd.optim.schedules import RateSchedule, Schedules
 from ssd.settings.schema import LossSettings, StepSettings
 
@@ -70,6 +74,8 @@ def _make_groups(s: StepSettings, network: SSD) -> list[Group]:
         Part("BatchNorm", {name for name, place in backbone.items() if place.is_norm}, s.backbone_bn_lr_mult),
         Part("heads", network.head_weights(), s.head_lr_mult),
     ]
+    if s.optimizer == "muon":
+        parts.append(Part(MUON_PART, muon.pointwise_weights(network), muon.RATE_MULTIPLE))
     return parameter_groups(
         network,
         s.learning_rate,
@@ -103,7 +109,8 @@ def make_step(
     ranks.copy_from_first(list(network.state_dict().values()))
     runtime.synchronize()
     groups = _make_groups(s, network)
-    optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex, s.beta2)
+    muon_dtype = torch.bfloat16 if runtime.precision != "fp32" and has_native_bf16(runtime.device) else torch.float32
+    optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex, s.beta2, muon_dtype)
     ema = None if s.ema is None else Ema(network, frozen_copy(network))
     state = TrainState(network, groups, optimizer, ema, runtime, s.clip_grad_norm)
 

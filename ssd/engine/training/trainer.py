@@ -87,7 +87,9 @@ class Trainer:
 
     def _make_evaluator(self) -> Evaluator:
         s, sets = self.settings, self.plan.validation_sets
-        evaluator = Evaluator(sets, s, self.runtime, self.ranks, self.decoding, criterion_of(s), s.cuda_graph)
+        evaluator = Evaluator(
+            sets, s, self.runtime, self.ranks, self.decoding, criterion_of(s), s.cuda_graph, bool(s.cache_images)
+        )
         if sets and s.best_metric not in (names := evaluator.metric_names()):
             raise UserError(f"--best-metric {s.best_metric} is not measured. Choose from {', '.join(names)}.")
         return evaluator

@@ -22,6 +22,7 @@ class Backbone(nn.Module, ABC):
 
     channels: list[int]  # of each feature map
     strides: list[int]
+    takes_any_shape = True  # whose sides are multiples of 32
 
     @abstractmethod
     def stage_of(self, parameter_name: str) -> tuple[str, int]:

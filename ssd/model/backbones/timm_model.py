@@ -54,6 +54,7 @@ class TimmBackbone(Backbone):
         wanted = (16,) if spec.neck == "extras" else (8, 16, 32)  # the strides of the maps that the neck takes
         self._stage_modules = [stage["module"] for stage in stages]
         self._is_plain_vit = len(set(reductions)) == 1
+        self.takes_any_shape = not (takes_size or self._is_plain_vit) and {8, 16, 32} <= set(reductions)
         self._input_size = spec.size[::-1]  # height and width, as timm takes them
         if self._is_plain_vit:
             patch, last = reductions[0], len(stages) - 1
@@ -100,7 +101,8 @@ class TimmBackbone(Backbone):
             ) from error
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        if images.shape[2:] != self._input_size:  # a ViT takes whole patches, and padding would shift its grid
+        # A ViT takes whole patches, and padding would shift its grid.
+        if self._is_plain_vit and images.shape[2:] != self._input_size:
             images = F.interpolate(images, self._input_size, mode="bilinear")
         given = self.model(images)
         maps = [given[at].permute(0, 3, 1, 2) if self._channels_last else given[at] for at in self._taken]

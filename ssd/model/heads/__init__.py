@@ -1,5 +1,6 @@
 """The head: from the neck's levels to each anchor's box and scores. Nothing else knows what its logits mean."""
 
+import copy
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from itertools import cycle
 import torch
 from torch import Tensor, nn
 
+from ssd.model.anchors import PYRAMID_STRIDES, anchor_shapes
 from ssd.model.necks import Neck
 from ssd.spec import ModelSpec
 
@@ -29,6 +31,29 @@ class Head(nn.Module, ABC):
     def __init__(self, anchors: Tensor) -> None:
         super().__init__()
         self.register_buffer("anchors", anchors, persistent=False)
+
+    def anchors_at(self, spec: ModelSpec, size: tuple[int, int]) -> Tensor:
+        """Return the anchors (anchors, 4) for an input of another width and height, which may be symbolic in an export.
+
+        They stay fractions of `spec.size`, so they exceed 1 in a larger input. The network must take any shape.
+        """
+        levels = []
+        for stride, shapes in zip(PYRAMID_STRIDES, anchor_shapes(spec)):
+            columns, rows = ((side + stride - 1) // stride for side in size)
+            x = (torch.arange(columns, device=self.anchors.device).float() + 0.5) * (stride / spec.size[0])
+            y = (torch.arange(rows, device=self.anchors.device).float() + 0.5) * (stride / spec.size[1])
+            widths, heights = (torch.tensor(column, device=x.device) for column in shapes.T.tolist())
+            parts = x[None, :, None], y[:, None, None], widths, heights
+            levels.append(torch.stack([part.expand(rows, columns, len(shapes)) for part in parts], dim=3).flatten(0, 2))
+        return torch.cat(levels)
+
+    def at_size(self, spec: ModelSpec, size: tuple[int, int]) -> "Head":
+        """Return a view of this head whose `anchors` are those of an input of this width and height."""
+        if size == spec.size:
+            return self
+        view = copy.copy(self)
+        view._buffers = self._buffers | {"anchors": self.anchors_at(spec, size)}
+        return view
 
     def scores(self, logits: Tensor) -> Tensor:
         """From (..., labels), each class's score in float32: (..., classes)."""

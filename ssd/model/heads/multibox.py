@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ssd.model.anchors import anchor_shapes, stretched_grid
+from ssd.model.anchors import anchor_shapes, stretched_grid, strided_grid
 from ssd.model.heads import BACKGROUND_PRIOR, Head, by_anchor, rows_of
 from ssd.model.necks import Neck
 from ssd.model.winograd import conv3x3
@@ -75,7 +75,8 @@ class Multibox(Head):
     """A convolution's channels are ordered by output and then by shape, as NVIDIA's are."""
 
     def __init__(self, spec: ModelSpec, neck: Neck) -> None:
-        super().__init__(torch.from_numpy(stretched_grid(spec, neck.map_sizes)))
+        grid = strided_grid if spec.any_shape else stretched_grid
+        super().__init__(torch.from_numpy(grid(spec, neck.map_sizes)))
         self.labels, self._is_exported = len(spec.classes) + 1, False
         levels = [(channels, len(shapes)) for channels, shapes in zip(neck.channels, anchor_shapes(spec))]
         # Levels that are all alike, as a pyramid's, share one pair. So what is learnt at one scale serves all.

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ssd.errors import UserError
-from ssd.model.anchors import PYRAMID_STRIDES, YOLOX_CELLS, anchor_grid, anchor_shapes
+from ssd.model.anchors import PYRAMID_STRIDES, YOLOX_CELLS, anchor_shapes, strided_grid
 from ssd.model.backbones.darknet import ConvUnit, scale_of, spatial_unit
 from ssd.model.coder import CENTRE_UNIT, SIZE_UNIT
-from ssd.model.heads import BACKGROUND_PRIOR, Head, by_anchor
+from ssd.model.heads import BACKGROUND_PRIOR, Head, by_anchor, rows_of
 from ssd.model.necks import Neck
 from ssd.spec import ModelSpec
 
@@ -30,16 +30,15 @@ def _log_absent(objectness: Tensor, logits: Tensor) -> Tensor:
 class Decoupled(Head):
     """Each level has a tower for the classes, and one for the box and the objectness, which is the first logit."""
 
-    scale: Tensor  # (anchors, 4): YOLOX's outputs, which count in cells, times this and plus `shift` are our offsets
+    scale: Tensor  # (levels, 4): YOLOX's outputs, which count in cells, times this and plus `shift` are our offsets
     shift: Tensor
 
     def __init__(self, spec: ModelSpec, neck: Neck) -> None:
         if spec.neck == "extras":
             raise UserError("--head yolox needs levels at the strides 8, 16 and 32. Give --neck pan or fpn.")
-        steps = [(stride / spec.size[0], stride / spec.size[1]) for stride in PYRAMID_STRIDES]
-        grids = list(map(anchor_grid, neck.map_sizes, steps, anchor_shapes(spec)))
-        super().__init__(torch.from_numpy(np.concatenate(grids)))
-        cells = np.concatenate([grid[:, 2:] / step for grid, step in zip(grids, steps)])
+        super().__init__(torch.from_numpy(strided_grid(spec, neck.map_sizes)))
+        levels = list(zip(PYRAMID_STRIDES, anchor_shapes(spec)))
+        cells = np.concatenate([shape * spec.size / stride for stride, shape in levels])  # each level's anchor's size
         scale = np.hstack([1 / (cells * CENTRE_UNIT), np.full_like(cells, 1 / SIZE_UNIT)])
         shift = -scale * np.hstack([np.full_like(cells, 0.5), np.log(cells)])
         self.register_buffer("scale", torch.from_numpy(scale).float(), persistent=False)
@@ -48,11 +47,11 @@ class Decoupled(Head):
         self._classes, width, separable = len(spec.classes), neck.channels[0], scale_of(spec).separable
         self.stems = nn.ModuleList(ConvUnit(channels, width) for channels in neck.channels)
         self.box_towers, self.class_towers = (
-            nn.ModuleList(nn.Sequential(*(spatial_unit(width, width, separable) for _ in range(2))) for _ in grids)
+            nn.ModuleList(nn.Sequential(*(spatial_unit(width, width, separable) for _ in range(2))) for _ in levels)
             for _ in range(2)
         )
         self.loc, self.objectness, self.conf = (
-            nn.ModuleList(nn.Conv2d(width, outputs, 1) for _ in grids) for outputs in (4, 1, self._classes)
+            nn.ModuleList(nn.Conv2d(width, outputs, 1) for _ in levels) for outputs in (4, 1, self._classes)
         )
 
     def initialise(self) -> None:
@@ -76,7 +75,11 @@ class Decoupled(Head):
         for_boxes = [tower(level) for tower, level in zip(self.box_towers, levels)]
         for_classes = [tower(level) for tower, level in zip(self.class_towers, levels)]
         logits = [by_anchor(self.objectness, for_boxes, 1), by_anchor(self.conf, for_classes, self._classes)]
-        return by_anchor(self.loc, for_boxes, 4) * self.scale + self.shift, torch.cat(logits, dim=2)
+        offsets = [
+            rows_of(layer(features), 4) * scale + shift
+            for layer, features, scale, shift in zip(self.loc, for_boxes, self.scale, self.shift)
+        ]
+        return torch.cat(offsets, dim=1), torch.cat(logits, dim=2)
 
     def scores(self, logits: Tensor) -> Tensor:
         chances = logits.float().sigmoid()

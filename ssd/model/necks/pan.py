@@ -18,6 +18,7 @@ class PathAggregation(Neck):
     def __init__(self, spec: ModelSpec, channels: list[int], sizes: list[MapSize]) -> None:
         super().__init__()
         self.channels, self.map_sizes = channels, sizes
+        self._has_odd_maps = any(side % 2 for size in sizes[:-1] for side in size)
         scale, pairs = scale_of(spec), list(pairwise(channels))
 
         def stage(inputs: int, outputs: int) -> CrossStage:
@@ -34,8 +35,9 @@ class PathAggregation(Neck):
         for level in reversed(range(len(maps) - 1)):
             reduced.insert(0, self.reduce[level](features))
             enlarged = F.interpolate(reduced[0], scale_factor=2)
-            columns, rows = self.map_sizes[level]
-            features = self.top_down[level](joined([enlarged[:, :, :rows, :columns], maps[level]]))
+            if self._has_odd_maps:
+                enlarged = enlarged[:, :, : maps[level].shape[2], : maps[level].shape[3]]
+            features = self.top_down[level](joined([enlarged, maps[level]]))
         levels = [features]
         for shrink, stage, coarse in zip(self.shrink, self.bottom_up, reduced):
             levels.append(stage(joined([shrink(levels[-1]), coarse])))

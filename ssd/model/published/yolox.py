@@ -16,6 +16,7 @@ SHA256 = {
     "yolox-s": "f55ded7181e1b0c13285c56e7790b8f0e8f8db590fe4edb37f0b7f345c913a30",
     "yolox-m": "60076992b32da82951c90cfa7bd6ab70eba9eda243e08b940a396f60ac2d19b6",
 }
+COCO_ASPECT = 1.333
 FILTER_SCALE = 0.1  # the root mean square that each filter is given
 _STEM = "feature_extractor.stages.0.conv.weight"
 _NAMES = {
@@ -48,7 +49,11 @@ def spec_of(name: str) -> ModelSpec:
     """Its input runs from 0 to 1. The thresholds are those with which it was published."""
     size = 416 if name in ("yolox-nano", "yolox-tiny") else 640
     parts = ModelSpec(name, size, neck="pan", head="yolox", mean=(0, 0, 0), std=(1, 1, 1))
-    return replace(parts, score_threshold=0.01, nms_iou=0.65, clip_boxes=True)
+    shaped = replace(parts, keep_aspect=True, any_shape=True, trained_aspect=COCO_ASPECT)
+    return replace(
+        shaped, score_threshold=0.01, nms_iou=0.65, clip_boxes=True, limits_candidates=False, box_voting=True,
+        agnostic_nms=True,
+    )  # fmt: skip
 
 
 def _our_name(name: str) -> str:

@@ -16,7 +16,6 @@ from PIL import Image, ImageOps
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading import loader
 from ssd.data.loading.decoders import Decoding
-from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.pixels import Job, as_pictures
 from ssd.data.loading.plan import NO_AUGMENTATION, Augmentation, Sharing, evaluation_plans, training_plans
 from ssd.errors import UserError

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import filled_cache, TINY, assert_same_run, load, read_json, signal_at, table
+from helpers import TINY, assert_same_run, filled_cache, load, read_json, signal_at, table
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
