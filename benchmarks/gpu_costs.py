@@ -5,14 +5,20 @@ PYTHONPATH=tests python -m simulated_gpu benchmarks.gpu_costs
 
 import json
 import tempfile
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
 
 import numpy as np
-from simulated_gpu.operators import Counts, peak_bytes, reset_peak, without_values
+import torch
+import yaml
+from simulated_gpu.operators import Counts, card_with, peak_bytes, reset_peak, without_values
 
 import ssd
+from ssd.data.loading import pixels
+from ssd.data.loading.plan import Plan
 from ssd.data.synthetic import paint_shapes, write_coco
 from ssd.spec import COCO_CLASSES
 
@@ -35,18 +41,59 @@ def write_crowded_set(folder: Path, train: int, val: int) -> None:
     (folder / "train.json").write_text(json.dumps(labels))
 
 
-def _train(data: Path, **settings: Any) -> dict[str, Any]:
+def _train(data: Path, folder: str | None = None, **settings: Any) -> dict[str, Any]:
     run: dict[str, Any] = {"recipe": "reference", "pretrained": False, "seed": 1, "epochs": 1, "keep_last": 0}
     run |= {"log_interval": 100, "loader": "torch", "num_workers": 0, "compile": False}
-    with tempfile.TemporaryDirectory() as folder, without_values():
+    with tempfile.TemporaryDirectory() as scratch, without_values():
         reset_peak()
-        return ssd.train(data=str(data), save=folder, **run | settings)
+        return ssd.train(data=str(data), save=folder or scratch, **run | settings)
 
 
 def peak_memory(data: Path, **settings: Any) -> dict[str, Any]:
     """Of a whole run at batch 128, with the crowded image uncropped, and with its validation."""
     summary = _train(data, **{"backbone": "resnet50", "batch_size": 128, "crop": False} | settings)
     return {"runner": summary["runner"], "driver": peak_bytes(), "reported": summary["peak_memory_bytes"]}
+
+
+def write_photo_set(folder: Path) -> None:
+    """Write enough large images with small boxes for the default to want its largest batch and input.
+
+    Files are linked to a few drawn ones. Validation has a very wide image, which takes the most pixels.
+    """
+    images: dict[str, list[tuple[int, int]]] = {"train": [(1024, 1024)] * 1600, "val": [(1024, 1024), (3072, 768)] * 32}
+    for split, sizes in images.items():
+        (folder / split).mkdir(parents=True)
+        entries = []
+        for number, (width, height) in enumerate(sizes):
+            original = folder / split / f"{sizes.index((width, height))}.jpg"
+            if original.exists():
+                (folder / split / f"{number}.jpg").hardlink_to(original)
+            else:
+                paint_shapes(np.random.default_rng(len(sizes)))[0].resize((width, height)).save(original)
+            entries.append({"id": number, "file_name": f"{number}.jpg", "width": width, "height": height})
+        boxes = [{"image_id": entry["id"], "category_id": 1, "bbox": [9, 9, 30, 30]} for entry in entries]
+        categories = [{"id": number, "name": name} for number, name in enumerate(COCO_CLASSES, 1)]
+        content = {"images": entries, "annotations": boxes, "categories": categories}
+        (folder / f"{split}.json").write_text(json.dumps(content))
+
+
+def default_on_a_card(data: Path, gibibytes: int) -> dict[str, Any]:
+    """Train the GPU's default network on a card of this size, through a validation and the steps after it."""
+    run = {"recipe": "accurate", "backbone": "yolox-s", "split_by": "name", "epochs": 2, "eval_interval": 1}
+    with card_with(gibibytes * 2**30), tempfile.TemporaryDirectory() as folder, _without_pixels():
+        summary = _train(data, folder, cache_images=False, **run)
+        chosen = yaml.safe_load(Path(folder, "config.yaml").read_text())
+    sizes = {name: chosen[name] for name in ("batch_size", "eval_batch_size", "image_size")}
+    return {"runner": summary["runner"], "fallbacks": summary["runner_fallbacks"], "driver": peak_bytes()} | sizes
+
+
+def _without_pixels() -> AbstractContextManager[Any]:
+    """Spare the CPU the making of training samples, which the simulated GPU would not look at."""
+
+    def blank(job: pixels.Job, plan: Plan) -> tuple[torch.Tensor, pixels.Faults]:
+        return torch.empty(len(plan), *job.spec.size[::-1], 3, dtype=torch.uint8), {}
+
+    return mock.patch.object(pixels, "make_pixels", blank)
 
 
 def step_costs(data: Path, **settings: Any) -> dict[str, Any]:
@@ -67,6 +114,9 @@ def main() -> None:
             results[f"peak bytes, --cuda-graph {graph}"] = peak_memory(
                 large, cuda_graph=graph, epochs=2, eval_interval=1
             )
+        write_photo_set(photos := Path(scratch, "photos"))
+        for gibibytes in (6, 8, 12, 24):
+            results[f"the default on {gibibytes} GiB"] = default_on_a_card(photos, gibibytes)
         write_coco(small, paint_shapes, COCO_CLASSES, 48, 8)
         for matching in ("iou", "task-aligned"):
             results[f"a step, --matching {matching}"] = step_costs(small, backbone="resnet18", matching=matching)

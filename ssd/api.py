@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ssd.choices import is_onnx
+from ssd.cores import allowed_threads
 from ssd.detection.detector import Detector
-from ssd.detection.exported_model import OnnxModel, allowed_threads
+from ssd.detection.exported_model import OnnxModel
 from ssd.detection.model import Model
 from ssd.detection.onnx_file import parse_onnx
 from ssd.detection.thresholds import Threshold

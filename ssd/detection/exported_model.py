@@ -1,6 +1,5 @@
 """An export at work: of any format, and an ONNX file in ONNX Runtime on the CPU."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,14 +86,6 @@ class ExportedModel(PaddingModel):
 def channels_first(pictures: np.ndarray) -> np.ndarray:
     """uint8 (batch, height, width, 3) as a plain export takes it."""
     return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2), np.float32)
-
-
-def allowed_threads() -> int:
-    """For `OnnxSession`, which by itself heeds neither OMP_NUM_THREADS nor the cores that a process is confined to."""
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
-        return int(asked)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
-    return 0 if cores == os.cpu_count() else cores
 
 
 class OnnxSession:

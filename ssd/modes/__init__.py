@@ -1,5 +1,6 @@
 """One file per mode: wiring only."""
 
+import atexit
 import gc
 import importlib
 import logging
@@ -42,7 +43,8 @@ def _import_mode(name: str, owns_process: bool) -> ModuleType:
     module = f"ssd.modes.{name.replace('-', '_')}"
     if not owns_process:
         return importlib.import_module(module)
-    # torch's import makes objects that never die. Scanning them for garbage costs seconds, above all at exit.
+    # torch's import makes objects that never die. Scanning them for garbage costs seconds.
+    atexit.register(gc.unfreeze)  # nanobind reports whatever outlives the last collection as a leak
     gc.disable()
     try:
         return importlib.import_module(module)

@@ -125,7 +125,7 @@ class Finetune(Recipe):
             wanted = min(max(data.images / 50 / hardware.ranks, USUAL_BATCH), 32)
             fitting = hardware.most_pixels / math.prod(sides_of(s.image_size))
             s = s.with_defaults(batch_size=_power_of_two(min(wanted, max(fitting, 2))))
-            s = s.with_defaults(eval_batch_size=_power_of_two(min(32, max(fitting, 1))))
+            s = s.with_defaults(eval_batch_size=_power_of_two(min(32, max(fitting / 2, 1))))
         steps, most_epochs = self.length(s, hardware.on_gpu)
         steps_per_epoch = math.ceil(data.images / (s.batch_size * s.accumulate * hardware.ranks))
         s = s.with_defaults(epochs=min(max(round(steps / steps_per_epoch), 12), most_epochs))

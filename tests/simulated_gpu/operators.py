@@ -60,6 +60,19 @@ def reset_peak():
 
 
 @contextmanager
+def card_with(free_bytes):
+    """Inside the block, the GPU has this much free memory."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    before, _ = torch.cuda.mem_get_info()
+    runtime.simulated_set_free_bytes(ctypes.c_size_t(free_bytes))
+    try:
+        yield
+    finally:
+        runtime.simulated_set_free_bytes(ctypes.c_size_t(before))
+
+
+@contextmanager
 def without_values():
     """Nothing is computed, so any batch size takes the same short time. Tensors made in the block read as zero."""
     global _computes_values

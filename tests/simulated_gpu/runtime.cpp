@@ -22,7 +22,7 @@
 
 namespace {
 
-constexpr size_t CARD_BYTES = 80ull << 30;
+size_t card_bytes = 80ull << 30;
 constexpr int CUDA_VERSION_NUMBER = 13000;
 constexpr int MULTIPROCESSORS = 132, THREADS_PER_BLOCK = 1024, SHARED_BYTES = 48 << 10, GRID_HEIGHT = 65535;  // an H100's
 
@@ -143,6 +143,7 @@ EXPORT long simulated_synchronisations() { return synchronisations; }
 EXPORT long simulated_event_waits() { return event_waits; }
 EXPORT size_t simulated_peak_bytes() { return peak_bytes; }
 EXPORT void simulated_reset_peak() { peak_bytes = used_bytes; }
+EXPORT void simulated_set_free_bytes(size_t bytes) { card_bytes = used_bytes + bytes; }
 EXPORT void simulated_stay_blank(bool blank) { device_stays_blank = blank; }
 EXPORT void simulated_skip_copies(bool skip) { skips_copies = skip; }
 
@@ -174,7 +175,7 @@ API cudaGetDeviceProperties(cudaDeviceProp* device, int) {
   *device = {};
   strcpy(device->name, "Simulated GPU");
   device->major = 9;
-  device->totalGlobalMem = CARD_BYTES;
+  device->totalGlobalMem = card_bytes;
   device->l2CacheSize = 50 << 20;
   device->multiProcessorCount = MULTIPROCESSORS;
   device->warpSize = 32;
@@ -206,7 +207,7 @@ API cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 API cudaMalloc(void** pointer, size_t bytes) {
   LOCKED;
   if (cudaError_t error = open_device()) return error;
-  if (used_bytes + bytes > CARD_BYTES) return fail(cudaErrorMemoryAllocation, "out of memory");
+  if (used_bytes + bytes > card_bytes) return fail(cudaErrorMemoryAllocation, "out of memory");
   used_bytes += bytes;
   peak_bytes = std::max(peak_bytes, used_bytes);
   return answer(pointer, allocate(device_blocks, bytes));
@@ -232,8 +233,8 @@ API cudaFreeHost(void* pointer) {
 }
 
 API cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes) {
-  *free_bytes = CARD_BYTES - used_bytes;
-  return answer(total_bytes, CARD_BYTES);
+  *free_bytes = card_bytes - used_bytes;
+  return answer(total_bytes, card_bytes);
 }
 
 API cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
@@ -244,8 +245,9 @@ API cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* poin
 }
 
 API cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
-  bool within_device = holds(device_blocks, target) && holds(device_blocks, source);
-  if (is_captured(stream) && !within_device) return break_capture("a copy between host and device during capture");
+  // A graph can hold a copy from pinned memory, which it reads again at each replay.
+  bool is_allowed = holds(device_blocks, target) && (holds(pinned_blocks, source) || holds(device_blocks, source));
+  if (is_captured(stream) && !is_allowed) return break_capture("a copy between host and device during capture");
   if (writes(target, stream)) memmove(target, source, bytes);
   return launch_on(stream);
 }

@@ -90,3 +90,19 @@ def test_the_decoders_are_tried_before_a_gpu_in_exclusive_mode_is_opened(tmp_pat
     )
     env = {"SIMULATED_GPU_LOCK": os.fspath(tmp_path / "lock"), "XDG_CACHE_HOME": os.fspath(tmp_path)}
     assert python("start.py", env=env).splitlines()[-2:] == ["gpu-window", "opens afterwards: False"]
+
+
+@pytest.mark.parametrize("gibibytes", [6, *(pytest.param(size, marks=pytest.mark.slow) for size in (8, 12, 24))])
+def test_the_default_fits_the_card_as_a_graph_and_leaves_room_for_dali_and_cudnn(gibibytes):
+    gpu_costs.write_photo_set(Path("set"))
+    run = gpu_costs.default_on_a_card(Path("set"), gibibytes)
+    assert (run["runner"], run["fallbacks"]) == ("graph", [])
+    assert 0.3 * (gibibytes - 2) < run["driver"] / 2**30 < gibibytes - 2
+
+
+def test_a_copy_from_pinned_memory_can_be_captured():
+    """CUDA allows it, and newer versions of torch do it within their own operators."""
+    source, target = torch.ones(3).pin_memory(), torch.zeros(3, device="cuda")
+    replay = GraphPool(target.device).capture(lambda: target.copy_(source, non_blocking=True))
+    source.fill_(2)
+    assert replay().tolist() == [2, 2, 2]

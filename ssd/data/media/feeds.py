@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from typing import Any, TypeVar
 
-from ssd.data.media.video import CONTAINERS, VideoFault, VideoFrame, require_pyav, upright
+from ssd.data.media.video import CONTAINERS, VideoFault, VideoFrame, require_pyav, tolerating_any_metadata, upright
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ def _connect(source: int | str) -> Any:
     if isinstance(source, str):
         if source.partition("://")[0] not in _SCHEMES:
             raise VideoFault(f"its URL must begin with one of {', '.join(_SCHEMES)}")
-        return av.open(source, container_options=_NETWORK, timeout=SILENT_SECONDS, metadata_errors="replace")
+        return av.open(source, container_options=_NETWORK, timeout=SILENT_SECONDS, **tolerating_any_metadata())
     if sys.platform not in _CAMERAS:
         raise VideoFault("cameras have no numbers on this system; give an iterable of its frames, with live=True")
     driver, device = _CAMERAS[sys.platform]

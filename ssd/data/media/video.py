@@ -157,6 +157,13 @@ def require_pyav() -> None:
         raise VideoFault('reading a video needs PyAV; install it with pip install av, or with "ssd-dali[video]"')
 
 
+def tolerating_any_metadata() -> dict[str, Any]:
+    """Return the arguments with which `av.open` accepts tags that are not UTF-8. From version 19 on, it always does."""
+    import av
+
+    return {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+
+
 class Video:
     """A video file. Making one reads only its header."""
 
@@ -176,7 +183,7 @@ class Video:
         import av
 
         try:
-            container = av.open(f"file:{os.path.abspath(self.path)}", options=_READING, metadata_errors="replace")
+            container = av.open(f"file:{os.path.abspath(self.path)}", options=_READING, **tolerating_any_metadata())
         except av.FFmpegError as error:
             raise VideoFault(
                 f"it is no video, or it was cut short before its index was written ({error.strerror})"

@@ -4,7 +4,6 @@ It compares the path with the plain one on a small network and drawn pictures, a
 """
 
 import copy
-import gc
 import itertools
 import json
 import sys
@@ -128,7 +127,6 @@ class Trials:
 
 
 if __name__ == "__main__":
-    gc.freeze()  # scanning torch's objects at exit would take seconds
     try:
         trials = Trials(resolve(SMALL_RUN | json.loads(sys.argv[2])))
         print(getattr(trials, sys.argv[1])())

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ssd.cores import usable_cores
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import folder_in_cache
 from ssd.data.loading.image_cache import Contents, ImageCache
-from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.memory import available_bytes
 from ssd.engine.runtime.ranks import Ranks
 from ssd.settings.schema import AugmentationSettings

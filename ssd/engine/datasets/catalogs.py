@@ -9,6 +9,7 @@ import numpy as np
 
 from ssd.boxes import sides
 from ssd.console import track
+from ssd.cores import usable_cores
 from ssd.data.catalog import CROWD, Catalog
 from ssd.data.labels.formats.base import SPLITS
 from ssd.data.labels.groups import Workers
@@ -27,7 +28,6 @@ from ssd.data.labels.splits import (
     without_validation,
 )
 from ssd.engine.datasets.pixel_range import with_pixel_range
-from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.ranks import Ranks
 from ssd.errors import UserError
 from ssd.settings.recipes import Crowding, DataFacts

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from ssd.cores import usable_cores
 from ssd.data.catalog import Catalog
 from ssd.data.labels.problems import Problem
 from ssd.data.labels.reading import DataSet
 from ssd.data.media.depth import Extent, describe_range, shared_range
 from ssd.data.media.images import ImageFault, read_extent
-from ssd.engine.runtime.launch import usable_cores
 from ssd.spec import PixelRange
 
 log = logging.getLogger(__name__)

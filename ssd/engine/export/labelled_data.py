@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ssd.cores import usable_cores
 from ssd.data.catalog import Catalog
 from ssd.data.media.images import ImageFault, read_upright, resized
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
@@ -20,7 +21,6 @@ from ssd.engine.export.base import ExportOptions, exported_spec
 from ssd.engine.export.exporting import exporter_of, options_for
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.inference.torch_model import TorchModel
-from ssd.engine.runtime.launch import usable_cores
 from ssd.engine.runtime.memory import check_batch_fits
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from ssd import __version__
-from ssd.engine.runtime.launch import usable_cores
+from ssd.cores import usable_cores
 from ssd.gpus import installed_gpus
 
 _LIBRARIES = (

@@ -65,11 +65,3 @@ def find_placement() -> Placement:
         raise UserError("WORLD_SIZE is set, but not MASTER_ADDR and MASTER_PORT. Start the ranks with torchrun.")
     local_rank, local_size = int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
     return Placement(int(env["RANK"]), int(env["WORLD_SIZE"]), local_rank, local_size)
-
-
-def core_numbers() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-
-
-def usable_cores() -> int:
-    return len(core_numbers())

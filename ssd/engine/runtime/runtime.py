@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import math
 import os
 import platform
 import sys
@@ -12,13 +13,13 @@ from typing import Any
 import psutil
 import torch
 
+from ssd.cores import core_numbers, cpu_quota
 from ssd.data.catalog import Catalog
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.probe import choose_decoder
 from ssd.engine.runtime.device import device_of_rank, gpu_problem
 from ssd.engine.runtime.environment import environment, has_native_bf16
-from ssd.engine.runtime.launch import core_numbers, usable_cores
 from ssd.engine.runtime.ranks import Ranks
 from ssd.settings.schema import DeviceSettings
 from ssd.spec import ModelSpec
@@ -125,9 +126,10 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
     ranks.connect(runtime.device)
     mine = platform.node(), core_numbers()
     sharing = ranks.gather(mine).count(mine)  # srun may have given each task cores of its own
-    cores = max(usable_cores() // sharing, 1)
+    cores = max(math.ceil(min(len(core_numbers()) // sharing, cpu_quota() / ranks.local_size)), 1)
     if not runtime.on_gpu:
         keep_freed_memory()
-        if ranks.size > 1:
-            torch.set_num_threads(cores)  # torchrun would leave each rank a single thread
+        # torchrun would leave each rank a single thread, and torch heeds no container's quota.
+        if ranks.size > 1 or (torch.get_num_threads() > cores and "OMP_NUM_THREADS" not in os.environ):
+            torch.set_num_threads(cores)
     return replace(runtime, workers=min(settings.num_workers, cores))

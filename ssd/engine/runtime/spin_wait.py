@@ -10,7 +10,7 @@ import sys
 
 import psutil
 
-from ssd.engine.runtime.launch import core_numbers
+from ssd.cores import core_numbers
 
 log = logging.getLogger(__name__)
 SHORT_SPIN = "3000"  # the default is 300,000

@@ -12,7 +12,7 @@ from ssd.spec import ModelSpec
 
 LEFT_FOR_LIBRARIES = 2 * 2**30  # DALI's buffers, cuDNN's workspaces and the kernels' code
 # torch's peak over the activations that the backward pass needs. It covers gradients, the allocator's gaps, and a
-# validation at the same batch size beside the CUDA graph's pool.
+# validation at half the batch size beside the CUDA graph's pool.
 PEAK_PER_SAVED_BYTE = 1.7
 BYTES_PER_PARAMETER = 40  # weights, gradients, two moments, the EMA, and the copies that checks and validation make
 

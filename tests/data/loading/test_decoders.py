@@ -127,7 +127,7 @@ def test_dali_failing_on_every_batch_changes_the_decoder_once(job, monkeypatch, 
     junk = torch.tensor(list(b"junk.jpg"), dtype=torch.uint8).numpy()
     source_of, build, built = dali_executor._source_of, dali_executor.build_pipeline, []
     monkeypatch.setattr(dali_executor, "_source_of", lambda *piece: source_of(*piece)._replace(content=junk))
-    monkeypatch.setattr(dali_executor, "build_pipeline", lambda *a: built.append(a[-1]) or build(*a))
+    monkeypatch.setattr(dali_executor, "build_pipeline", lambda *a, **k: built.append(a[-1]) or build(*a, **k))
     decoding, wanted = Decoding("cpu-window"), plans(job, 9)
     got = list(loader.load(job, iter(wanted), decoding, training=True))
     expected = loader.load(job, iter(wanted), Decoding("pillow"), training=True)

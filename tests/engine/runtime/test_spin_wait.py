@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 from helpers import Process, python
 
-from ssd.engine.runtime.launch import core_numbers
+from ssd.cores import core_numbers
 
 pytestmark = pytest.mark.skipif(len(core_numbers()) < 2, reason="needs two cores")
 TWO_CORES = f"import os; os.sched_setaffinity(0, {sorted(core_numbers())[:2]})\n"

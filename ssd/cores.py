@@ -1,0 +1,45 @@
+"""How many CPU cores this process may use."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def core_numbers() -> set[int]:
+    """Return the numbers of the cores that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def _own_cgroups() -> list[Path]:
+    """Return this process's control group and those above it, whose limits all apply."""
+    with suppress(OSError, IndexError):
+        own = Path("/proc/self/cgroup").read_text().split("0::/")[1].partition("\n")[0]
+        return [CGROUPS / folder for folder in (Path(own), *Path(own).parents)]
+    return [CGROUPS]
+
+
+def cpu_quota() -> float:
+    """Return the number of cores' worth of time that a container or a service allows, or infinity."""
+    limits = [[folder / "cpu.max"] for folder in _own_cgroups()]
+    limits.append([CGROUPS / "cpu/cpu.cfs_quota_us", CGROUPS / "cpu/cpu.cfs_period_us"])  # cgroup version 1
+    quotas = [math.inf]
+    for files in limits:
+        with suppress(OSError, ValueError):  # without a limit, the quota is "max" or -1
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            quotas.append(quota / period if quota > 0 else math.inf)
+    return min(quotas)
+
+
+def usable_cores() -> int:
+    """Count the cores that are worth a thread each. A container may see many more than its quota allows."""
+    return math.ceil(min(len(core_numbers()), cpu_quota()))
+
+
+def allowed_threads() -> int:
+    """Return the threads for a library that heeds no limits by itself. 0 leaves the choice to it, if there are none."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+        return int(asked)
+    return 0 if usable_cores() == os.cpu_count() else usable_cores()
