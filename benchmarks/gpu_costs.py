@@ -51,7 +51,8 @@ def _train(data: Path, folder: str | None = None, **settings: Any) -> dict[str, 
 
 def peak_memory(data: Path, **settings: Any) -> dict[str, Any]:
     """Of a whole run at batch 128, with the crowded image uncropped, and with its validation."""
-    summary = _train(data, **{"backbone": "resnet50", "batch_size": 128, "crop": False} | settings)
+    defaults: dict[str, Any] = {"backbone": "resnet50", "batch_size": 128, "crop": False}
+    summary = _train(data, **defaults | settings)
     return {"runner": summary["runner"], "driver": peak_bytes(), "reported": summary["peak_memory_bytes"]}
 
 

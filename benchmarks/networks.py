@@ -44,9 +44,9 @@ def main() -> None:
     for _ in range(arguments.rounds):
         for text, model in models.items():
             images = model.network.blank_images(1).normal_()
-            model.found(model.run(images))  # the other networks have emptied the caches
+            model.found(model.run(images), model.network.head)  # the other networks have emptied the caches
             began = time.perf_counter()
-            model.found(model.run(images))
+            model.found(model.run(images), model.network.head)
             runtime.synchronize()
             seconds[text].append(time.perf_counter() - began)
     print(f"| Network | GFLOPs | Parameters | Median latency, {runtime.precision} |\n|---|---|---|---|")

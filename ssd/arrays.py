@@ -1,5 +1,7 @@
 """Small operations on flat NumPy arrays."""
 
+import hashlib
+
 import numpy as np
 
 
@@ -14,3 +16,14 @@ def rank_in_group(keys: np.ndarray) -> np.ndarray:
     ranks = np.empty(len(keys), int)
     ranks[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
     return ranks
+
+
+def firsts(keys: np.ndarray) -> np.ndarray:
+    """Return for each key the position of the first that equals it. 0 is no key, and equals nothing."""
+    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+    return np.where(keys == 0, np.arange(len(keys)), first[inverse])
+
+
+def as_number(content: bytes) -> int:
+    """Hash bytes to a signed 64-bit integer, which fits into an array."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)

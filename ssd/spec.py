@@ -39,9 +39,9 @@ COCO_CLASSES = (
 )  # fmt: skip
 
 
-def unnamed_classes(count: int) -> tuple[str, ...]:
-    """For a file that holds no names: COCO's if they are as many, and otherwise numbers."""
-    return COCO_CLASSES if count == len(COCO_CLASSES) else tuple(str(number) for number in range(1, count + 1))
+def unnamed_classes(count: int, first: int = 1) -> tuple[str, ...]:
+    """Name the classes of a file that holds no names: COCO's if they are as many, and otherwise numbers."""
+    return COCO_CLASSES if count == len(COCO_CLASSES) else tuple(map(str, range(first, first + count)))
 
 
 def parse_image_size(value: object) -> ImageSize:

@@ -12,7 +12,21 @@ import ssd
 from ssd.cli import build_parser
 
 PARTS = {"data", "model", "optim", "evaluation", "pages"}
-LEAVES = {"errors", "boxes", "spec", "choices", "files", "child", "gpus", "console", "cores", "arrays", "jit"}
+LEAVES = {
+    "errors",
+    "boxes",
+    "spec",
+    "choices",
+    "files",
+    "child",
+    "gpus",
+    "console",
+    "cores",
+    "arrays",
+    "jit",
+    "host",
+    "outputs",
+}
 ENGINE = ["benchmark", "training", "export", "reports", "inference", "datasets", "storage", "runtime"]  # top down
 
 

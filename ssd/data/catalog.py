@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ssd.arrays import spans
+from ssd.arrays import firsts, spans
 from ssd.boxes import Found, Truth, to_xywh
 from ssd.data.media.images import ImageFault, read_upright
 from ssd.spec import PixelRange
@@ -20,17 +20,11 @@ from ssd.spec import PixelRange
 # Kinds of box. Evaluation ignores difficult and crowd boxes. Training leaves out only the crowds.
 PLAIN, DIFFICULT, CROWD = 0, 1, 2
 _OPTIONAL = {"digests": np.int64, "group_keys": np.int64, "sets": np.int32} | dict.fromkeys(
-    ("by_model", "is_seen", "is_near_training", "is_blank"), bool
+    ("by_model", "is_seen", "is_near_training"), bool
 )
 _PER_IMAGE = ("files", "ids", "sizes", "file_sizes", "pillow_only", *_OPTIONAL)
 _none = partial(np.zeros, 0)
 _PER_BOX = ("boxes", "labels", "kinds", "areas")
-
-
-def firsts(keys: np.ndarray) -> np.ndarray:
-    """For each key, the position of the first that equals it. 0 is no key, and equals nothing."""
-    _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    return np.where(keys == 0, np.arange(len(keys)), first[inverse])
 
 
 @dataclass(frozen=True)
@@ -56,13 +50,16 @@ class Catalog:
     is_voc: bool = False  # so it is also scored as the Pascal VOC devkit does
     pixel_range: PixelRange = None  # in which its deep images are seen
     # These columns have a value for each image, which is 0 unless given.
-    digests: np.ndarray = field(default_factory=_none)  # of the file's content
+    digests: np.ndarray = field(default_factory=_none)  # of the encoded pixels, without any metadata
     group_keys: np.ndarray = field(default_factory=_none)  # the same for nearly identical images
     sets: np.ndarray = field(default_factory=_none)  # which of the merged data sets it is from; rising in training
     by_model: np.ndarray = field(default_factory=_none)  # its boxes are a model's, and nobody has checked them
     is_seen: np.ndarray = field(default_factory=_none)  # the model at hand, or an ancestor, was trained on it
     is_near_training: np.ndarray = field(default_factory=_none)  # it is nearly identical to training images
-    is_blank: np.ndarray = field(default_factory=_none)  # it could not be read when it was scored
+    knows_seen: bool = True  # otherwise the model's file names no images, and `is_seen` says nothing
+    unreadable: int = 0  # how many more images could not be read when the split was scored
+    lost_images: int = 0  # how many more were unusable when it was read
+    lost_boxes: int = 0  # likewise
     is_compared: bool = False  # with the training images; otherwise `is_near_training` says nothing
     unlabelled: tuple[frozenset[str], ...] = ()  # for each merged set, the classes that only the others label
 
@@ -140,6 +137,7 @@ class Catalog:
         columns: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts]) for name in (*_PER_IMAGE, *_PER_BOX)
         }
+        columns |= {name: sum(getattr(part, name) for part in parts) for name in ("lost_images", "lost_boxes")}
         return replace(self, starts=np.append(0, np.cumsum(np.concatenate([p.box_counts for p in parts]))), **columns)
 
     def unlabelled_in(self, images: np.ndarray) -> np.ndarray | None:
@@ -158,20 +156,24 @@ class Catalog:
     def caveat_counts(self) -> dict[str, int | None]:
         """How many of its images distort a score, under a summary's keys. None is unknown."""
         return {
-            "images_seen_in_training": int(self.is_seen.sum()),
+            "images_seen_in_training": int(self.is_seen.sum()) if self.knows_seen else None,
             "images_near_training": int(self.is_near_training.sum()) if self.is_compared else None,
-            "images_scored_as_blank": int(self.is_blank.sum()),
+            "images_scored_as_blank": 0,
+            "images_left_out": self.unreadable + self.lost_images,
+            "boxes_left_out": self.lost_boxes,
         }
 
     def caveats(self) -> list[str]:
         """The sentences that belong beside a score on these images."""
-        sentences = (
-            "The model was trained on {}, so the score overstates how well it does on new ones.",
-            "{} are nearly identical to training images, so expect a lower score on other scenes.",
-            "{} could not be read and were scored as blank, which lowers the score.",
-        )
-        counts = zip(sentences, self.caveat_counts().values())
-        return [text.format(f"{count:,} of the {len(self):,} images") for text, count in counts if count]
+        seen, near, images = self.is_seen.sum(), self.is_near_training.sum(), f"of the {len(self):,} images"
+        lost_images, lost_boxes = self.unreadable + self.lost_images, self.lost_boxes
+        sentences = {
+            f"The model was trained on {seen:,} {images}, so the score overstates how well it does on new ones.": seen,
+            f"{near:,} {images} are nearly identical to training images, so other scenes will score lower.": near,
+            f"{lost_images:,} more images could not be used, and are left out of the score.": lost_images,
+            f"{lost_boxes:,} unusable boxes are left out, so detections of their objects count as false.": lost_boxes,
+        }
+        return [sentence for sentence, count in sentences.items() if count]
 
     def for_training(self, background_images: bool) -> "Catalog":
         catalog = self.with_boxes(self.kinds != CROWD)

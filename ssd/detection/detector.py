@@ -172,7 +172,7 @@ class Detector:
 
     def _feed(self, source: int | str, stride: int, live: bool | None) -> Frames:
         try:
-            with closing(feed_frames(source, stride, live)) as frames:
+            with closing(feed_frames(source, stride, live, self._model.spec.pixel_range)) as frames:
                 yield from (self._frame(*frame) for frame in frames)
         except VideoFault as fault:
             raise UserError(str(fault)) from None

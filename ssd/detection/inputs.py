@@ -4,6 +4,7 @@ import glob
 import logging
 import math
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, starmap
@@ -18,6 +19,7 @@ from ssd.data.media.images import FLATTENED, SUFFIXES, UNREADABLE_SUFFIXES, Imag
 from ssd.data.media.video import VIDEO_SUFFIXES, Video, VideoFault
 from ssd.detection.model import Frame, Model
 from ssd.errors import UserError, without_secrets
+from ssd.outputs import without_own_outputs
 
 log = logging.getLogger(__name__)
 _TEXT_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".md", ".html")  # labels and notes
@@ -28,7 +30,10 @@ def _files_at(where: str) -> list[str]:
         index = FolderIndex(Path(where))
         index.scan(Path(where))
         return [os.path.join(where, name) for name in sorted(chain(index.images, *index.files.values()))]
-    return [where] if os.path.isfile(where) else sorted(filter(os.path.isfile, glob.glob(where, recursive=True)))
+    if os.path.isfile(where):
+        return [where]
+    top = os.path.dirname(re.split(r"[*?[]", where)[0])
+    return without_own_outputs(sorted(filter(os.path.isfile, glob.glob(where, recursive=True))), top)
 
 
 def _kind_of(path: str) -> Literal["image", "video", "text", "other"]:
@@ -121,7 +126,7 @@ class Inputs:
 
     def video_frames(self, video: Video, model: Model) -> Iterator[Frame]:
         try:
-            for picture, number, seconds in video.frames(self.frame_stride):
+            for picture, number, seconds in video.frames(self.frame_stride, model.spec.pixel_range):
                 yield Frame(picture, model.prepare(picture), picture.size, video.path, number, seconds)
         except VideoFault as fault:
             self.pass_over(video.path, fault)

@@ -14,7 +14,7 @@ from PIL import Image
 from ssd.boxes import Found, sides
 from ssd.console import track
 from ssd.data.loading.prefetch import MOST_HELD_PIXELS
-from ssd.data.media.images import least_scale, resized
+from ssd.data.media.images import cropped, least_scale, resized
 from ssd.data.tiles import views
 from ssd.detection.seams import join_views
 from ssd.detection.thresholds import Validated
@@ -125,9 +125,9 @@ def _inputs(model: Model, frame: Frame, windows: np.ndarray, batch_size: int) ->
     tiles: Iterable[list[int]] = windows[:-1].tolist()
     if frame.file and len(windows) > 2 * batch_size:
         tiles = track(tiles, len(windows) - 1, f"Tiles of {frame.file}")
-    for left, top, right, bottom in tiles:
+    for corners in tiles:
         assert frame.picture
-        yield model.prepare(frame.picture.crop((left, top, right, bottom)))
+        yield model.prepare(cropped(frame.picture, corners))
     yield frame.whole
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from ssd.boxes import Found, to_xywh
+from ssd.data.media.images import cropped
 from ssd.errors import UserError
 from ssd.pages.drawing import Mark, draw_marks
 
@@ -114,8 +115,7 @@ class Detections(list[Detection]):
         picture, crops = self.image, []
         for x, y, width, height in (item.bbox for item in self):
             (left, right), (top, bottom) = _pixel_span(x, width, picture.width), _pixel_span(y, height, picture.height)
-            crops.append(picture.crop((left, top, right, bottom)))
-            crops[-1].info.clear()
+            crops.append(cropped(picture, (left, top, right, bottom)))
         return crops
 
     def to_json(self) -> str:

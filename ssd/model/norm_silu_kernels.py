@@ -29,7 +29,7 @@ def _to_float(value: Any) -> Any:
     """Convert an array's element to float32. It exists only inside kernels."""
 
 
-@overload(_to_float, jit_options=OPTIONS, strict=False)
+@overload(_to_float, jit_options=OPTIONS, strict=False)  # type: ignore[arg-type]
 def _to_float_by_type(value: Any) -> Any:
     if value == numba.uint16:
         return lambda value: np.uint32(np.uint32(value) << np.uint32(16)).view(np.float32)
@@ -40,7 +40,7 @@ def _to_element(number: Any, array: Any) -> Any:
     """Round a float32 to the element type of `array`. It exists only inside kernels."""
 
 
-@overload(_to_element, jit_options=OPTIONS, strict=False)
+@overload(_to_element, jit_options=OPTIONS, strict=False)  # type: ignore[arg-type]
 def _to_element_by_type(number: Any, array: Any) -> Any:
     if array.dtype == numba.uint16:
         return lambda number, array: np.uint16(np.uint32(np.float32(number).view(np.uint32) + np.uint32(0x8000)) >> 16)

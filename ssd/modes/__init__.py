@@ -4,6 +4,7 @@ import atexit
 import gc
 import importlib
 import logging
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
@@ -15,6 +16,7 @@ from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.spin_wait import shorten_spin_on_shared_cores
 from ssd.engine.storage.lock import holding_locks
 from ssd.errors import UserError, brief, is_out_of_memory
+from ssd.host import without_garbage_collection
 from ssd.settings.resolution import resolve
 from ssd.settings.warnings import idle_settings
 
@@ -45,12 +47,11 @@ def _import_mode(name: str, owns_process: bool) -> ModuleType:
         return importlib.import_module(module)
     # torch's import makes objects that never die. Scanning them for garbage costs seconds.
     atexit.register(gc.unfreeze)  # nanobind reports whatever outlives the last collection as a leak
-    gc.disable()
-    try:
-        return importlib.import_module(module)
-    finally:
+    warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|Image$)")  # of odd metadata; faults are raised
+    with without_garbage_collection():
+        imported = importlib.import_module(module)
         gc.freeze()
-        gc.enable()
+    return imported
 
 
 def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False) -> dict[str, Any]:

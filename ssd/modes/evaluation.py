@@ -14,10 +14,10 @@ from ssd.engine.datasets.catalogs import (
     further_validation_sets,
     log_caveats,
     read_shared,
-    to_be_scored,
+    without_model_labels,
 )
 from ssd.engine.datasets.loaders import agree_on_decoder
-from ssd.engine.datasets.own_data import reading_as_trained, reading_to_score, with_trained_marked
+from ssd.engine.datasets.own_data import reading_as_trained, reading_to_score
 from ssd.engine.datasets.pixel_range import in_models_range
 from ssd.engine.inference.evaluator import Evaluator
 from ssd.engine.inference.loading import load_model
@@ -53,9 +53,9 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         folder = RunFolder(s) if ranks.is_first else None
     reading = reading_to_score(s, s.data_paths or [str(demo_set())], origin, s.split)
     wanted = ("train", "val") if s.split == "train" else (s.split,)  # unread, a validation split would be made anew
-    catalog = with_trained_marked(to_be_scored(read_shared(reading, wanted, ranks).split(s.split), s, ranks), origin)
+    catalog = without_model_labels(read_shared(reading, wanted, ranks).split(s.split))
     sets = {"": for_model(catalog, spec.classes, str(reading))}
-    sets |= further_validation_sets(s, spec.classes, ranks, origin.trained_images)
+    sets |= further_validation_sets(s, spec.classes, ranks, reading.rule.record)
     sets = {name: in_models_range(scored, spec.pixel_range) for name, scored in sets.items()}
     crowded = crowding(sets.values())
     s = for_crowding(s, crowded, crowded if isinstance(model, TorchModel) and not s.tile else None)

@@ -1,16 +1,18 @@
 """--mode export."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ssd.engine.export.base import ExportOptions
-from ssd.engine.export.exporting import check_exportable, export
+from ssd.engine.export.exporting import check_exportable, export, exporter_of
 from ssd.engine.export.labelled_data import calibration_pictures, read_splits, score_both, with_calibration_data
 from ssd.engine.inference.loading import trained_checkpoint, trained_network
 from ssd.engine.runtime.environment import environment
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.run_folder import RunFolder
+from ssd.errors import UserError
 from ssd.settings.schema import Settings
 
 
@@ -21,6 +23,9 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     check_exportable(s, spec)
     s = with_calibration_data(s, origin, spec)
     folder = RunFolder(s)
+    target, source = folder.file(exporter_of(s.export_format).file_name), Path(checkpoint.source).expanduser()
+    if target.exists() and source.exists() and target.samefile(source):
+        raise UserError(f"The export would replace its own --checkpoint, {source}. Name another --save.")
     training, validation, s = read_splits(s, origin, spec, ranks) if s.data else (None, None, s)
     calibration = calibration_pictures(training, spec) if training else None
 

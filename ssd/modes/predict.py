@@ -59,7 +59,7 @@ def _checked_inputs(s: Settings, folder: RunFolder) -> Inputs:
 def _write_prelabels(prelabels: Prelabels, keep: ScoreFilter, s: Settings, folder: RunFolder) -> dict[str, Any]:
     catalog, note = prelabels.catalog(), f"Model-labelled: a model's boxes with {keep.describe()}."
     labels = write_labels({"train": catalog}, s.write_labels, folder, model_note=" ".join(note.split()))
-    ranking = folder.write_json("label_next.json", prelabels.ranking(catalog), indent=1)
+    ranking = folder.write_json("label_next.json", prelabels.ranking(), indent=1)
     log.info(f"These {len(catalog.boxes):,} boxes are model-labelled. Review them in the order of {ranking}")
     return {"labels": str(labels), "model_labelled_boxes": len(catalog.boxes)}
 

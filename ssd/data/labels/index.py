@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from ssd.data.labels.names import IMAGE_ENDINGS, TOOL_PREFIX, folder_of, name_key, split_of
 from ssd.data.media.images import SUFFIXES
 from ssd.errors import UserError
+from ssd.outputs import own_outputs
 
 MAX_DEPTH = 64
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "node_modules", "lost+found"}
@@ -37,6 +39,7 @@ class FolderIndex:
         self._splits_with_folder: set[str | None] = set()
         self._images_in: Counter[tuple[str, ...]] = Counter()  # image counts, by the folder's last name
         self._names_train = False
+        self._class_folders: set[tuple[str, ...]] = set()  # by the `name_key` of a file x in each
         self._seen: set[tuple[str, bool]] = set()
 
     def scan(self, top: Path, take_images: bool = True, take_files: bool = True) -> None:
@@ -75,8 +78,8 @@ class FolderIndex:
             entries = sorted(os.scandir(real), key=lambda entry: entry.name)
         except OSError as error:
             raise UserError(f"{real} can't be listed: {error.strerror}. Check its permissions.") from error
-        if folder != "." and {"config.yaml", "summary.json"} <= {entry.name for entry in entries}:
-            return []  # skip the output folder of a run
+        if folder != "." and (ours := own_outputs(real, (entry.name for entry in entries))):
+            entries = [entry for entry in entries if entry.name not in ours]
         hidden = _LITTER | _VOC_MASKS
         return [
             entry for entry in entries if not entry.name.startswith((".", "~$")) and entry.name.lower() not in hidden
@@ -90,8 +93,34 @@ class FolderIndex:
         return key
 
     def split_of(self, path: str) -> str | None:
-        """The split that a path names. `my-test-project` counts as a test split only if a training split exists."""
+        """Return the split that a path names. `my-test-project` counts only if a training split exists."""
+        if self._class_folders:
+            parts = path.split("/")
+            path = "/".join(
+                part
+                for at, part in enumerate(parts)
+                if name_key("/".join([*parts[: at + 1], "x"])) not in self._class_folders
+            )
         return split_of(path, plainly=not self._names_train and split_of(path) == "test")
+
+    def note_classes(self, classes: Iterable[str]) -> None:
+        """Find the folders that look like a split's but hold a class, as `train` does beside `bus` and `car`.
+
+        Such a folder has no other split beside it. It has several other folders beside it, or one of them or it itself
+        is named like a class.
+        """
+        names = {name.casefold() for name in classes}
+        children: dict[tuple[str, ...], set[str]] = defaultdict(set)
+        for folder in set(map(folder_of, self.images)):
+            key = name_key(f"{folder}/x")[:-1]
+            for depth, name in enumerate(key):
+                children[key[:depth]].add(name)
+        for parent, folders in children.items():
+            named = {name for name in folders if split_of(name)}
+            others = folders - named
+            is_one_split = len(set(map(split_of, named))) == 1
+            if is_one_split and others and (len(others) > 1 or folders & names):
+                self._class_folders |= {(*parent, name, "x") for name in named if name == "train" or name in names}
 
     @cached_property
     def _stems_by_upload(self) -> dict[str, str]:

@@ -86,7 +86,7 @@ def _shared_files(splits: dict[str, Catalog]) -> list[Problem]:
     """Two sets can label the same image."""
     uses: dict[str, list[str]] = defaultdict(list)
     for split, catalog in splits.items():
-        for image in range(len(catalog)):
+        for image in np.flatnonzero(~catalog.by_model).tolist():  # a model's labels give way to the user's
             uses[catalog.path(image)].append(split)
     twice = [f"{path} ({' and '.join(splits)})" for path, splits in uses.items() if len(splits) > 1]
     return [Problem("noted", "images that the merged data holds more than once", twice)] if twice else []
@@ -126,6 +126,7 @@ def merged(sets: Sequence[DataSet], choice: ClassChoice) -> DataSet:
         problems.append(Problem("noted", what, partly))
     if pairs := _near_matches(names_by_set):
         problems.append(Problem("noted", "class names that nearly match, kept apart (see --rename-classes)", pairs))
+    may_have_test = any(data.may_have_test for data in sets)
     facts = [[data.labels_fingerprint for data in sets], sorted(renames.items()), kept]
     fingerprint = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    return DataSet(" + ".join(data.format for data in sets), splits, problems, fingerprint)
+    return DataSet(" + ".join(data.format for data in sets), splits, problems, fingerprint, may_have_test=may_have_test)

@@ -25,6 +25,7 @@ _ENDINGS = re.compile("(?:{})*(?:\\?.*=.*)?$".format("|".join(map(re.escape, (*I
 # Label Studio puts a random `1a2b3c4d-` before an upload's name, and `1a2b3c4d__` before that of a download.
 TOOL_PREFIX = re.compile(r"^((\d{1,6}-)?(?!(19|20)\d\d[01]\d[0-3]\d)[0-9a-f]{8}(-|__))+")  # but not a date
 _SIDE = re.compile(r"(?<![a-z])(left|right)(?=(wards?|most|hand(ed)?|turn|arrow|eye|ear|foot|lane)?(?![a-z]))")
+_SIDE_LETTER = re.compile(r"(?<![^\W_])[lr](?![^\W_])")
 
 
 @lru_cache(maxsize=4096)
@@ -81,6 +82,13 @@ def split_of_set(path: str, among: Sequence[str]) -> str | None:
 def mirror_images(classes: Sequence[str]) -> dict[str, str | None]:
     """For each class that names a side, such as `left_arrow` or `TurnRight`, the class on the other side, if any."""
     words = {name: re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in classes}
+    spelt_out = {
+        name: _SIDE_LETTER.sub(lambda side: "left" if side[0] == "l" else "right", text) for name, text in words.items()
+    }
+    # A lone l or r may mean anything, such as a size. They count only where they form a pair, and then in every name.
+    swapped = {_SIDE_LETTER.sub(lambda side: "r" if side[0] == "l" else "l", text): text for text in words.values()}
+    if any(text != swapped.get(text, text) and len(text) > 1 for text in words.values()):
+        words = {name: spelt_out[name] if len(text) > 1 else text for name, text in words.items()}
     by_letters = {re.sub(r"[\W_]", "", text): name for name, text in words.items()}
     mirrored = {
         name: _SIDE.sub(lambda side: "left" if side[1] == "right" else "right", text)

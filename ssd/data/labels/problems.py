@@ -31,9 +31,10 @@ class Problem(NamedTuple):
     places: list[str]
 
     def __str__(self) -> str:
-        more = f" and {len(self.places) - NAMED_IN_LOG:,} more" if len(self.places) > NAMED_IN_LOG else ""
-        named = ", ".join(self.places[:NAMED_IN_LOG])
-        return f"{self.what} ({len(self.places):,}), {self.outcome}: {named}{more}"
+        distinct = list(dict.fromkeys(self.places))
+        more = f" and {len(distinct) - NAMED_IN_LOG:,} more" if len(distinct) > NAMED_IN_LOG else ""
+        outcome = "" if self.outcome == "noted" else f", {self.outcome}"
+        return f"{self.what} ({len(self.places):,}){outcome}: {', '.join(distinct[:NAMED_IN_LOG])}{more}"
 
 
 class Problems:

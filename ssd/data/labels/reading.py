@@ -1,12 +1,10 @@
 """A data set from its folder: read the labels, look at the images, repair, and catalogue each split."""
 
-import gc
 import hashlib
 import json
-import logging
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -17,16 +15,15 @@ import numpy as np
 from ssd.data.catalog import CROWD, PLAIN, Catalog
 from ssd.data.labels.formats import read_labels
 from ssd.data.labels.formats.base import SPLITS, Entry, Labels, Source
-from ssd.data.labels.groups import Workers
 from ssd.data.labels.model_labels import made_by_model
 from ssd.data.labels.names import name_key
 from ssd.data.labels.problems import TOLERATED_SHARE, Problem
 from ssd.data.labels.repair import BoxTable, repair
-from ssd.data.labels.splits import hold_out_by_name
 from ssd.data.media.images import Header, read_header
+from ssd.data.splits.record import SplitRecord
+from ssd.data.workers import map_images
 from ssd.errors import UserError
-
-log = logging.getLogger(__name__)
+from ssd.host import without_garbage_collection
 
 
 class NoSuchSplit(UserError):
@@ -40,7 +37,9 @@ class DataSet:
     problems: list[Problem]
     labels_fingerprint: str  # of the training labels as written: an image that goes bad does not change it
     lacking: Mapping[str, str] = field(default_factory=dict)  # for a split that is not there, why, and the remedy
-    unsplit: Sequence[int] = ()  # the numbers of the merged sets whose validation images were held out
+    may_have_test: bool = False  # some name suggests a test split, which may not have been read
+    record: SplitRecord = field(default_factory=SplitRecord)  # what a model that is trained on it stores
+    notes: tuple[str, ...] = ()  # for the log
 
     def split(self, name: str) -> Catalog:
         if name not in self.splits:
@@ -94,10 +93,10 @@ def _settle_claims(labels: Labels) -> np.ndarray:
     return heirs
 
 
-def _read_headers(labels: Labels, root: Path, thorough: bool, workers: Workers) -> list[Header]:
+def _read_headers(labels: Labels, root: Path, thorough: bool) -> list[Header]:
     paths = {at: os.path.join(root, e.match.path) for at, e in enumerate(labels.entries) if e.match and e.splits}
     headers = [Header()] * len(labels.entries)
-    results = workers.map(partial(read_header, thorough=thorough), list(paths.values()), "Checking images")
+    results = map_images(partial(read_header, thorough=thorough), list(paths.values()), "Checking images")
     for at, header in zip(paths, results):
         headers[at] = header
         labels.entries[at].fault = labels.entries[at].fault or header.fault
@@ -138,6 +137,7 @@ def _catalog(labels: Labels, headers: list[Header], table: BoxTable, root: Path,
     entries = [labels.entries[at] for at in np.flatnonzero(chosen)]
     own = [headers[at] for at in np.flatnonzero(chosen)]
     paths = [entry.match.path for entry in entries if entry.match]
+    lost_images = sum(split in entry.splits for entry in labels.entries) - len(entries)
     table = table.rows(chosen[table.entries])
     known = labels.category_ids.get("train", {}) | labels.category_ids.get(split, {})
     category_ids = [known.get(name, position + 1) for name, position in labels.classes.items()]
@@ -159,6 +159,8 @@ def _catalog(labels: Labels, headers: list[Header], table: BoxTable, root: Path,
         areas=table.areas,
         is_voc=labels.has_voc_metrics,
         digests=np.array([header.digest for header in own], np.int64),
+        lost_images=lost_images,
+        lost_boxes=labels.lost_boxes.get(split, 0),
     )
     return replace(catalog, by_model=made_by_model(catalog, [entry.source for entry in entries], labels.folder))
 
@@ -177,35 +179,23 @@ def _refuse_without_boxes(split: str, catalog: Catalog, source: Source) -> None:
         raise UserError(f"The {split} split of {source.path} has no usable box: {cause}. Check the labels' export.")
 
 
-def read_dataset(
-    source: Source,
-    wanted: tuple[str, ...] = ("train", "val"),
-    thorough: bool = False,
-    workers: Workers | None = None,
-) -> DataSet:
-    """`thorough` decodes every image; otherwise only those whose ending is in doubt.
+def read_dataset(source: Source, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
+    """Read the wanted splits as the data gives them. If it has no validation split, its training images are read.
 
-    If validation images are wanted and the set has none, its training images are read too.
+    `thorough` decodes every image; otherwise only those whose ending is in doubt.
     """
-    gc.disable()  # millions of new objects, none in a cycle: collecting would take a third of the time
-    try:
+    with without_garbage_collection():  # millions of new objects, none in a cycle: it would take a third of the time
         labels, root = read_labels(source, wanted)
-    finally:
-        gc.enable()
     table = BoxTable.of(labels)
     fingerprint = _labels_fingerprint(labels, table)
-    lacks_val = not any("val" in entry.splits for entry in labels.entries)
-    made_split = lacks_val and source.val_share > 0
-    if lacks_val and not made_split and "val" in wanted:
+    may_have_test = labels.names_test or any("test" in entry.splits for entry in labels.entries)
+    if "val" in wanted and not any("val" in entry.splits for entry in labels.entries):
         wanted = tuple(dict.fromkeys([*wanted, "train"]))
-    if made_split:
-        hold_out_by_name(labels, source.val_share, source.split_seed)
-        fingerprint += f"/{source.val_share}/{source.split_seed}"
     _drop_doubtful_matches(labels)
     table.entries = _settle_claims(labels)[table.entries]
     for entry in labels.entries:
         entry.splits = tuple(split for split in entry.splits if split in wanted)
-    headers = _read_headers(labels, root, thorough, workers or Workers())
+    headers = _read_headers(labels, root, thorough)
     table = repair(labels, headers, table)
     _report_faults(labels, wanted)
     _report_doubts(labels, headers)
@@ -219,10 +209,5 @@ def read_dataset(
     for split, catalog in splits.items():
         if split != "test":
             _refuse_without_boxes(split, catalog, source)
-    if made_split and "val" in splits:
-        log.info(
-            f"The data has no validation split, so {len(splits['val']):,} images are held out "
-            f"(--val-share {source.val_share:g}, --split-seed {source.split_seed})."
-        )
     splits = {split: splits[split] for split in SPLITS if split in splits}
-    return DataSet(labels.format, splits, labels.problems.found(), fingerprint)
+    return DataSet(labels.format, splits, labels.problems.found(), fingerprint, may_have_test=may_have_test)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ssd.boxes import area
-from ssd.data.labels.formats.base import Labels
+from ssd.data.labels.formats.base import SPLITS, Labels
 from ssd.data.labels.problems import TOLERATED_LOSSES
 from ssd.data.media.images import Header
 from ssd.errors import UserError
@@ -141,6 +141,18 @@ def _to_upright_pixels(table: BoxTable, frames: np.ndarray, turns: np.ndarray, s
             )
 
 
+def _limit_losses(labels: Labels, table: BoxTable, faults: dict[str, np.ndarray]) -> None:
+    """Count each split's unusable boxes, and refuse the data if any split has too many."""
+    for split in SPLITS:
+        in_split = np.array([split in entry.splits for entry in labels.entries], bool)[table.entries]
+        examples = []
+        for what, rows in faults.items():
+            for entry in table.entries[rows & in_split][:1].tolist():
+                examples.append(f"{what}, as on {labels.entries[entry].name} in {labels.entries[entry].source}")
+        labels.lost_boxes[split] = lost = sum(int((rows & in_split).sum()) for rows in faults.values())
+        labels.problems.refuse_if_many(lost, int(in_split.sum()), f"boxes of the {split} split are unusable", examples)
+
+
 @np.errstate(invalid="ignore", over="ignore")
 def repair(labels: Labels, headers: list[Header], table: BoxTable) -> BoxTable:
     """The usable boxes of the usable entries, in the entries' order. May mark further entries as faulty."""
@@ -170,15 +182,12 @@ def repair(labels: Labels, headers: list[Header], table: BoxTable) -> BoxTable:
         "boxes without width or height": (table.corners[:, 2:] - table.corners[:, :2] < MIN_SIDE).any(axis=1),
         "boxes outside their image": (clipped[:, 2:] - clipped[:, :2] < MIN_SIDE).any(axis=1),
     }
-    lost, examples = np.zeros(len(clipped), bool), []
+    lost = np.zeros(len(clipped), bool)
     for what, rows in faults.items():
-        named = places(rows & ~lost)
-        problems.add("left out", what, named)
-        examples += (
-            [f"{what}, as on {named[0]} in {labels.entries[table.entries[rows & ~lost][0]].source}"] if named else []
-        )
+        rows &= ~lost  # each box counts for its first fault only
+        problems.add("left out", what, places(rows))
         lost |= rows
-    problems.refuse_if_many(int(lost.sum()), len(lost), "boxes are unusable", examples)
+    _limit_losses(labels, table, faults)
     overshoot = ~lost & (np.abs(clipped - table.corners).max(axis=1, initial=0) > ROUNDING)
     far_out = places(~lost & (area(clipped) < 0.8 * area(table.corners)))
     if len(far_out) > max(len(lost) / 2, TOLERATED_LOSSES):

@@ -65,7 +65,7 @@ def load(
         for plan, images, faults in results:
             for piece, fault in faults.items():
                 bad.report(
-                    plan.images[piece], fault, "another takes its place" if training else "it is scored as blank"
+                    plan.images[piece], fault, "another takes its place" if training else "it is left out of the score"
                 )
             if plan.upended is not None:
                 images = images.flip(2).where(to_device(plan.upended, images.device).view(-1, 1, 1, 1), images)

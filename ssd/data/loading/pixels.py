@@ -14,7 +14,7 @@ from ssd.data.catalog import Catalog
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.plan import Plan
 from ssd.data.loading.prefetch import ahead
-from ssd.data.media.images import ImageFault, least_scale, resized
+from ssd.data.media.images import ImageFault, cropped, least_scale, resized
 from ssd.spec import ModelSpec
 
 PLAIN_COLOURS = (1, 1, 1, 0)
@@ -46,7 +46,7 @@ def _window_pixels(job: Job, image: int, window: np.ndarray, size: tuple[int, in
     picture, reduction = job.catalog.reduced_picture(image, least_scale((width, height), size))
     if reduction > 1:
         return resized(picture, size, tuple(edge / reduction for edge in (x, y, x + width, y + height)))
-    return resized(picture.crop((x, y, x + width, y + height)), size)
+    return resized(cropped(picture, (x, y, x + width, y + height)), size)
 
 
 def apply_colours(pixels: np.ndarray, plan: Plan, spec: ModelSpec) -> None:

@@ -11,6 +11,7 @@ from ssd.spec import PixelRange
 FEWEST_LEVELS = 32  # an image that keeps fewer grey levels is flat
 TOLERATED_FLAT_SHARE = 0.25
 OUTLIERS_PERCENT = 0.1  # at each end: sensors have dead and hot pixels
+OUTLIERS_IN_A_BOX = 2
 LARGEST_MEASUREMENT = 1e30  # maps mark missing values with the limit of float32, often without saying so
 MEASURED_PIXELS = 250_000
 CONVERTED_AT_ONCE = 2**20  # pixels, so that a huge image is never in memory as floats
@@ -23,6 +24,7 @@ class Extent(NamedTuple):
     high: float
     full_scale: float  # white in its number type
     is_ordinary: bool  # a photo that looks right from 0 to the full scale
+    in_boxes: tuple[float, ...] = ()  # the lowest and the highest value of each labelled object
 
     def limits(self, pixel_range: PixelRange) -> tuple[float, float]:
         """The values that become 0 and 255."""
@@ -75,6 +77,17 @@ class DeepImage(NamedTuple):
         fills_the_scale = darkest > -0.05 and 0.25 < brightest < 1.5 and brightest - darkest >= FEWEST_LEVELS / 255
         return Extent(low, high, full_scale, bool(was_8_bits or fills_the_scale))
 
+    def values_in_boxes(self, boxes: np.ndarray) -> tuple[float, ...]:
+        """Return the lowest and the highest value in each of the boxes (n, 4), without a few stray pixels."""
+        limits: list[float] = []
+        for left, top, right, bottom in np.rint(boxes).astype(int).tolist():
+            area = slice(top, max(bottom, top + 1)), slice(left, max(right, left + 1))
+            part = DeepImage(self.values[area], None if self.alpha is None else self.alpha[area], self.no_data)
+            values = part._measured(step=max(int((part.values.size / MEASURED_PIXELS) ** 0.5), 1))
+            if values.size:
+                limits += np.percentile(values, [OUTLIERS_IN_A_BOX, 100 - OUTLIERS_IN_A_BOX]).tolist()
+        return tuple(limits)
+
     def in_8_bits(self, black: float, white: float) -> Image.Image:
         height, width, channels = self.values.shape
         pixels, rows = np.empty((height, width, channels), np.uint8), max(CONVERTED_AT_ONCE // width, 1)
@@ -108,6 +121,8 @@ def as_image(values: np.ndarray, has_alpha: bool, no_data: float | None = None) 
 def shared_range(extents: Sequence[Extent]) -> PixelRange:
     """One range for a data set, so that a temperature or a density has the same grey in every image.
 
+    It spans the labelled objects, which may be too small to count in their image's extent.
+
     If that would flatten many of the images, they are of several kinds, and each is left to its own range.
     """
     if not (extents := [extent for extent in extents if extent.low < extent.high]):
@@ -116,7 +131,10 @@ def shared_range(extents: Sequence[Extent]) -> PixelRange:
     are_photos = 2 * sum(extent.is_ordinary for extent in extents) > len(extents)
     chosen: PixelRange = "full" if are_photos else spanning
     flattened = sum(extent.is_flat_in(chosen) for extent in extents)
-    return chosen if flattened <= TOLERATED_FLAT_SHARE * len(extents) else None
+    if flattened > TOLERATED_FLAT_SHARE * len(extents):
+        return None
+    values = [*spanning, *(value for extent in extents for value in extent.in_boxes)]
+    return "full" if are_photos else (min(values), max(values))
 
 
 def describe_range(pixel_range: PixelRange) -> str:

@@ -5,24 +5,27 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, TypeVar
 
 from ssd.data.media.video import CONTAINERS, VideoFault, VideoFrame, require_pyav, tolerating_any_metadata, upright
+from ssd.spec import PixelRange
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 SILENT_SECONDS = 15  # after which a source is given up
 CLOSING_SECONDS = 2
-_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "tcp", "udp", "srt")
+_SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "tcp", "udp")
 # A server must not be able to name local files, or further URLs in a playlist.
 _NETWORK = {
     "format_whitelist": f"{CONTAINERS},rtsp,live_flv",
     "protocol_whitelist": ",".join([*_SCHEMES, "rtp", "tls", "httpproxy"]),
     "rtsp_flags": "prefer_tcp",  # over UDP, a busy machine loses packets and sees smeared frames
 }
-_CAMERAS = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}:none")}
+# By system: FFmpeg's driver, the device's name, and options. A Mac's camera refuses FFmpeg's default of 29.97 frames.
+_CAMERAS = {"linux": ("v4l2", "/dev/video{}", {}), "darwin": ("avfoundation", "{}:none", {"framerate": "30"})}
+POLLING_SECONDS = 0.005
 
 
 def newest(items: Generator[T, None, None]) -> Generator[T, None, None]:
@@ -98,8 +101,23 @@ def _connect(source: int | str) -> Any:
         return av.open(source, container_options=_NETWORK, timeout=SILENT_SECONDS, **tolerating_any_metadata())
     if sys.platform not in _CAMERAS:
         raise VideoFault("cameras have no numbers on this system; give an iterable of its frames, with live=True")
-    driver, device = _CAMERAS[sys.platform]
-    return av.open(device.format(source), format=driver, timeout=SILENT_SECONDS)
+    driver, device, options = _CAMERAS[sys.platform]
+    return av.open(device.format(source), format=driver, options=options, timeout=SILENT_SECONDS)
+
+
+def _packets(container: Any, stream: Any) -> Iterator[Any]:
+    """Yield a stream's packets. A Mac's camera does not wait for its next frame, but says to try again."""
+    last_packet = time.monotonic()
+    while True:
+        try:
+            for packet in container.demux(stream):
+                yield packet
+                last_packet = time.monotonic()
+            return
+        except BlockingIOError:
+            if time.monotonic() - last_packet >= SILENT_SECONDS:
+                raise
+            time.sleep(POLLING_SECONDS)
 
 
 def _decoded(container: Any, stride: int, name: str) -> Generator[tuple[Any, int, float], None, None]:
@@ -112,7 +130,7 @@ def _decoded(container: Any, stride: int, name: str) -> Generator[tuple[Any, int
         if stream is None or stream.codec_context is None:
             raise VideoFault("it has no video track that can be decoded")
         has_clock = container.format.name not in ("mpjpeg", "mjpeg", "jpeg_pipe")  # FFmpeg takes these for 25 a second
-        packets = container.demux(stream)
+        packets = _packets(container, stream)
         while (packet := _waiting_for(lambda: next(packets, None))) is not None:
             try:
                 frames = packet.decode()
@@ -131,7 +149,9 @@ def _decoded(container: Any, stride: int, name: str) -> Generator[tuple[Any, int
         raise VideoFault("none of its frames can be decoded")
 
 
-def feed_frames(source: int | str, stride: int, live: bool | None) -> Generator[VideoFrame, None, None]:
+def feed_frames(
+    source: int | str, stride: int, live: bool | None, pixel_range: PixelRange = None
+) -> Generator[VideoFrame, None, None]:
     """The frames of a camera or a URL. Unless `live` says otherwise, only a file on a web server keeps them all."""
     name, mirrored = name_of(source), dict[int, bool]()
     try:
@@ -141,6 +161,6 @@ def feed_frames(source: int | str, stride: int, live: bool | None) -> Generator[
         frames = _decoded(container, stride, name)
         with closing(newest(frames) if live or (live is None and not is_file) else frames) as taken:
             for frame, number, seconds in taken:
-                yield VideoFrame(upright(frame, mirrored), number, seconds)
+                yield VideoFrame(upright(frame, mirrored, pixel_range), number, seconds)
     except VideoFault as fault:
         raise VideoFault(f"{name} can't be read: {fault}.") from None

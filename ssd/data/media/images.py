@@ -5,8 +5,8 @@ import importlib
 import io
 import math
 import os
-import warnings
-from collections.abc import Generator, Iterator
+import struct
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
@@ -31,22 +31,20 @@ TOLERATED_LOST_ROWS = 0.02  # the share of a JPEG's rows that may be missing fro
 NEARLY_WHITE = 224
 FLATTENED = "flattened"  # a key of a picture's `info`: the range that it was read in has cost it its contrast
 
-# Raise Pillow's pixel limit to ours, which `_open` enforces.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|Image$)")
-
 _T = Image.Transpose
 _TO_UPRIGHT = {
     2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE, 6: _T.ROTATE_270,
     7: _T.TRANSVERSE, 8: _T.ROTATE_90,
 }  # fmt: skip
 _DEEP_MODES = ("I", "I;16", "I;16L", "I;16B", "I;16N", "F")
+_PILLOWS_PLUGINS = ("Jpeg", "Png", "WebP", "Bmp", "Avif")
 _DALIS_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
 Source = str | BinaryIO  # a path, or a file that can seek
-_DIGESTED_BYTES = 8192
+_DIGESTED_BYTES = 4096
+BLANK_PIXELS_PER_BYTE = 20  # a photo has under 10
 
 
 class ImageFault(Exception):
@@ -59,10 +57,16 @@ class Header(NamedTuple):
     orientation: int = 1
     file_size: int = 0
     pillow_only: bool = False  # DALI would decode it to different pixels
-    digest: int = 0  # the same for copies of the file
+    digest: int = 0  # the same for files with the same encoded pixels
     fault: str = ""
     lacks_end: bool = False  # a JPEG without its last bytes
     pages: int = 1
+
+
+class Encoding(NamedTuple):
+    format: str
+    is_lossy: bool
+    details: tuple[object, ...]  # equal only if nothing but their content can make two files' pixels differ
 
 
 class _Page(NamedTuple):
@@ -93,6 +97,19 @@ def _start_of(file: BinaryIO) -> bytes:
     return file.read(32)
 
 
+def _open_with_pillow(file: BinaryIO, start: bytes) -> ImageFile.ImageFile:
+    """Like `Image.open`, but with our limit on the pixels in place of Pillow's, which belongs to the host program."""
+    for name in _PILLOWS_PLUGINS:
+        importlib.import_module(f"PIL.{name}ImagePlugin")
+        factory, accepts = Image.OPEN[name.upper()]
+        if accepts and accepts(start) is True:
+            try:
+                return factory(file, "")
+            except (SyntaxError, IndexError, TypeError, struct.error):
+                break
+    raise UnidentifiedImageError
+
+
 def _open(file: BinaryIO) -> ImageFile.ImageFile:
     """Any image but a TIFF, with only its header read."""
     start = _start_of(file)
@@ -101,9 +118,7 @@ def _open(file: BinaryIO) -> ImageFile.ImageFile:
         if start[4:8] == b"ftyp" and start[8:12] in _HEIF_BRANDS and b"avif" not in start:
             image = _library("pillow_heif", "a HEIC image", "ssd-dali[heic]").HeifImageFile(file)
         else:
-            image = Image.open(file, formats=("JPEG", "PNG", "WEBP", "BMP", "AVIF"))
-    except Image.DecompressionBombError:
-        raise ImageFault(_TOO_LARGE) from None
+            image = _open_with_pillow(file, start)
     except UnidentifiedImageError:
         if start.startswith(jpeg.START):
             raise ImageFault("its JPEG header is damaged, or it has 12 bits, which only PNG and TIFF may") from None
@@ -264,15 +279,24 @@ def upright_rgb(image: Image.Image | np.ndarray, pixel_range: PixelRange = None)
         return _shown(_loaded(image), pixel_range)
 
 
-def read_extent(path: str) -> Extent | None:
-    """Where a deep image's values lie. Other images have none, and most are not decoded to find that out."""
+def _upright_array(values: np.ndarray, orientation: int) -> np.ndarray:
+    values = values.swapaxes(0, 1) if orientation >= 5 else values
+    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+def read_extent(path: str, boxes: np.ndarray) -> Extent | None:
+    """Find where a deep image's values lie, also in its `boxes` (n, 4). Others give None, most without decoding."""
     with _as_faults(), open(path, "rb") as file:
         if not _start_of(file).startswith(_TIFF_STARTS):
             header = _open(file)
             if not (header.mode in _DEEP_MODES or _is_deep_colour_png(header)):
                 return None
-        image = next(_pages(file)).image
-        return image.extent() if isinstance(image, DeepImage) else None
+        image, orientation, _ = next(_pages(file))
+        if not isinstance(image, DeepImage):
+            return None
+        alpha = None if image.alpha is None else _upright_array(image.alpha, orientation)
+        upright = image._replace(values=_upright_array(image.values, orientation), alpha=alpha)
+        return image.extent()._replace(in_boxes=upright.values_in_boxes(boxes))
 
 
 def pixel_count(path: str) -> int:
@@ -284,16 +308,39 @@ def pixel_count(path: str) -> int:
         return 0
 
 
+def _digest(*parts: object, content: bytes | memoryview) -> int:
+    """Hash an image's encoded pixels, with facts such as its size. Checkpoints store digests: never change them."""
+    digest = hashlib.sha256(repr(parts).encode())
+    digest.update(content)
+    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+
+
+def _file_digest(image: ImageFile.ImageFile, file: BinaryIO, size: int) -> int:
+    """Digest an image that has just been opened. A JPEG's or a PNG's metadata comes before its pixels, and is skipped.
+
+    The length and the end of compressed pixels depend on the whole picture, so a large set is read quickly. That does
+    not hold for a picture that is mostly blank, which is therefore read whole.
+    """
+    is_stream = image.format in ("JPEG", "MPO", "PNG")
+    length = size - file.tell() if is_stream else size
+    is_dense = image.format != "BMP" and length * BLANK_PIXELS_PER_BYTE > image.width * image.height
+    taken = min(length, _DIGESTED_BYTES) if is_dense and image.format != "MPO" else length
+    file.seek(size - taken)
+    return _digest(image.size, length, content=file.read(taken))
+
+
 def _tiff_header(tiff: "Tiff", size: int) -> Header:
     image, orientation = tiff.read(0)
     width, height = image.values.shape[1::-1] if isinstance(image, DeepImage) else image.size
+    digest = _digest((width, height), content=(image.values if isinstance(image, DeepImage) else image).tobytes())
     if orientation >= 5:
         width, height = height, width
-    return Header(width, height, 1, size, not tiff.suits_dali(), pages=len(tiff.pages))
+    return Header(width, height, 1, size, not tiff.suits_dali(), digest, pages=len(tiff.pages))
 
 
 def _header(file: BinaryIO, size: int, thorough: bool) -> Header:
     image = _open(file)
+    digest = _file_digest(image, file, size)
     (width, height), lacks_end = image.size, False
     pillow_only = image.format not in _DALIS_FORMATS or image.mode in _DEEP_MODES or _is_deep_colour_png(image)
     if thorough or not _looks_whole(image, file, size):
@@ -304,31 +351,38 @@ def _header(file: BinaryIO, size: int, thorough: bool) -> Header:
     pillow_only = pillow_only or lacks_end or _partial_alpha(image) is not None
     if (orientation := _orientation(image)) >= 5:
         width, height = height, width
-    return Header(width, height, orientation, size, pillow_only, lacks_end=lacks_end)
-
-
-def _digest(file: BinaryIO, header: Header) -> int:
-    """A compressed file's size and end depend on all of its picture, so reading a large set stays quick.
-
-    Checkpoints store these numbers: don't change how they are made.
-    """
-    size, digest = header.file_size, hashlib.sha256(b"%d" % header.file_size)
-    pieces = 1 if size <= _DIGESTED_BYTES or size < header.width * header.height else 16
-    for piece in range(1, pieces + 1):
-        file.seek(max(size * piece // pieces - _DIGESTED_BYTES, 0))
-        digest.update(file.read(_DIGESTED_BYTES))
-    return int.from_bytes(digest.digest()[:8], "little", signed=True)
+    return Header(width, height, orientation, size, pillow_only, digest, lacks_end=lacks_end)
 
 
 def read_header(path: str, thorough: bool = False) -> Header:
-    """With `thorough`, also decode the whole image."""
+    """Describe an image file without decoding it, unless `thorough` or its ending is in doubt."""
     try:
         with _as_faults(), open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
-            header = _tiff_header(tiff, size) if (tiff := _open_tiff(file)) else _header(file, size, thorough)
-            return header._replace(digest=_digest(file, header))
+            return _tiff_header(tiff, size) if (tiff := _open_tiff(file)) else _header(file, size, thorough)
     except ImageFault as fault:
         return Header(fault=str(fault))
+
+
+def read_encoding(path: str) -> Encoding:
+    """Say how a file encodes its pixels, from its header."""
+    with _as_faults(), open(path, "rb") as file:
+        if _start_of(file).startswith(_TIFF_STARTS):
+            return Encoding("TIFF", False, (os.fstat(file.fileno()).st_size,))
+        image = _open(file)
+        details = image.size, image.mode, getattr(image, "quantization", None), getattr(image, "layer", None)
+        if image.format in ("PNG", "BMP"):
+            return Encoding("lossless", False, details)
+        # The other lossy formats don't state their quality, so no two such files count as encoded alike.
+        return Encoding(str(image.format), True, details if details[2] else (path,))
+
+
+def cropped(image: Image.Image, corners: Sequence[int]) -> Image.Image:
+    """Like `Image.crop`, which refuses a very large part."""
+    left, top, right, bottom = map(int, corners)
+    part = Image.new(image.mode, (right - left, bottom - top), None)
+    part.paste(image, (-left, -top))
+    return part
 
 
 def least_scale(region: tuple[int, int], size: tuple[int, int]) -> float:

@@ -2,7 +2,9 @@
 
 import copy
 import logging
+import math
 import os
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -20,6 +22,7 @@ _COMMON_COMPRESSIONS = (
     COMPRESSION.NONE, COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.LZW, *_JPEGS,
     COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS,
 )  # fmt: skip
+_DALIS_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.PACKBITS)
 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its remarks name no file; faults are raised
 
@@ -115,18 +118,26 @@ class Tiff:
         return page.imagewidth * page.imagelength * max(page.samplesperpixel, 4) // 4
 
     def suits_dali(self) -> bool:
+        """Whether it is of the one simple kind that DALI is known to read as Pillow does."""
         page = self.pages[0]
         is_usual = page.bitspersample == 8 and page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK)
-        return is_usual and _is_plain(page) and page.index == 0
+        is_upright = page.tags.valueof("Orientation", 1) == 1
+        is_simple = not (page.is_tiled or page.parent.is_bigtiff) and page.compression in _DALIS_COMPRESSIONS
+        return is_usual and is_upright and is_simple and page.fillorder == 1 and _is_plain(page) and page.index == 0
 
     def read(self, number: int) -> tuple[Image.Image | DeepImage, int]:
         """A page, and the EXIF orientation that is still to be applied to it."""
         page = self.pages[number]
         if any(start + length > self._size for start, length in zip(page.dataoffsets, page.databytecounts)):
             raise ValueError("the file is truncated")
-        if not (self._starts_plainly and _is_plain(page)):
-            return _decoded(page), page.tags.valueof("Orientation", 1)
-        image = self._in_pillow = self._in_pillow or Image.open(self._file, formats=["TIFF"])
-        image.seek(page.index)
-        image.load()  # which also turns it
-        return image.copy() if len(self.pages) > 1 else image, 1
+        orientation = page.tags.valueof("Orientation", 1)
+        is_within_pillows_limit = self.values_in(number) <= (Image.MAX_IMAGE_PIXELS or math.inf)
+        # Pillow garbles some turned pages, but only it knows the rarer colour models.
+        prefers_pillow = orientation == 1 or page.photometric not in (*_BANDS, PHOTOMETRIC.RGB)
+        if self._starts_plainly and _is_plain(page) and is_within_pillows_limit and prefers_pillow:
+            with suppress(OSError, SyntaxError, ValueError):  # tifffile reads more than Pillow does
+                image = self._in_pillow = self._in_pillow or Image.open(self._file, formats=["TIFF"])
+                image.seek(page.index)
+                image.load()  # which also turns it
+                return image.copy() if len(self.pages) > 1 else image, 1
+        return _decoded(page), orientation

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from ssd.data.media.images import MAX_PIXELS
+from ssd.data.media.images import MAX_PIXELS, upright_rgb
+from ssd.spec import PixelRange
 
 VIDEO_SUFFIXES = (
     ".mp4", ".m4v", ".mov", ".3gp", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".ts", ".wmv", ".flv",
@@ -131,22 +132,35 @@ def _is_mirrored(frame: Any) -> bool:
     return bool(np.linalg.det(np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]) < 0)
 
 
-def _in_rgb(frame: Any) -> Image.Image:
-    """Where a file does not name its colour matrix, players take HD's for HD, and FFmpeg would take SD's."""
+def _deep_values(frame: Any) -> np.ndarray | None:
+    """Return the stored values of a grey or RGB frame of over 8 bits. YUV of that depth is an ordinary film's."""
+    layout = frame.format
+    bits, is_grey = layout.components[0].bits, layout.name.startswith("gray")
+    if bits <= 8 or not (is_grey or layout.is_rgb):
+        return None
+    if bits > 16:
+        return frame.to_ndarray(format="grayf32le" if is_grey else "gbrpf32le")
+    return frame.to_ndarray(format="gray16le" if is_grey else "rgb48le") >> (16 - bits)  # FFmpeg has scaled them up
+
+
+def _in_rgb(frame: Any, pixel_range: PixelRange) -> Image.Image:
+    if (values := _deep_values(frame)) is not None:
+        return upright_rgb(values, pixel_range)
+    # Where a file does not name its colour matrix, players take HD's for HD, and FFmpeg would take SD's.
     is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
     is_untagged_hd = is_hd and frame.colorspace == _UNSPECIFIED and not frame.format.name.startswith("yuvj")
     pixels = frame.to_ndarray(format="rgb24", src_colorspace="ITU709" if is_untagged_hd else None)
     return Image.fromarray(pixels)  # to_image takes several times as long
 
 
-def upright(frame: Any, mirrored: dict[int, bool]) -> Image.Image:
+def upright(frame: Any, mirrored: dict[int, bool], pixel_range: PixelRange = None) -> Image.Image:
     """A phone stores its frames as the sensor saw them, and notes how players are to mirror and turn them.
 
     `mirrored` remembers a video's answers by rotation, since a frame whose side data was read is freed late.
     """
     if frame.rotation not in mirrored:
         mirrored[frame.rotation] = _is_mirrored(frame)
-    picture = _in_rgb(frame)
+    picture = _in_rgb(frame, pixel_range)
     if mirrored[frame.rotation]:  # FFmpeg's angle is what remains after this flip
         picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
     return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
@@ -208,7 +222,7 @@ class Video:
         except av.FFmpegError as error:
             self.fault = f"it breaks off ({error.strerror})"
 
-    def frames(self, stride: int = 1) -> Iterator[VideoFrame]:
+    def frames(self, stride: int = 1, pixel_range: PixelRange = None) -> Iterator[VideoFrame]:
         """Every `stride`th frame. Times are the file's own, so they hold at a variable frame rate too."""
         period = 1 / float(self.rate)
         seconds, mirrored = -period, dict[int, bool]()
@@ -222,7 +236,7 @@ class Video:
                 if number % stride == 0:
                     is_sideways = frame.rotation % 180 == 90
                     self.pixel_aspect = 1 / self._stored_aspect if is_sideways else self._stored_aspect
-                    yield VideoFrame(upright(frame, mirrored), number, seconds)
+                    yield VideoFrame(upright(frame, mirrored, pixel_range), number, seconds)
         if seconds < 0:
             self.fault = ""
             raise VideoFault("none of its frames can be decoded")

@@ -8,25 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ssd.boxes import sides
-from ssd.console import track
-from ssd.cores import usable_cores
 from ssd.data.catalog import CROWD, Catalog
 from ssd.data.labels.formats.base import SPLITS
-from ssd.data.labels.groups import Workers
 from ssd.data.labels.merging import ClassChoice, merged
 from ssd.data.labels.model_labels import MODEL_LABELLED
 from ssd.data.labels.names import split_of_set
 from ssd.data.labels.problems import Problems
 from ssd.data.labels.reading import DataSet, NoSuchSplit, Source, read_dataset
-from ssd.data.labels.splits import (
-    Splitting,
-    settled,
-    why_lacking,
-    with_own_groups,
-    with_seen_marked,
-    without_model_guesses,
-    without_validation,
-)
+from ssd.data.splits.hold_out import hold_out_by_name
+from ssd.data.splits.make_splits import SplitRule, make_splits, without_model_guesses
+from ssd.data.splits.record import SplitRecord
 from ssd.engine.datasets.pixel_range import with_pixel_range
 from ssd.engine.runtime.ranks import Ranks
 from ssd.errors import UserError
@@ -36,39 +27,31 @@ from ssd.settings.schema import DataSettings, Settings
 log = logging.getLogger(__name__)
 
 
-def _workers() -> Workers:
-    return Workers(usable_cores(), track)
-
-
 class Reading(NamedTuple):
     """Which data sets to read, how to make one of them, and how to split that."""
 
     sources: list[Source]
     classes: ClassChoice
-    splitting: Splitting = Splitting()
-
-    def _read_one(self, source: Source, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> DataSet:
-        """A set without splits of its own takes the split that its name says, unless it is the only set."""
-        rule = self.splitting
-        if not rule.by_content:
-            source = replace(source, val_share=rule.share, split_seed=rule.seed)
-            return read_dataset(source, wanted, thorough, _workers())
-        named = self._named_split(source)
-        takes_name = named in ("val", "test") and (len(self.sources) > 1 or wanted == (named,) == ("test",))
-        data = read_dataset(replace(source, val_share=0), SPLITS if takes_name else wanted, thorough, _workers())
-        splits = data.splits
-        if takes_name and list(splits) == ["train"]:
-            log.info(f"By its name, {source.path} is a {named} split.")
-            splits = {str(named): splits["train"]}
-        kept = {*wanted, "train"} if "val" in wanted and "val" not in splits else set(wanted)
-        splits = {split: catalog for split, catalog in splits.items() if split in kept}
-        return replace(data, splits=without_model_guesses(splits, problems))
+    rule: SplitRule = SplitRule()
 
     def _named_split(self, source: Source) -> str | None:
         return split_of_set(source.path, [other.path for other in self.sources])
 
+    def _read_one(self, source: Source, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> DataSet:
+        """Read one set. If it has no splits of its own, it takes the split that its name says, unless it is alone."""
+        named = self._named_split(source) if self.rule.by_content else None
+        takes_name = named in ("val", "test") and (len(self.sources) > 1 or wanted == (named,) == ("test",))
+        data = read_dataset(source, SPLITS if takes_name else wanted, thorough)
+        splits = data.splits
+        if takes_name and list(splits) == ["train"]:
+            splits = {str(named): splits["train"]}
+            data = replace(data, notes=(f"By its name, {source.path} is a {named} split.",))
+        kept = {*wanted, "train"} if "val" in wanted and "val" not in splits else set(wanted)
+        splits = {split: catalog for split, catalog in splits.items() if split in kept}
+        return replace(data, splits=without_model_guesses(splits, problems) if self.rule.by_content else splits)
+
     def _read_each(self, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> list[tuple[Source, DataSet]]:
-        """The sets that have a wanted split."""
+        """Read the sets that have a wanted split."""
         sets, faults = [], []
         for source in self.sources:
             try:
@@ -77,26 +60,36 @@ class Reading(NamedTuple):
                 faults.append(error)
         if faults and (not sets or "train" in wanted):
             raise faults[0]
-        if not (sets := [(source, data) for source, data in sets if data.splits]):
+        if not any(data.splits for _, data in sets):
             found = " ".join(f"{problem}." for problem in problems.found())
-            raise UserError(f"{self} has no images for the {' or '.join(wanted)} split. {found}".strip())
+            raise NoSuchSplit(f"{self} has no images for the {' or '.join(wanted)} split. {found}".strip())
         return sets
 
-    def _by_name(self, sets: list[tuple[Source, DataSet]], wanted: tuple[str, ...], thorough: bool) -> list[DataSet]:
-        """Beside another set, nothing is held out of one that a model labelled."""
-        marked = [source for source, data in sets if any(part.by_model.any() for part in data.splits.values())]
-        if len(marked) in (0, len(sets)):
-            return [data for _, data in sets]
-        return [
-            read_dataset(replace(source, val_share=0), wanted, thorough) if source in marked else data
-            for source, data in sets
-            if source not in marked or "train" in wanted
-        ]
+    def _split_by_name(self, data: DataSet, holds_out: bool) -> DataSet:
+        """Give one set a validation split by its images' names, if it has none."""
+        rule, train = self.rule, data.splits.get("train")
+        if not (holds_out and rule.share and train) or "val" in data.splits:
+            return data
+        is_held = hold_out_by_name(train, rule.share, rule.seed)
+        parts = {
+            "train": train.with_images(np.flatnonzero(~is_held)),
+            "val": train.with_images(np.flatnonzero(is_held)),
+        }
+        splits = {split: catalog for split in SPLITS if (catalog := (data.splits | parts).get(split))}
+        fingerprint = f"{data.labels_fingerprint}/{rule.share}/{rule.seed}"
+        return replace(data, splits=splits, labels_fingerprint=fingerprint, notes=self._held_out_note(is_held.sum()))
+
+    def _held_out_note(self, images: int) -> tuple[str, ...]:
+        company = ", each with its copies and near duplicates" if self.rule.by_content else ""
+        flags = f"--val-share {self.rule.share:g}, --split-seed {self.rule.seed}"
+        return (f"The data has no validation split, so {images:,} images are held out{company} ({flags}).",) * bool(
+            images
+        )
 
     def _unsplit(self, sets: list[tuple[Source, DataSet]]) -> list[int]:
-        """The numbers of the sets from which images are held out. None are beside a set that is all validation."""
+        """Return the numbers of the sets from which images are held out: none, if one set is all validation."""
         is_given = any("train" not in data.splits and self._named_split(source) == "val" for source, data in sets)
-        if is_given or not self.splitting.by_content:
+        if is_given or not self.rule.by_content:
             return []
         has_val = any("val" in data.splits for _, data in sets)
         return [
@@ -105,28 +98,54 @@ class Reading(NamedTuple):
             if "val" not in data.splits and not (has_val and self._named_split(source) == "train")
         ]
 
-    def read(self, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
-        rule, problems = self.splitting, Problems()
-        sets = self._read_each(wanted, thorough, problems)
-        parts = [data for _, data in sets] if rule.by_content else self._by_name(sets, wanted, thorough)
+    def _merged(self, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> tuple[DataSet, list[int]]:
+        """Read and merge the sets. Also returns the numbers of those that have yet to be split."""
+        every_set = self._read_each(wanted, thorough, problems)
+        sets = [(source, data) for source, data in every_set if data.splits]
+        parts = [data for _, data in sets]
+        if not self.rule.by_content:  # beside another set, nothing is held out of one that a model labelled
+            by_model = [any(catalog.by_model.any() for catalog in data.splits.values()) for data in parts]
+            parts = [self._split_by_name(data, all(by_model) or not marked) for data, marked in zip(parts, by_model)]
         has_all = len(parts) == len(self.sources)
         data = merged(parts, self.classes if has_all else replace(self.classes, is_strict=False))
+        may_have_test = data.may_have_test or any(self._named_split(source) == "test" for source in self.sources)
+        notes = tuple(note for _, read in every_set if not read.splits for note in read.notes)
+        notes += tuple(note for part in parts for note in part.notes)
+        return replace(data, may_have_test=may_have_test, notes=notes), self._unsplit(sets) if "val" in wanted else []
+
+    def _test_split(self, problems: Problems) -> dict[str, Catalog]:
+        """Read the test split apart from the others, so that neither its classes nor its faults reach a training."""
+        try:
+            lenient = self._replace(classes=ClassChoice())
+            test = lenient._merged(("test",), False, Problems())[0].splits["test"]
+        except NoSuchSplit:
+            return {}
+        except UserError as error:
+            problems.add("noted", "a test split that can't be read, so its copies may be trained on", str(error))
+            return {}
+        return {"test": test} if len(test.boxes) else {}
+
+    def read(self, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
+        """Read the wanted splits in their final form. `thorough` decodes every image."""
+        rule, problems = self.rule, Problems()
+        data, unsplit = self._merged(wanted, thorough, problems)
         for catalog in data.splits.values():
             what = f"model-labelled images (change an image's boxes, or delete its line in {MODEL_LABELLED})"
             problems.add("noted", what, map(catalog.name, np.flatnonzero(catalog.by_model).tolist()))
-        unsplit = self._unsplit(sets) if "val" in wanted else []
-        if rule.share:
-            splits = settled(data.splits, unsplit, rule, problems, _workers(), thorough)
-        else:
-            splits = without_validation(data.splits)
-        drawn = f"/{rule.share}/{rule.seed}" if unsplit or not rule.share else ""
-        data = DataSet(
-            data.format,
-            {split: catalog for split, catalog in splits.items() if split in wanted},
-            data.problems + problems.found(),
-            data.labels_fingerprint + drawn,
-            why_lacking(data.splits, rule) if rule.share and {"train", "val"} - set(splits) else {},
-            unsplit,
+        splits = data.splits
+        looks_for_test = rule.by_content and rule.purpose == "train" and "train" in splits and "test" not in wanted
+        if looks_for_test and data.may_have_test:
+            splits = splits | self._test_split(problems)
+        final = make_splits(splits, unsplit, rule, problems, thorough)
+        data = replace(
+            data,
+            splits={split: catalog for split, catalog in final.splits.items() if split in wanted},
+            problems=data.problems + problems.found(),
+            labels_fingerprint=data.labels_fingerprint
+            + (f"/{rule.share}/{rule.seed}" if unsplit or not rule.share else ""),
+            lacking=final.lacking,
+            record=final.record,
+            notes=data.notes + self._held_out_note(final.drawn),
         )
         return with_pixel_range(data, thorough)
 
@@ -135,13 +154,14 @@ class Reading(NamedTuple):
 
 
 def reading_of(s: DataSettings, paths: Sequence[str], is_strict: bool = True) -> Reading:
+    """Prepare to read these data sets as the settings say. Unless `is_strict`, a named class may be missing."""
     given = {"train": s.train_split, "val": s.val_split, "test": s.test_split}
     splits = {split: place for split, place in given.items() if place}
     source = Source("", s.format, s.images, splits, box_format=s.box_format, unlabelled_images=s.unlabelled_images)
     sources = [replace(source, path=path, own_images_first=len(paths) > 1) for path in paths]
-    splitting = Splitting(s.val_share, s.split_seed, s.split_by == "content")
+    rule = SplitRule(s.val_share, s.split_seed, s.split_by == "content")
     choice = ClassChoice(s.rename_classes, s.classes, is_strict, s.unlabelled_classes == "skip")
-    return Reading(sources, choice, splitting)
+    return Reading(sources, choice, rule)
 
 
 def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thorough: bool = False) -> DataSet:
@@ -156,6 +176,8 @@ def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thoroug
                 f"{other_sizes if other_sizes != seen[0][1] else 'as many, but other files or boxes'}. Copy the same "
                 "data to every node."
             )
+    for note in data.notes:
+        log.info(note)
     log.info(f"Data: {reading} ({data.format}); {sizes}")
     for problem in data.problems:
         log.warning(str(problem))
@@ -171,43 +193,45 @@ def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog
     boxed = {catalog.classes[label - 1] for label in set(catalog.labels.tolist())}
     if unknown := sorted(boxed - set(classes)):
         listed = _first_few(unknown)
-        if len(unknown) == len(boxed):
+        are_numbers = all(name.isdecimal() for name in (*classes, *catalog.classes))
+        counts_from_another_number = are_numbers and len(classes) == len(catalog.classes)
+        if len(unknown) == len(boxed) or counts_from_another_number:
             raise UserError(
                 f"The model's classes ({_first_few(classes)}) are not those of "
-                f"{where} ({listed}). Give the data that it is for, or train on this with --load-from."
+                f"{where} ({listed}). Give the data that it is for, match the names with --rename-classes, or train on "
+                "this with --load-from."
             )
         log.warning(f"{where} has classes that the model lacks, and they score 0: {listed}")
     return catalog.with_classes(classes)
 
 
-def to_be_scored(catalog: Catalog, s: DataSettings, ranks: Ranks) -> Catalog:
-    """Any split, without a model's boxes and with its near duplicates marked."""
-    if catalog.is_compared or s.split_by == "name":
-        return catalog
+def without_model_labels(catalog: Catalog) -> Catalog:
+    """Keep the images of a split that can be scored. Only a training split may hold a model's boxes."""
     if catalog.by_model.all():
         raise UserError(f"All the images are model-labelled. Correct some, or delete their lines in {MODEL_LABELLED}.")
-    checked = catalog.with_images(np.flatnonzero(~catalog.by_model))
-    return ranks.once_a_node(lambda: with_own_groups(checked, _workers()))
+    return catalog.with_images(np.flatnonzero(~catalog.by_model))
 
 
 def further_validation_sets(
-    s: Settings, classes: tuple[str, ...], ranks: Ranks, trained: np.ndarray | None
+    s: Settings, classes: tuple[str, ...], ranks: Ranks, record: SplitRecord | None
 ) -> dict[str, Catalog]:
-    """Each set's validation split, or the whole set if it has none. Its classes are renamed like the main set's."""
+    """Read each of --val-sets: its validation split, or all of it if it has none. Classes are renamed as in --data."""
     sets, choice = {}, ClassChoice(s.rename_classes, s.classes, is_strict=False)
     for name, path in s.val_sets.items():
         source = Source(
             path, flag=f"--val-sets {name}:", box_format=s.box_format, unlabelled_images=s.unlabelled_images
         )
-        data = read_shared(Reading([source], choice, Splitting(validates="unseen")), ("val",), ranks)
-        sets[name] = with_seen_marked(for_model(data.split("val"), classes, path), trained)
+        data = read_shared(Reading([source], choice, SplitRule(purpose="score all", record=record)), ("val",), ranks)
+        sets[name] = for_model(data.split("val"), classes, path)
     return sets
 
 
 def log_caveats(sets: dict[str, Catalog]) -> None:
+    """Say beside a score what distorts it. Reading the data has warned of all but the images seen in training."""
     for name, catalog in sets.items():
-        for caveat in catalog.caveats():
-            log.warning(f"{name}: {caveat}" if name else caveat)
+        for number, caveat in enumerate(catalog.caveats()):
+            level = logging.WARNING if number == 0 and catalog.is_seen.any() else logging.INFO
+            log.log(level, f"{name}: {caveat}" if name else caveat)
 
 
 def crowding(catalogs: Iterable[Catalog]) -> Crowding:

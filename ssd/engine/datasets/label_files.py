@@ -16,6 +16,7 @@ from ssd.data.labels.cache import folder_in_cache
 from ssd.data.labels.model_labels import MODEL_LABELLED, marks_text
 from ssd.data.labels.writers import WRITERS, inner_name, refuse_shared_stems
 from ssd.engine.storage.run_folder import RunFolder
+from ssd.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,11 @@ def write_labels(
     """`model_note` is written into the files if some boxes are a model's. Returns their folder."""
     model_note = model_note if any(part.by_model.any() for part in splits.values()) else ""
     if any(any(part.unlabelled) for part in splits.values()):
-        log.warning("Label files can't say that a class is unlabelled in an image, so there it will be background.")
+        raise UserError(
+            "--write-labels would lose something: some classes are labelled in only some of the merged sets, and no "
+            "label file can say so. Train on the sets as they are, by giving them all to --data. If those classes do "
+            "not occur in the other sets' images, add --unlabelled-classes background."
+        )
     refuse_shared_stems((inner_name(part, image) for part in splits.values() for image in range(len(part))), format)
     in_use = (part.path(image) for part in splits.values() for image in range(len(part)))
     labels = folder.empty_subfolder("labels", in_use)

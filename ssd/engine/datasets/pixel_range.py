@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ssd.arrays import rank_in_group
 from ssd.cores import usable_cores
 from ssd.data.catalog import Catalog
 from ssd.data.labels.problems import Problem
@@ -17,6 +18,7 @@ from ssd.spec import PixelRange
 
 log = logging.getLogger(__name__)
 SAMPLED_IMAGES = 64
+SAMPLED_BOXES_OF_A_CLASS = 8  # so that a rare class, such as a fire, is not missed
 
 
 def _extents(catalog: Catalog, every_image: bool = False) -> dict[str, Extent]:
@@ -24,12 +26,16 @@ def _extents(catalog: Catalog, every_image: bool = False) -> dict[str, Extent]:
 
     def extent(image: int) -> Extent | None:
         try:
-            return read_extent(catalog.path(image))
+            return read_extent(catalog.path(image), catalog.truth(image).boxes)
         except ImageFault:  # the loaders report it
             return None
 
     images = np.flatnonzero(catalog.pillow_only).tolist()  # every deep image is among these
-    images = images if every_image or not images else images[:: math.ceil(len(images) / SAMPLED_IMAGES)]
+    if images and not every_image:
+        deep_boxes = np.flatnonzero(catalog.pillow_only[catalog.owners])
+        of_each_class = deep_boxes[rank_in_group(catalog.labels[deep_boxes]) < SAMPLED_BOXES_OF_A_CLASS]
+        spread = images[:: math.ceil(len(images) / SAMPLED_IMAGES)]
+        images = np.union1d(spread, catalog.owners[of_each_class][: 4 * SAMPLED_IMAGES]).tolist()
     with ThreadPoolExecutor(usable_cores()) as pool:
         return {catalog.name(image): found for image, found in zip(images, pool.map(extent, images)) if found}
 
@@ -45,13 +51,13 @@ def with_pixel_range(data: DataSet, thorough: bool) -> DataSet:
         return data
     extents = _extents(data.splits["train"])
     pixel_range = shared_range(list(extents.values()))
-    if extents:
-        log.info(f"Images of more than 8 bits are seen in {describe_range(pixel_range)}.")
+    notes = (f"Images of more than 8 bits are seen in {describe_range(pixel_range)}.",) if extents else ()
     for catalog in data.splits.values() if thorough else ():
         extents |= _extents(catalog, every_image=True)
     flattened = _flattened(extents, pixel_range)
     splits = {name: replace(catalog, pixel_range=pixel_range) for name, catalog in data.splits.items()}
-    return replace(data, splits=splits, problems=data.problems + ([flattened] if flattened.places else []))
+    problems = data.problems + ([flattened] if flattened.places else [])
+    return replace(data, splits=splits, problems=problems, notes=data.notes + notes)
 
 
 def in_models_range(catalog: Catalog, pixel_range: PixelRange) -> Catalog:

@@ -10,13 +10,13 @@ from PIL import Image
 
 from ssd.cores import usable_cores
 from ssd.data.catalog import Catalog
-from ssd.data.media.images import ImageFault, read_upright, resized
+from ssd.data.media.images import ImageFault, cropped, read_upright, resized
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.data.tiles import Tiling
 from ssd.detection.exported_model import ExportedModel
 from ssd.detection.model import padded_batch
 from ssd.engine.datasets.catalogs import crowding, for_model, log_caveats, read_shared
-from ssd.engine.datasets.own_data import reading_as_trained, reading_to_score, with_trained_marked
+from ssd.engine.datasets.own_data import reading_as_trained, reading_to_score
 from ssd.engine.export.base import ExportOptions, exported_spec
 from ssd.engine.export.exporting import exporter_of, options_for
 from ssd.engine.inference.evaluator import Evaluator
@@ -57,7 +57,7 @@ def read_splits(
     s, calibrates = reading_as_trained(settings, origin), settings.export_precision == "int8"
     reading = reading_to_score(s, s.data_paths, origin)
     data = read_shared(reading, ("train", "val") if calibrates else ("val",), ranks)
-    validation = for_model(with_trained_marked(data.split("val"), origin), spec.classes, str(reading))
+    validation = for_model(data.split("val"), spec.classes, str(reading))
     log_caveats({"": validation})
     return data.splits.get("train", validation) if calibrates else None, validation, s
 
@@ -79,7 +79,7 @@ def calibration_pictures(catalog: Catalog, spec: ModelSpec) -> np.ndarray:
     for image, views in groupby(chosen, lambda view: int(tiling.sources[view])):
         try:
             with read_upright(catalog.path(image), pixel_range=spec.pixel_range) as picture:
-                pictures += [_filling_the_input(picture.crop(tuple(windows[view])), spec) for view in views]
+                pictures += [_filling_the_input(cropped(picture, windows[view]), spec) for view in views]
         except ImageFault as fault:
             log.warning(f"{catalog.path(image)} can't be read ({fault}), so it is left out of the calibration.")
     if not pictures:

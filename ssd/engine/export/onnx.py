@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -15,6 +14,7 @@ from ssd.detection.exported_model import LoadedModel, OnnxSession
 from ssd.detection.onnx_file import CHECKSUM_KEY, require_onnx_libraries, weights_checksum
 from ssd.engine.export.base import Exporter, ExportOptions, example_batch, metadata
 from ssd.engine.export.quantisation import quantised
+from ssd.host import logging_only_errors
 from ssd.model.deployable import Deployable, suppress_in_torch
 from ssd.model.network import SSD
 from ssd.spec import ModelSpec
@@ -31,9 +31,9 @@ def network_dtype(options: ExportOptions) -> torch.dtype:
     return torch.float16 if options.precision == "fp16" else torch.float32
 
 
+@logging_only_errors("torch.onnx")
 def traced(model: Deployable, example: tuple[torch.Tensor], translations: dict[Callable, Any]) -> Any:
     """The model as an ONNX `ModelProto`. It takes a batch of any size, unless the example is a batch of one."""
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     free_axes: dict[int, Any] = {0: "batch"} | ({1: "height", 2: "width"} if model.any_shape else {})
     program = torch.onnx.export(
         model.eval(),

@@ -29,6 +29,7 @@ from ssd.engine.datasets.caching import open_cache
 from ssd.engine.inference.torch_model import Outputs, TorchModel, finite_images
 from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.runtime.runtime import Runtime
+from ssd.errors import UserError
 from ssd.evaluation.coco import FIGURES, Scores, score
 from ssd.evaluation.diagnosis import Diagnosis, diagnose
 from ssd.evaluation.uncertainty import BOUNDS, Uncertainty, uncertainty_of
@@ -123,7 +124,7 @@ def _frames(
         try:
             picture, _ = catalog.reduced_picture(image, 1.0 if model.spec.tile else model.least_scale(size))
         except ImageFault as fault:
-            bad.report(image, str(fault), "it is scored as blank")
+            bad.report(image, str(fault), "it is left out of the score")
             picture = Image.new("RGB", size)
         return Frame(picture if model.spec.tile else None, model.prepare(picture, size), size)
 
@@ -260,8 +261,12 @@ class Evaluator:
         metrics: dict[str, float] = {}
         main = None
         for name, catalog in self.sets.items():
-            detected, losses, is_blank = zip(*(results[name][image] for image in range(len(catalog))))
-            found, catalog = catalog.scorable(detected), replace(catalog, is_blank=np.array(is_blank))
+            readable = [image for image in range(len(catalog)) if not results[name][image][2]]
+            if not readable:
+                raise UserError(f"No image of {name or 'the scored split'} can be read. Check the disk and the files.")
+            detected, losses, _ = zip(*(results[name][image] for image in readable))
+            catalog = replace(catalog.with_images(np.array(readable)), unreadable=len(catalog) - len(readable))
+            found = catalog.scorable(detected)
             evaluation = Evaluation.of(catalog, found, self.settings)
             figures = evaluation.metrics
             if catalog.is_voc:

@@ -4,20 +4,22 @@ import json
 import logging
 import os
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count, groupby, takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ssd.arrays import as_number, firsts, rank_in_group
 from ssd.boxes import Found, area, sides
 from ssd.console import show_table
 from ssd.data.catalog import PLAIN, Catalog
-from ssd.data.labels.groups import FREQUENCIES, copy_groups, group_looks, name_order, united
 from ssd.data.loading.prefetch import ahead
+from ssd.data.splits.duplicates import connected, name_order, roboflow_photo, similar_pairs
+from ssd.data.splits.similarity import SIDE
 from ssd.detection.inputs import Inputs
 from ssd.detection.results import as_row, named
 from ssd.detection.thresholds import ScoreFilter
@@ -38,7 +40,7 @@ class Result(NamedTuple):
     seconds: float | None = None
     page: int | None = None
     jpeg: bytes = b""  # an image with its boxes drawn
-    look: bytes = b""  # for pre-labels: what `look_of` gives, by which nearly identical images are grouped
+    thumbnail: bytes = b""  # for pre-labels: what `thumbnail_of` gives, by which nearly identical images are grouped
 
 
 class VideoPiece(NamedTuple):
@@ -169,17 +171,11 @@ def doubts(scores: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
     return np.where(scores < thresholds, below, above) ** 3
 
 
-def _turns(keys: Iterable[Any]) -> np.ndarray:
-    """For each key, how often it has come before."""
-    counters: dict[Any, Iterator[int]] = defaultdict(count)
-    return np.array([next(counters[key]) for key in keys])
-
-
 def review_order(uncertainties: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """No group gets a second turn before all had one. The Nth image that doubts a class counts for an Nth."""
     order = np.argsort(-uncertainties, kind="stable")
-    in_group = _turns(groups[order])
-    in_class = _turns(zip(in_group, labels[order]))
+    in_group = rank_in_group(groups[order])
+    in_class = rank_in_group(in_group * (labels.max(initial=0) + 1) + labels[order])
     return order[np.lexsort((-uncertainties[order] / (1 + in_class), in_group))]
 
 
@@ -191,7 +187,7 @@ class Prelabels:
         self.files: list[str] = []
         self._sizes, self._counts, self._labels = array("q"), array("q"), array("q")
         self._boxes, self._uncertainties = array("d"), array("d")
-        self._doubted_labels, self._looks = array("q"), bytearray()
+        self._doubted_labels, self._thumbnails = array("q"), bytearray()
 
     def add(self, result: Result) -> None:
         if result.page == 0:
@@ -209,7 +205,7 @@ class Prelabels:
         by_label = np.bincount(found.labels, doubts(found.scores, self._keep.threshold_of(found.labels)), minlength=1)
         self._uncertainties.append(by_label.sum())
         self._doubted_labels.append(int(by_label.argmax()))
-        self._looks += result.look or bytes(2 * FREQUENCIES**2)
+        self._thumbnails += result.thumbnail or bytes(SIDE**2)
 
     def catalog(self) -> Catalog:
         """It lists only the classes that were asked for."""
@@ -228,9 +224,12 @@ class Prelabels:
             by_model=np.ones(len(names), bool),
         )
 
-    def ranking(self, catalog: Catalog) -> list[dict[str, object]]:
-        looks = np.frombuffer(self._looks, np.float16).reshape(-1, FREQUENCIES, FREQUENCIES)
-        groups = united(copy_groups([catalog]), group_looks(looks, name_order(self.files)))
+    def ranking(self) -> list[dict[str, object]]:
+        pairs = similar_pairs(np.frombuffer(self._thumbnails, np.uint8).reshape(-1, SIDE, SIDE), name_order(self.files))
+        photos = firsts(
+            np.array([as_number(os.fsencode(name)) if name else 0 for name in map(roboflow_photo, self.files)])
+        )
+        groups = connected(len(photos), [(np.arange(len(photos)), photos), (pairs[:, 0], pairs[:, 1])])
         order = review_order(np.array(self._uncertainties), np.array(self._doubted_labels), groups)
         return [
             {

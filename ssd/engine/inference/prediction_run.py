@@ -16,11 +16,11 @@ import numpy as np
 from PIL import Image
 
 from ssd.boxes import Found
-from ssd.data.labels.groups import look_of
 from ssd.data.loading.decoders import PILLOW, Decoding
 from ssd.data.loading.prefetch import ahead
 from ssd.data.media.images import ImageFault, read_header, read_upright
 from ssd.data.media.video import LONGEST_H264_SIDE, Video, VideoWriter
+from ssd.data.splits.similarity import thumbnail_of
 from ssd.detection.inputs import Inputs
 from ssd.detection.model import Frame, Model, find_objects
 from ssd.detection.thresholds import ScoreFilter
@@ -166,7 +166,7 @@ class PredictionRun:
             return result
         with closing(picture):  # so that two huge images are never in memory together
             if self.needs_looks:
-                result = result._replace(look=look_of(picture).tobytes())
+                result = result._replace(thumbnail=thumbnail_of(picture).tobytes())
             return result._replace(jpeg=self._drawn_image(result, picture)) if self.draws else result
 
     def _in_video(self, video: Video) -> Iterator[Result | VideoPiece]:

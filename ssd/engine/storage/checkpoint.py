@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
 from ssd.console import map_text
+from ssd.data.splits.record import SplitRecord
 from ssd.engine.runtime.guest import building_a_network
 from ssd.engine.storage.migrations import FORMAT_VERSION
 from ssd.engine.storage.origin import Origin, from_metadata
@@ -74,15 +74,10 @@ class Checkpoint:
     def origin(self) -> Origin:
         if self.is_export:
             return from_metadata(self.content["origin"], self.source)
-        run, images = self.content.get("run", {}), self.content.get("trained_images")
-        origin = Origin(self.settings, self.progress.metrics, run.get("labels"), run.get("catalog"))
-        return replace(
-            origin,
-            trained_images=None if images is None else np.asarray(images),
-            held_out=tuple(run.get("held_out", ())),
-            near_training=tuple(run.get("near_training", ())),
-            class_thresholds=self.progress.class_thresholds,
-        )
+        stored = self.content.get("split")
+        split = SplitRecord.from_json(stored) if stored else None
+        labels = self.content.get("run", {}).get("labels")
+        return Origin(self.settings, self.progress.metrics, labels, split, (), self.progress.class_thresholds)
 
     def describe(self) -> str:
         figures = [f"mAP {map_text(self.progress.metrics)}"] if "mAP" in self.progress.metrics else []

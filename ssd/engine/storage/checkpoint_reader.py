@@ -4,6 +4,7 @@ import io
 import json
 import pickle
 import re
+import threading
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -33,6 +34,19 @@ _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
 
 class DamagedCheckpoint(UserError):
     pass
+
+
+class _Ignored:
+    """Stands in for a NumPy number, such as the score that YOLOX's trainer stores, so that no code of NumPy's runs."""
+
+    def __init__(self, *arguments: object) -> None: ...
+    def __setstate__(self, state: object) -> None: ...
+
+
+_NUMPY_STAND_INS: list[Any] = [
+    (_Ignored, name) for name in ("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
+]
+_unpickling = threading.Lock()  # torch keeps one list of what is allowed for all threads
 
 
 def _is_exported_program(data: bytes) -> bool:
@@ -76,7 +90,8 @@ def load_file(location: str, flag: str) -> dict[str, Any]:
     try:
         if data[8:10] == b'{"':
             return _from_safetensors(data)
-        content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        with _unpickling, torch.serialization.safe_globals(_NUMPY_STAND_INS):
+            content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         # torch does not look at the checksums that it writes.
         if isinstance(content, dict) and "format_version" in content and zipfile.ZipFile(io.BytesIO(data)).testzip():
             raise ValueError("a checksum is wrong")

@@ -7,14 +7,12 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from ssd.files import as_bytes, write_whole
+from ssd.outputs import STATES_KEPT, States, parse_states
 
-# A change is noted before it is made, with the state before it. After a kill, one of the two is true.
-STATES_KEPT = 2
 SPARE_LINES = 3000
-States = dict[str, list[str | None]]  # by name, the digests that the file may have. None stands for no file.
 
 
 def digest_of(content: Path | bytes) -> str:
@@ -30,17 +28,6 @@ def digest_of(content: Path | bytes) -> str:
 def stamp_of(path: Path) -> tuple[int, int, int]:
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns
-
-
-def parse_states(content: bytes) -> States:
-    """Each line is `[name, digest]`."""
-    states: States = {}
-    for line in content.splitlines():
-        with suppress(ValueError, TypeError):  # a kill can leave half a line
-            name, digest = json.loads(line)
-            if not {"..", "/"} & set(PurePosixPath(name).parts):
-                states[name] = [*states.get(name, []), digest][-STATES_KEPT:]
-    return {name: digests for name, digests in states.items() if any(digests)}
 
 
 def format_states(states: States) -> str:

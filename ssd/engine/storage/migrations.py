@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from ssd.data.splits.record import record_of_version_3
+
 Content = dict[str, Any]
 
 
@@ -28,7 +30,12 @@ def _from_version_3(content: Content) -> Content:
         "limits_candidates": settings.get("recipe", "reference") == "reference" and spec.get("head") != "yolox",
         "mirror_invariant": bool(settings.get("flip", True) and settings.get("flip_probability", 1)),
     }
-    return content | {"spec": spec | added}
+    content = content | {"spec": spec | added}
+    if (trained := content.pop("trained_images", None)) is not None:
+        run = content.get("run", {})
+        record = record_of_version_3(trained.numpy(), run.get("held_out", ()), run.get("near_training", ()))
+        content["split"] = record.as_json()
+    return content
 
 
 # From version 1 to 2, and so on.

@@ -6,10 +6,12 @@ import io
 import logging
 import math
 import os
+import ssl
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
+import certifi
 import torch
 from filelock import FileLock
 
@@ -44,7 +46,9 @@ def in_models_folder(file_name: str) -> Path | None:
 def _download(name: str) -> bytes:
     """Into memory, so that only a whole and checked file reaches the disk."""
     model = PUBLISHED[name]
-    with urllib.request.urlopen(model.url, timeout=SILENT_SECONDS) as response:
+    trusted = ssl.create_default_context()
+    trusted.load_verify_locations(certifi.where())  # python.org's build for macOS finds no certificates by itself
+    with urllib.request.urlopen(model.url, timeout=SILENT_SECONDS, context=trusted) as response:
         size = int(response.headers.get("Content-Length", 0))
         pieces = iter(lambda: response.read(_MIB), b"")
         content = b"".join(track(pieces, math.ceil(size / _MIB), f"{name}, in MiB"))

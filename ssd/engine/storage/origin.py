@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ssd.data.splits.record import SplitRecord, record_of_version_3
 from ssd.settings.migrations import READING_OF_VERSION_2, VERSION_KEY, current_version, migrate
 from ssd.settings.resolution import RESTORED_FOR_SCORING
 from ssd.settings.validation import validate
@@ -22,12 +21,14 @@ class Origin:
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # of the latest evaluation
     labels_fingerprint: str | None = None
-    catalog_fingerprint: str | None = None  # of the training split
-    trained_images: np.ndarray | None = None  # their identities, which would outweigh a small export
-    held_out: tuple[int, ...] = ()  # the digests of the validation images that the run chose itself
-    near_training: tuple[int, ...] = ()  # and of those that are nearly identical to training images
+    split: SplitRecord | None = None
     withheld_paths: tuple[str, ...] = ()  # the settings whose paths an export left out
     class_thresholds: dict[str, float] = field(default_factory=dict)  # of the classes that were ever found correctly
+
+    @property
+    def was_split_by_name(self) -> bool:
+        """Whether the run held images out, and its file does not say which."""
+        return not self.split and "/" in (self.labels_fingerprint or "/")
 
 
 def _portable(place: str, data: Sequence[str]) -> str | None:
@@ -48,9 +49,8 @@ def as_metadata(origin: Origin) -> dict[str, Any]:
     training = {
         "settings": {VERSION_KEY: current_version()} | {k: v for k, v in settings.items() if v is not None},
         "withheld_paths": [name for name, value in settings.items() if value is None],
-        "held_out": list(origin.held_out),
+        "split": origin.split and origin.split.as_json(),
         "labels_fingerprint": origin.labels_fingerprint,
-        "catalog_fingerprint": origin.catalog_fingerprint,
     }
     if not origin.metrics.get("F1"):  # never validated, or never right
         return {"training": training}
@@ -58,18 +58,23 @@ def as_metadata(origin: Origin) -> dict[str, Any]:
     return {"training": training, "class_thresholds": origin.class_thresholds} | best_f1
 
 
+def _split_in(training: dict[str, Any]) -> SplitRecord | None:
+    if training.get("split"):
+        return SplitRecord.from_json(training["split"])
+    return record_of_version_3(None, training["held_out"]) if training.get("held_out") else None
+
+
 def from_metadata(metadata: dict[str, Any], source: str) -> Origin:
     """Earlier releases' exports tell nothing of their run. Malformed metadata raises a TypeError or the like."""
     training = metadata.get("training", {})
     stored = migrate(training.get("settings", {}), source)
-    stored = stored if "held_out" in training else READING_OF_VERSION_2 | stored
+    stored = stored if {"held_out", "split"} & set(training) else READING_OF_VERSION_2 | stored
     checked = validate({name: stored[name] for name in _EXPORTED_SETTINGS if name in stored}, f"{source}: ")
     return Origin(
         {name: getattr(checked, name) for name in checked.model_fields_set},
         {name: float(metadata[name]) for name in ("F1", "F1_threshold") if "F1" in metadata},
         training.get("labels_fingerprint"),
-        training.get("catalog_fingerprint"),
-        held_out=tuple(map(int, training.get("held_out", ()))),
+        _split_in(training),
         withheld_paths=tuple(name for name in PATH_SETTINGS if name in training.get("withheld_paths", ())),
         class_thresholds={name: float(value) for name, value in metadata.get("class_thresholds", {}).items()},
     )

@@ -8,10 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ssd.engine.storage.ledger import States, digest_of, format_states, parse_states
+from ssd.engine.storage.ledger import digest_of, format_states
 from ssd.engine.storage.run_folder import replaced_folder_name
 from ssd.errors import UserError, brief, without_secrets
 from ssd.files import write_whole
+from ssd.outputs import States, parse_states
 
 log = logging.getLogger(__name__)
 LEDGER = ".training.files"
@@ -38,7 +39,9 @@ def filesystem(url: str, flag: str) -> tuple[Any, str]:
     scheme = url.partition("://")[0]
     try:
         options = _default_options(scheme) | fsspec.config.conf.get(scheme, {})
-        return fsspec.core.url_to_fs(url, use_listings_cache=False, **options)
+        # Another machine may write there, so no listing may be kept. ossfs fails without its cache, which is
+        # therefore cleared before each use.
+        return fsspec.core.url_to_fs(url, use_listings_cache=scheme == "oss", **options)
     except (ImportError, ValueError) as error:
         remedy = (
             f'Install it with pip install "ssd-dali[{_EXTRAS[scheme]}]".' if scheme in _EXTRAS else "Check the URL."
@@ -68,6 +71,7 @@ def read_location(location: str, flag: str, published: Iterable[str] = ()) -> by
 def fetch(url: str, flag: str) -> bytes:
     storage, path = filesystem(url, flag)
     try:
+        storage.invalidate_cache()
         return storage.cat_file(path)
     except Exception as error:  # each back end has its own kinds
         raise unreachable(url, flag, error) from None
@@ -78,10 +82,15 @@ class RemoteFolder:
 
     def __init__(self, url: str) -> None:
         self.url = without_secrets(url)
-        self._storage, root = filesystem(url, "--sync-to")
+        self._filesystem, root = filesystem(url, "--sync-to")
         self._root = root.rstrip("/")
         self.local_path = Path(root) if "file" in self._storage.protocol else None
         self._checked: dict[str, tuple[str, str]] = {}  # stamp and digest, which spare a download
+
+    @property
+    def _storage(self) -> Any:
+        self._filesystem.invalidate_cache()
+        return self._filesystem
 
     def sizes(self) -> dict[str, int]:
         try:

@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ssd.engine.export.base import ExportOptions
-from ssd.engine.export.exporting import export
+from ssd.engine.export.exporting import export, exporter_of
 from ssd.engine.storage.checkpoint import Checkpoint, Progress, describe_model, serialised
 from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.engine.storage.run_folder import BEST, LAST, RunFolder, surplus_epochs
@@ -136,14 +136,23 @@ class Checkpointer:
         self.writer.wait()  # so that memory holds one extra copy at most
         self.recorder.saving_starts()
         content = describe_model(self.state.network.spec, self.progress) | self._copy_tensors()
-        self.writer.save(content | self.description, names)
         exports = self.export_best if BEST in names else None
+        if exports:  # first, so that neither a failure nor a kill leaves an older export beside the new best.pt
+            _remove_export(self.writer.folder, exports)
+        self.writer.save(content | self.description, names)
         if exports or self.recorder.watches_checkpoints():
             self.writer.wait()
         self.recorder.saved(names, succeeded=not self.writer.fault)
         if exports and not self.writer.fault:
             _export_best(self.writer.folder, exports)
         self.recorder.spent("saving")
+
+
+def _remove_export(folder: RunFolder, settings: DeploymentSettings) -> None:
+    path = folder.file(exporter_of(settings.export_format).file_name)
+    if folder.owns(path):
+        with suppress(OSError):
+            folder.remove(path)
 
 
 def _export_best(folder: RunFolder, settings: DeploymentSettings) -> None:

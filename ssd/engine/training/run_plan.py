@@ -5,17 +5,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ssd.data.catalog import Catalog
 from ssd.data.labels.names import mirror_images
 from ssd.data.labels.reading import DataSet
-from ssd.data.labels.splits import identities, with_seen_marked
 from ssd.data.loading.plan import Sharing
+from ssd.data.splits.record import SplitRecord
 from ssd.data.synthetic import demo_set
 from ssd.data.tiles import Tiling
 from ssd.engine.datasets.caching import caching_pays
-from ssd.engine.datasets.catalogs import crowding, data_facts, further_validation_sets, log_caveats, read_shared
+from ssd.engine.datasets.catalogs import crowding, data_facts, further_validation_sets, read_shared
 from ssd.engine.datasets.loaders import training_tiling
 from ssd.engine.datasets.own_data import reading_to_train
 from ssd.engine.runtime.memory import check_batch_fits
@@ -63,7 +61,7 @@ class RunPlan:
     validation_sets: dict[str, Catalog]  # the main one has an empty name
     sharing: Sharing
     facts: dict[str, Any]  # the checkpoint's `run` key
-    trained_images: np.ndarray  # the identities of this run's training images, and of its ancestors'
+    split: SplitRecord
 
 
 def _settings_at(start: StartingPoint, given: Settings) -> Settings:
@@ -110,24 +108,15 @@ def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
         raise UserError(f"The nodes were given different settings: {', '.join(differing)}. Give all the same.")
 
 
-def _validation_sets(s: Settings, data: DataSet, seen: np.ndarray | None, ranks: Ranks) -> dict[str, Catalog]:
+def _validation_sets(s: Settings, data: DataSet, ranks: Ranks) -> dict[str, Catalog]:
     if not s.val_share:
         return {}
-    train, val = data.split("train"), with_seen_marked(data.split("val"), seen)
-    sets = {"": val} | further_validation_sets(s, train.classes, ranks, identities(train, seen))
-    log_caveats(sets)
-    return sets
+    return {"": data.split("val")} | further_validation_sets(s, data.split("train").classes, ranks, data.record)
 
 
-def _validation_facts(s: Settings, data: DataSet, sets: dict[str, Catalog]) -> dict[str, Any]:
-    if not sets:
-        return {"validation": None}
-    val = sets[""]
-    return {
-        "validation": sets.get(s.best_metric.rpartition("/")[0], val).fingerprint(),
-        "held_out": val.digests[np.isin(val.sets, data.unsplit)].tolist(),
-        "near_training": val.digests[val.is_near_training].tolist(),
-    }
+def _deciding_fingerprint(s: Settings, sets: dict[str, Catalog]) -> str | None:
+    """Identify the validation set whose score picks best.pt."""
+    return sets.get(s.best_metric.rpartition("/")[0], sets[""]).fingerprint() if sets else None
 
 
 def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
@@ -138,7 +127,7 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     runtime = start_runtime(s, ranks, s.deterministic)
     parent = start.resumed or start.initial
     reading = reading_to_train(s, paths, parent.origin if parent else Origin(), bool(start.resumed))
-    data, seen = read_shared(reading, ("train", "val"), ranks), reading.splitting.trained
+    data = read_shared(reading, ("train", "val"), ranks)
     s, start, fallback = _from_detector(s, start, runtime.on_gpu, ranks)
     for warning in idle_settings(s, given):
         log.warning(warning)
@@ -158,10 +147,10 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     if start.resumed:
         check_same_run(start.resumed, s, catalog.classes, facts)
 
-    sets = _validation_sets(s, data, seen, ranks)
+    sets = _validation_sets(s, data, ranks)
     views = crowding([catalog] if s.tile else [catalog, *sets.values()])
     s = resolution.for_crowding(s, crowding(sets.values()), views)
-    facts |= _validation_facts(s, data, sets)
+    facts["validation"] = _deciding_fingerprint(s, sets)
     progress = comparable_progress(start.resumed, s, facts["validation"]) if start.resumed else Progress()
 
     spec = final_spec(spec, s, catalog, bool(start.resumed), ranks)
@@ -175,5 +164,4 @@ def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
     s = resolution.with_caching(s, partial(caching_pays, images, network.spec, s, ranks))
     if s.pretrained or start.initial:
         s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
-    trained = identities(data.split("train"), seen)
-    return RunPlan(s, runtime, start, progress, network, images, tiling, sets, sharing, facts, trained)
+    return RunPlan(s, runtime, start, progress, network, images, tiling, sets, sharing, facts, data.record)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from ssd.console import TrainingBar, duration, headline, show_scores, show_table
+from ssd.data.catalog import Catalog
 from ssd.data.loading.loader import load
 from ssd.data.loading.plan import training_plans
+from ssd.engine.datasets.catalogs import log_caveats
 from ssd.engine.datasets.loaders import agree_on_decoder, augmentation_of, training_job
 from ssd.engine.export.exporting import check_exportable
 from ssd.engine.inference.evaluator import Evaluator
@@ -56,14 +58,13 @@ def _seconds_per_image(network: SSD, runtime: Runtime, batch_size: int) -> float
     return min(times) / len(images)
 
 
-def _say_done(recorder: FirstRankRecorder) -> None:
+def _say_done(recorder: FirstRankRecorder, sets: dict[str, Catalog]) -> None:
     best, file = recorder.best, recorder.folder.path / recorder.scored_file
     if not (best and best.main):
         log.info(f"Done: {file} holds the last weights, and nothing was scored. See {recorder.report_path}")
         return
     show_scores(best.metrics, best.main.scores.class_ap)
-    for caveat in best.main.catalog.caveats():
-        log.warning(caveat)
+    log_caveats(sets | {"": best.main.catalog})
     log.log(logging.WARNING if best.metrics["mAP"] < HOPELESS_MAP else logging.INFO, " ".join(recorder.advice))
     log.info(f"Done: {headline(best.metrics)}, for {file}. See {recorder.report_path}")
 
@@ -127,8 +128,7 @@ class Trainer:
 
     def _train(self, recorder: Recorder, writer: CheckpointWriter | None, stop: StopRequest) -> None:
         s, state, progress = self.settings, self.step.state, self.progress
-        trained = torch.from_numpy(self.plan.trained_images)
-        description = {"settings": stored_form(s), "run": self.plan.facts, "trained_images": trained}
+        description = {"settings": stored_form(s), "run": self.plan.facts, "split": self.plan.split.as_json()}
         export_best = s if s.export_best else None
         checkpointer = Checkpointer(s, state, progress, description, recorder, writer, export_best)
         validator = Validator(s, s.epochs, self.evaluator, state, progress, recorder, checkpointer.read_best)
@@ -204,7 +204,7 @@ class Trainer:
         elif failure:
             raise UserError(failure)
         else:
-            _say_done(recorder)
+            _say_done(recorder, self.plan.validation_sets)
         if mirror:
             mirror.finish(stop.deadline)
         if stopped:

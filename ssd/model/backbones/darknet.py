@@ -79,8 +79,8 @@ class ConvUnit(nn.Module):
             conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
         geometry = conv.padding, conv.stride, conv.dilation, conv.groups
-        features, weight, bias = (tensor.to(_compute_dtype(features)) for tensor in (features, weight, bias))
-        return torch.ops.mkldnn._convolution_pointwise(features, weight, bias, *geometry, "swish", [], "")
+        operands = [tensor.to(_compute_dtype(features)) for tensor in (features, weight, bias)]
+        return torch.ops.mkldnn._convolution_pointwise(*operands, *geometry, "swish", [], "")
 
 
 class _StridedDepthwise(ConvUnit):

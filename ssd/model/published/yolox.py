@@ -92,6 +92,6 @@ def adapt(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, dict[s
         name = {known: name for name, known in SCALES.items()}[scale]
         ours[_STEM] = _whole_stem(ours[_STEM].float())
         _rescale_filters(ours)
-        return replace(spec_of(name), classes=unnamed_classes(len(ours["head.conf.0.bias"]))), ours
+        return replace(spec_of(name), classes=unnamed_classes(len(ours["head.conf.0.bias"]), first=0)), ours
     except (KeyError, RuntimeError):
         raise UserError(f"{source} is damaged, or its YOLOX is none of {', '.join(SCALES)}. Give another.") from None

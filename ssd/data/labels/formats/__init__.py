@@ -7,6 +7,7 @@ import re
 import typing
 from collections import defaultdict
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from ssd.choices import FormatName
@@ -169,6 +170,7 @@ def read_labels(source: Source, wanted: tuple[str, ...]) -> tuple[Labels, Path]:
     names_images = file and file.suffix.lower() not in (".yaml", ".yml")
     if names_images and not index.images and name_key(f"{root.name}/x") == ("x",):
         index.scan(root.parent, take_files=False)  # from a folder such as `labels`, the images lie beside it
+    index.note_classes(())
     sources = {split: _existing(path, f"--{split}-split", root) for split, path in source.split_sources.items()}
     request = Request(index, file, sources, wanted, source.box_format, source.unlabelled_images, archive_top)
     format, others = _detect(request) if format == "auto" else (format, {})
@@ -177,6 +179,9 @@ def read_labels(source: Source, wanted: tuple[str, ...]) -> tuple[Labels, Path]:
         request = replace(request, index=_without(index, {path for found in others.values() for path in found}))
     labels = FORMATS[format].read(request)
     labels.folder = index.root
+    may_name_test = "test" in sources or bool(index.files[".yaml"] or index.files[".yml"])
+    names = chain(index.images, *index.files.values())
+    labels.names_test = may_name_test or any("test" in name.lower() for name in names)
     labels.problems.hints |= dict.fromkeys(warnings)
     labels.problems.add("noted", "labels in another format, not read unless --format names it", passed_over)
     if source.unlabelled_images == "skip" and format != "yolo":

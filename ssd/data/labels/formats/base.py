@@ -25,8 +25,6 @@ class Source:
     format: str = "auto"
     images: str | None = None
     split_sources: Mapping[str, str] = field(default_factory=dict)
-    val_share: float = 0.2  # held out by name where there is no validation split; 0 holds out nothing
-    split_seed: int = 0
     flag: str = "--data"  # that named it, for messages
     box_format: str = "auto"
     own_images_first: bool = False  # `images` is only for a set that holds none, as in a merge
@@ -67,6 +65,8 @@ class Labels:
     as_xywh: bool = False  # boxes were written as x, y, width and height, which users mistake for corners
     has_voc_metrics: bool = False
     uses_box_format: bool = False  # the labels don't say what their boxes' numbers are
+    names_test: bool = False  # some file's name or a data.yaml suggests that the set has a test split
+    lost_boxes: dict[str, int] = field(default_factory=dict)  # by split: how many were unusable
     folder: Path = Path()  # where the label files' paths start
     image_root: Path | None = None  # where the images' paths start, if not at the data set's folder
     entries: list[Entry] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """COCO's JSON."""
 
+import difflib
 import math
 import re
 from itertools import compress
@@ -9,8 +10,8 @@ from typing import Any, NamedTuple
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import NO_BOX, polygon_bounds
-from ssd.data.labels.formats.parsing import clean_name, is_set, number, read_json
+from ssd.data.labels.formats.outlines import NO_BOX, polygon_bounds, turned_box
+from ssd.data.labels.formats.parsing import as_dict, as_list, clean_name, is_set, number, read_json
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import folder_of
@@ -34,8 +35,8 @@ def recognises(path: Path) -> bool:
     text = head(path, with_tail=True)
     if re.match(r"\W*\[\s*\{", text[:99]) and '"score"' in text:
         return False  # a model's detections
-    has_lists = re.search(r'"(images|annotations|categories)"\s*:\s*\[\s*\{', text)
-    has_records = re.search('"(file_name|coco_url|image_id)"', text)
+    has_lists = re.search(r'"(images?|annotations?|categor(y|ies))"\s*:\s*\[\s*\{', text)
+    has_records = re.search('"(file_name|coco_url|image_id|category_id)"', text)
     return bool((has_lists and has_records) or re.match(r"instances_|_annotations(?!\.createml)", path.name))
 
 
@@ -62,9 +63,7 @@ def _corners(node: dict[str, Any]) -> tuple[float, ...]:
         return x, y, width, height
     attributes = node.get("attributes")
     if isinstance(attributes, dict) and 0 < abs(degrees := number(attributes.get("rotation"))) < math.inf:  # CVAT's
-        cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-        wide, tall = width * cos + height * sin, width * sin + height * cos
-        x, y, width, height = x + (width - wide) / 2, y + (height - tall) / 2, wide, tall
+        return turned_box((x, y, x + width, y + height), degrees, (x + width / 2, y + height / 2))
     return x, y, x + width, y + height
 
 
@@ -89,8 +88,30 @@ def _compact(node: dict[str, Any]) -> Any:
     )
 
 
+def _refuse_misspelt_keys(content: dict[str, Any], path: Path) -> None:
+    """Name all the keys that are near COCO's, such as "annotation" or "filename", in one message."""
+
+    def misspelt(record: object, *keys: str) -> dict[str, str]:
+        own = [key for key in as_dict(record) if key not in keys]
+        missing = [key for key in keys if key not in as_dict(record)]
+        by_letters = {re.sub(r"[\W_]", "", key.lower()): key for key in own}
+        nearest = {key: difflib.get_close_matches(key.replace("_", ""), by_letters, 1, 0.75) for key in missing}
+        return {key: by_letters[close[0]] for key, close in nearest.items() if close}
+
+    found = misspelt(content, "images", "annotations", "categories")
+    for name, keys in (("images", ("file_name",)), ("annotations", ("image_id", "category_id", "bbox"))):
+        records = as_list(content.get(found.get(name, name)))
+        if records and all(isinstance(record, dict) and keys[0] not in record for record in records):
+            found |= misspelt(records[0], *keys)
+    if found:
+        renamings = " and ".join(f'"{given}" to "{usual}"' for usual, given in found.items())
+        raise UserError(f"{path} is almost a COCO file, but some keys have other names. Rename {renamings}.")
+
+
 def _load(path: Path, split: str | None) -> dict[str, list[Any]]:
     content = read_json(path, "COCO", _compact)
+    if isinstance(content, dict):
+        _refuse_misspelt_keys(content, path)
     if split == "test" and isinstance(content, dict):
         content = {"annotations": [], "categories": []} | content
     for key in ("images", "categories", "annotations"):

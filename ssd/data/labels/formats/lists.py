@@ -139,6 +139,7 @@ def _members(sources: Sequence[Path], split: str, index: FolderIndex, labels: La
 def assign_splits(labels: Labels, request: Request, described: Mapping[str, Sequence[Path]] | None = None) -> None:
     """Assign splits from the first of these that applies: the flags, data.yaml, the list files, the folder names."""
     index, entries = request.index, list(labels.entries)
+    index.note_classes(labels.classes)
     listed = cache(partial(_listed, index=index))
     sources = dict(described or _found_lists(index, labels, listed))
     sources |= {split: matching(path) for split, path in request.split_sources.items()}

@@ -1,17 +1,19 @@
 """From a label file to values: JSON, XML and tables, whose records may lack anything or hold the wrong type."""
 
+import codecs
 import csv
 import json
 import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ssd.errors import UserError
-from ssd.files import NotUnicode, read_bytes, read_text, split_lines
+from ssd.files import decoded, read_bytes, read_text, split_lines
 
 MAX_LABEL_FILE_BYTES = 4 * 2**30
 # Thousands separators that can't be decimal marks: 1,000.5 and 1.000,5, and 1 000 or 1'000 with or without decimals.
@@ -33,17 +35,40 @@ def read_json_list(path: Path, title: str) -> list[Any]:
     return content
 
 
-def xml_bytes(path: Path, limit: int) -> bytes:
-    """Editors change a file's encoding and leave its declaration, so that counts only if the text is not Unicode."""
+def _in_declared_encoding(content: bytes) -> str | None:
+    """Decode XML as its declaration says, unless that names Unicode, or an editor has plainly saved it as UTF-8."""
+    if not (declared := re.match(rb"\s*<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)", content)):
+        return None
     try:
-        return re.sub(r"\A[\s\ufeff]*(<\?xml[^>]*>)?", "", read_text(path, limit), count=1).encode()
-    except NotUnicode:
-        return read_bytes(path, limit).lstrip()
+        encoding = codecs.lookup(declared[1].decode()).name
+        text = content.decode("gb18030" if encoding in ("gb2312", "gbk") else encoding)  # which holds the other two
+    except (LookupError, UnicodeError):
+        return None
+    if encoding.startswith("utf"):
+        return None
+    with suppress(UnicodeDecodeError):
+        # One Chinese character's two bytes are often valid UTF-8 too, but only ever as a letter below U+0800.
+        has_wide_characters = len(text) < len(content)
+        as_utf8 = content.decode()
+        if not has_wide_characters or max(as_utf8) >= "\u0800":
+            return as_utf8
+    return text
+
+
+def xml_bytes(path: Path, limit: int) -> bytes:
+    """Return an XML file's content as UTF-8 without a declaration, or as it is if its encoding is unknown."""
+    content = read_bytes(path, limit)
+    try:
+        text = _in_declared_encoding(content) or decoded(content).rstrip("\x1a")
+    except UnicodeDecodeError:
+        return content.lstrip()
+    return re.sub(r"\A[\s\ufeff]*(<\?xml[^>]*>)?", "", text, count=1).encode()
 
 
 def parse_table(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not empty, with their line numbers. A stray quote spoils only its own line."""
-    csv.field_size_limit(2**31 - 1)  # Label Studio puts all of an image's regions into one cell
+    if (longest := sum(map(len, lines))) > csv.field_size_limit():  # Label Studio puts an image's regions into one cell
+        csv.field_size_limit(min(longest + len(lines), 2**31 - 1))
     done = 0
     while done < len(lines):
         start, rest = done, (f"{lines[at]}\n" for at in range(done, len(lines)))

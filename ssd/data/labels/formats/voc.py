@@ -1,5 +1,6 @@
 """Pascal VOC labels: one XML file per image."""
 
+import math
 import os
 
 from lxml import etree
@@ -7,7 +8,7 @@ from lxml import etree
 from ssd.data.catalog import DIFFICULT, PLAIN
 from ssd.data.labels.formats import lists, set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import polygon_bounds
+from ssd.data.labels.formats.outlines import around, polygon_bounds, turned_box
 from ssd.data.labels.formats.parsing import clean_name, is_set, number, xml_bytes
 from ssd.data.labels.formats.sniffing import unknown_text
 from ssd.data.labels.index import FolderIndex, Match
@@ -58,6 +59,9 @@ def _read_file(index: FolderIndex, source: str, labels: Labels) -> None:
 def _boxes(item: etree._Element) -> list[tuple[float, ...]]:
     sides = ("xmin", "ymin", "xmax", "ymax")
     boxes = [tuple(number(_text(box, side)) for side in sides) for box in item.iterfind("{*}bndbox")]
+    for box in item.iterfind("{*}robndbox") if not boxes else ():  # roLabelImg's
+        x, y, width, height, radians = (number(_text(box, name)) for name in ("cx", "cy", "w", "h", "angle"))
+        boxes.append(turned_box(around(x, y, width, height), math.degrees(radians), (x, y)))
     points = [node.text for node in item.iterfind("{*}polygon//*") if etree.QName(node).localname[0] in "xy"]
     return boxes or [polygon_bounds(list(map(number, points)))]
 

@@ -1,0 +1,108 @@
+"""The identities of the images that a model was trained on and that its run kept apart, as its files store them.
+
+An image is known by its digest, which ignores its name and metadata. A training image is also known by its sketch,
+which survives resizing, mirroring and another encoding.
+"""
+
+import base64
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+
+from ssd.data.catalog import Catalog
+from ssd.data.splits.migrations import earlier_identities
+from ssd.data.splits.similarity import SAME_SKETCH, SKETCH_LENGTH, SKETCH_UNIT
+
+_DISTANCES_AT_ONCE = 2**23
+
+
+def _no_digests() -> np.ndarray:
+    return np.zeros(0, np.int64)
+
+
+def any_is_in(identities: np.ndarray, digests: np.ndarray) -> np.ndarray:
+    """Mark the images of which one of the `identities` (kinds, images) is among the digests."""
+    return np.asarray(np.isin(identities, digests).any(axis=0))
+
+
+@dataclass(frozen=True)
+class SplitRecord:
+    """Each array but `sketches` is a set of digests."""
+
+    trained: np.ndarray = field(default_factory=_no_digests)  # by this run and its ancestors
+    # Of those that were decoded: int16 (images, SKETCH_LENGTH).
+    sketches: np.ndarray = field(default_factory=lambda: np.zeros((0, SKETCH_LENGTH), np.int16))
+    held_out: np.ndarray = field(default_factory=_no_digests)  # this run's validation and test images
+    left_out: np.ndarray = field(default_factory=_no_digests)  # the copies of those that it kept out of training
+    near_training: np.ndarray = field(default_factory=_no_digests)  # those of them with a near duplicate in training
+    knows_trained: bool = True  # exports of format version 3 have only `held_out`
+    has_earlier_identities: bool = False  # some of the digests are as format versions 2 and 3 made them
+    is_earlier: bool = False  # the run itself is of such a version
+
+    def identities(self, catalog: Catalog) -> np.ndarray:
+        """Return the numbers (kinds, images) by which this record may know each image."""
+        return np.vstack([catalog.digests, *(earlier_identities(catalog) if self.has_earlier_identities else ())])
+
+    def _matches_a_sketch(self, sketches: np.ndarray) -> np.ndarray:
+        """Mark the images that have the sketch of just one training image. Several are a still scene's frames."""
+        stored = self.sketches.astype(np.float32) / SKETCH_UNIT
+        squares = np.square(stored).sum(axis=1)
+        marks = []
+        for part in np.array_split(sketches, sketches[..., 0].size * len(stored) // _DISTANCES_AT_ONCE + 1):
+            distances = (np.square(part).sum(axis=2, keepdims=True) - 2 * part @ stored.T + squares).min(axis=1)
+            is_alone = (distances <= (2 * SAME_SKETCH) ** 2).sum(axis=1) == 1
+            marks.append(is_alone & (distances.min(axis=1) <= SAME_SKETCH**2))
+        return np.concatenate(marks)
+
+    def is_trained(self, identities: np.ndarray, sketches: np.ndarray | None) -> np.ndarray:
+        """Mark the images that were trained on, from their `identities` and their sketches (images, 8, length)."""
+        marks = any_is_in(identities, self.trained)
+        # The run compared its own held-out images pixel by pixel, which is surer than a sketch.
+        unknown = np.flatnonzero(~marks & ~any_is_in(identities, self.held_out))
+        if sketches is not None and len(unknown) and len(self.sketches):
+            marks[unknown] = self._matches_a_sketch(sketches[unknown])
+        return marks
+
+    def after_training_on(self, digests: np.ndarray, sketches: np.ndarray | None) -> "SplitRecord":
+        """Return the record of a run that starts from this model. `sketches` (images, length) are of distinct ones."""
+        stored = self.sketches
+        if sketches is not None:
+            stored = np.vstack([stored, np.rint(sketches[sketches.any(axis=1)] * SKETCH_UNIT).astype(np.int16)])
+        trained = np.union1d(self.trained, digests)
+        return SplitRecord(trained, stored, has_earlier_identities=self.has_earlier_identities)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the record with each array as its little-endian bytes in Base64."""
+
+        def encoded(value: Any) -> Any:
+            if not isinstance(value, np.ndarray):
+                return value
+            return base64.b64encode(value.astype(value.dtype.newbyteorder("<")).tobytes()).decode()
+
+        return {part.name: encoded(getattr(self, part.name)) for part in fields(self)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "SplitRecord":
+        """Undo `as_json`. What is malformed raises a ValueError, TypeError or KeyError."""
+
+        def decoded(name: str, like: Any) -> Any:
+            if not isinstance(like, np.ndarray):
+                return bool(stored[name])
+            values = np.frombuffer(base64.b64decode(stored[name], validate=True), like.dtype.newbyteorder("<"))
+            return values.reshape(-1, *like.shape[1:])
+
+        return replace(cls(), **{name: decoded(name, like) for name, like in vars(cls()).items()})
+
+
+def record_of_version_3(trained: Any, held_out: Any = (), near_training: Any = ()) -> SplitRecord:
+    """Migrate the lists of numbers that format versions 2 and 3 stored. Their exports had no `trained`."""
+    return SplitRecord(
+        trained=np.array(() if trained is None else trained, np.int64),
+        held_out=np.array(held_out, np.int64),
+        near_training=np.array(near_training, np.int64),
+        knows_trained=trained is not None,
+        has_earlier_identities=True,
+        is_earlier=True,
+    )

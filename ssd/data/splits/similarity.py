@@ -1,0 +1,141 @@
+"""How alike two images are: by a perceptual hash, which proposes pairs, and by their pixels, which confirm them.
+
+Every comparison allows for the eight symmetries of a rectangle: the ways to mirror it and to turn it by quarters.
+"""
+
+import numpy as np
+from PIL import Image
+
+from ssd.data.media.images import ImageFault, read_encoding, read_upright
+
+SIDE = 32  # of a thumbnail
+FREQUENCIES = 12  # a hash is the lowest FREQUENCIES x FREQUENCIES terms of the thumbnail's cosine transform
+SYMMETRIES = 8
+_ORDERS = np.arange(FREQUENCIES)
+_COSINES = np.cos(np.pi / SIDE * np.outer(_ORDERS, np.arange(SIDE) + 0.5)).astype(np.float32)
+# Photos share their lowest frequencies, so the others count more.
+_WEIGHTS = np.hypot(*np.meshgrid(_ORDERS, _ORDERS)).astype(np.float32)
+_SIGNS = np.array([np.outer(y**_ORDERS, x**_ORDERS).ravel() for y in (1, -1) for x in (1, -1)], np.float32)
+_FLAT = 1000  # the length of a hash that holds only noise
+
+SKETCH_LENGTH = 12
+SKETCH_UNIT = 2**14  # a sketch is stored in 16-bit integers
+SAME_SKETCH = 0.03  # the distance up to which two sketches show one picture; unrelated ones are 1.4 apart
+# Checkpoints store sketches, so this must never change. RandomState's numbers are the same in every NumPy.
+_PROJECTIONS = np.random.RandomState(1).choice([-1, 1], (FREQUENCIES**2, SKETCH_LENGTH)) / np.sqrt(SKETCH_LENGTH)
+
+TILE = 8  # in a thumbnail's pixels
+LEAST_DETAIL = 0.6  # a tile with a lower standard deviation, in grey levels, is blank
+TILE_CORRELATION = 0.35
+AGREEING_SHARE = 0.6
+
+COMPARED_SIDE = 320  # copies are compared at no more than this many pixels a side
+# In grey levels. Resizing and compression stay below these; an object that has moved does not.
+MOST_LOCAL_DIFFERENCE = 28
+MOST_MEAN_DIFFERENCE = 4.0
+MOST_DIFFERENCE_IN_ONE_ENCODING = 0.5  # saving a JPEG again at its own quality changes less than a sensor's noise
+
+
+def thumbnail_of(picture: Image.Image) -> np.ndarray:
+    """Shrink a picture to grey uint8 (SIDE, SIDE)."""
+    return np.asarray(picture.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR))
+
+
+def read_thumbnail(image: tuple[str, int]) -> np.ndarray:
+    """Decode the thumbnail of an image, given as its path and its shorter side. It is blank if that fails."""
+    path, shorter_side = image
+    try:
+        return thumbnail_of(read_upright(path, 4 * SIDE / shorter_side))
+    except ImageFault:  # the loaders report it
+        return np.zeros((SIDE, SIDE), np.uint8)
+
+
+def _transform(thumbnails: np.ndarray) -> np.ndarray:
+    parts = np.array_split(thumbnails, len(thumbnails) // 4096 + 1)
+    return np.concatenate([_COSINES @ part.astype(np.float32) @ _COSINES.T for part in parts])
+
+
+def perceptual_hashes(thumbnails: np.ndarray) -> np.ndarray:
+    """Return pHash before its rounding, (images, FREQUENCIES, FREQUENCIES): vectors of length 1, or less if flat."""
+    terms = _transform(thumbnails) * _WEIGHTS
+    return terms / np.hypot(np.linalg.norm(terms, axis=(1, 2), keepdims=True), _FLAT)
+
+
+def in_all_symmetries(terms: np.ndarray) -> np.ndarray:
+    """From cosine terms (images, FREQUENCIES, FREQUENCIES), give those of each symmetry: (images, 8, terms)."""
+    both = np.stack([terms, terms.swapaxes(1, 2)], axis=1).reshape(len(terms), 2, 1, FREQUENCIES**2)
+    return (both * _SIGNS).reshape(len(terms), SYMMETRIES, FREQUENCIES**2)
+
+
+def similarities(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return the cosine (pairs, 8) between hashes, pair by pair, for each symmetry of `other`."""
+    products = np.stack([one * other, one * other.swapaxes(1, 2)], axis=1)
+    return (products.reshape(len(one), 2, FREQUENCIES**2) @ _SIGNS.T).reshape(len(one), SYMMETRIES)
+
+
+def turned(pixels: np.ndarray, symmetry: int) -> np.ndarray:
+    """Apply one of the eight symmetries to an array (height, width, ...), in the order of `similarities`."""
+    pixels = pixels.swapaxes(0, 1) if symmetry & 4 else pixels
+    return pixels[:: -1 if symmetry & 2 else 1, :: -1 if symmetry & 1 else 1]
+
+
+def _tile_details(thumbnails: np.ndarray) -> np.ndarray:
+    """Cut thumbnails into tiles, (images, tiles, TILE**2), and take each tile's brightness and slope out."""
+    across = SIDE // TILE
+    tiles = thumbnails.reshape(-1, across, TILE, across, TILE).swapaxes(2, 3).reshape(-1, across**2, TILE**2)
+    planes, _ = np.linalg.qr(np.column_stack([np.ones(TILE**2), *np.indices((TILE, TILE)).reshape(2, -1)]))
+    return tiles.astype(np.float32) @ (np.eye(TILE**2) - planes @ planes.T).astype(np.float32)
+
+
+def share_details(one: np.ndarray, other: np.ndarray, symmetries: np.ndarray) -> np.ndarray:
+    """Tell for each pair of thumbnails whether they agree all over, and not just in one bold feature.
+
+    A scratch in the same place makes the hashes of two steel plates alike, but their grain still differs.
+    """
+    other = other.copy()
+    for symmetry in range(1, SYMMETRIES):
+        chosen = symmetries == symmetry
+        other[chosen] = np.moveaxis(turned(np.moveaxis(other[chosen], 0, 2), symmetry), 2, 0)
+    a, b = _tile_details(one), _tile_details(other)
+    length_a, length_b = np.linalg.norm(a, axis=2), np.linalg.norm(b, axis=2)
+    contrast = np.maximum(length_a, length_b)
+    has_detail = contrast > LEAST_DETAIL * TILE
+    agrees = (a * b).sum(axis=2) > TILE_CORRELATION * length_a * length_b
+    # The tiles with the least contrast hold the grain, so they are also counted by themselves.
+    rank = np.where(has_detail, contrast, np.inf).argsort(axis=1).argsort(axis=1)
+    is_faint = rank < has_detail.sum(axis=1, keepdims=True) // 3
+    agrees_overall = (agrees & has_detail).sum(axis=1) >= AGREEING_SHARE * has_detail.sum(axis=1)
+    return agrees_overall & ((agrees & is_faint).sum(axis=1) >= AGREEING_SHARE * is_faint.sum(axis=1))
+
+
+def sketches_of(thumbnails: np.ndarray) -> np.ndarray:
+    """Return each image's sketch in each symmetry, (images, 8, SKETCH_LENGTH). It is zero for a blank image.
+
+    A sketch is a random projection of the thumbnail without its brightness and contrast. It keeps distances, so a
+    model's file can recognise an image by it, but is far too short to show the image.
+    """
+    terms = _transform(thumbnails)
+    terms[:, 0, 0] = 0
+    lengths = np.linalg.norm(terms, axis=(1, 2), keepdims=True)
+    parts = np.array_split(terms * (lengths > 1) / np.maximum(lengths, 1), len(terms) // 4096 + 1)
+    return np.concatenate([in_all_symmetries(part) @ _PROJECTIONS.astype(np.float32) for part in parts])
+
+
+def are_copies(one: str, other: str, shorter_sides: tuple[int, int], symmetry: int) -> bool:
+    """Decode two image files, and tell whether they show the same picture, with `other` in this symmetry."""
+    try:
+        if symmetry == 0 and (encoding := read_encoding(one)) == read_encoding(other):
+            # Nothing but their content can make them differ: frames of a still scene are not copies.
+            a, b = (np.asarray(read_upright(path), np.int16) for path in (one, other))
+            allowed = MOST_DIFFERENCE_IN_ONE_ENCODING if encoding.is_lossy else 0
+            if a.shape != b.shape or np.abs(a - b).mean() > allowed:
+                return False
+        pictures = [read_upright(path, 3 * COMPARED_SIDE / side) for path, side in zip((one, other), shorter_sides)]
+    except ImageFault:
+        return False
+    pictures[1] = Image.fromarray(turned(np.asarray(pictures[1]), symmetry))
+    # A third of the smaller one's size hides what resampling and compression have done to sharp edges.
+    width, height = (min(max(min(sides) // 3, 1), COMPARED_SIDE) for sides in zip(*(p.size for p in pictures)))
+    a, b = (np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR), np.int16) for picture in pictures)
+    differences = np.abs(a - b)
+    return bool(differences.max() <= MOST_LOCAL_DIFFERENCE and differences.mean() <= MOST_MEAN_DIFFERENCE)

@@ -1,0 +1,32 @@
+"""Going through many image files in parallel."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_all_start_methods, get_context, get_start_method
+from typing import Any
+
+from ssd.console import track
+from ssd.cores import usable_cores
+
+IMAGES_WORTH_PROCESSES = 2000
+
+
+def _can_fork() -> bool:
+    """A process that is spawned would run the user's program again, unless that has a main guard."""
+    return (get_start_method(allow_none=True) or get_all_start_methods()[0]) != "spawn"
+
+
+def map_images(
+    work: Callable[[Any], Any], images: Sequence[Any], description: str, in_threads: bool = False
+) -> list[Any]:
+    """Apply `work` to each item on all cores, and show the progress. Unless `in_threads`, both must be picklable."""
+    cores = usable_cores()
+    if cores == 1 or not images:
+        return list(track(map(work, images), len(images), description))
+    # The work is mostly Python, so only processes make it parallel.
+    uses_processes = len(images) > IMAGES_WORTH_PROCESSES and not in_threads and _can_fork()
+    pool = ProcessPoolExecutor(cores, get_context("fork")) if uses_processes else ThreadPoolExecutor(cores)
+    try:
+        return list(track(pool.map(work, images, chunksize=256), len(images), description))
+    finally:
+        pool.shutdown(cancel_futures=True)
