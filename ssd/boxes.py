@@ -10,6 +10,9 @@ from ssd.arrays import rank_in_group
 # exceed these two, weighted by score x IoU. The least score is fixed, so no box depends on the user's threshold.
 VOTING_IOU = 0.6
 VOTING_SCORE = 0.01
+# A candidate with a higher score than the box belongs to a neighbour, and would pull the box onto that. The margin
+# lets the box's own candidate vote, however its score was rounded.
+VOTING_MARGIN = 1.001
 
 
 class Found(NamedTuple):

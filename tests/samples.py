@@ -1,5 +1,6 @@
 """One small data set, and writers for it in each format."""
 
+import hashlib
 import io
 import json
 from dataclasses import dataclass
@@ -9,7 +10,10 @@ from xml.sax.saxutils import escape
 from PIL import Image
 
 from benchmarks.label_exports import EXPORTS, Picture
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.merging import ClassChoice
+from ssd.data.labels.reading import Source
+from ssd.data.splits.make_splits import SplitRule
+from ssd.engine.datasets.catalogs import Reading
 
 CLASSES = ["bee", "honey bee", "żuk"]
 
@@ -33,10 +37,9 @@ def photos(classes=CLASSES):
 
 
 def jpeg_of(photo):
-    file = io.BytesIO()
-    Image.new("RGB", photo.size, (int(photo.stem.encode().hex(), 16) % 251, 90, 30)).save(
-        file, "JPEG", comment=photo.stem
-    )
+    """Each name has a picture of its own, so that none is a copy of another."""
+    file, coarse = io.BytesIO(), hashlib.shake_128(photo.stem.encode()).digest(6 * 6 * 3)
+    Image.frombytes("RGB", (6, 6), coarse).resize(photo.size).save(file, "JPEG")
     return file.getvalue()
 
 
@@ -125,9 +128,10 @@ def export(form, items=None, root="data"):
     return items
 
 
-def read(path="data", **options):
+def read(path="data", val_share=0.2, split_seed=0, **options):
     """The photos as the catalog has them, and the problems as one text."""
-    data = read_dataset(Source(str(path), **options), ("train", "val", "test"))
+    rule = SplitRule(val_share, split_seed, by_content=False)
+    data = Reading([Source(str(path), **options)], ClassChoice(), rule).read(("train", "val", "test"))
     items = []
     for split, catalog in data.splits.items():
         for image in range(len(catalog)):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ssd.boxes import VOTING_IOU, VOTING_SCORE, Found, iou
+from ssd.boxes import VOTING_IOU, VOTING_MARGIN, VOTING_SCORE, Found, iou
 from ssd.detection.model import Model, PaddingModel, padded_batch
 from ssd.detection.onnx_file import EXPORT_AGAIN, OnnxFile, require_onnx_libraries
 from ssd.detection.thresholds import Validated
@@ -23,7 +23,8 @@ def _voted(found: Found, boxes: np.ndarray, scores: np.ndarray) -> Found:
     for label in np.unique(found.labels):
         rows, voters = np.flatnonzero(found.labels == label), np.flatnonzero(scores[:, label - 1] > VOTING_SCORE)
         overlaps = iou(found.boxes[rows, None], boxes[voters])
-        weights = overlaps * (overlaps > VOTING_IOU) * scores[voters, label - 1]
+        may_vote = scores[voters, label - 1] <= found.scores[rows, None] * VOTING_MARGIN
+        weights = overlaps * (may_vote & (overlaps > VOTING_IOU)) * scores[voters, label - 1]
         totals = weights.sum(axis=1, keepdims=True)
         voted[rows] = np.where(totals > 0, weights @ boxes[voters] / np.maximum(totals, 1e-12), voted[rows])
     return found._replace(boxes=voted)

@@ -72,7 +72,7 @@ def _confusions(truth: Truth, found: Found, taken: np.ndarray) -> tuple[np.ndarr
     return np.concatenate([right, true_of_wrong, unseen]), np.concatenate([right, wrong.labels, 0 * unseen])
 
 
-def choose_threshold(scores: np.ndarray, f1: np.ndarray, boxes: int) -> float:
+def choose_threshold(scores: np.ndarray, f1: np.ndarray, boxes: int, floor: float) -> float:
     """Return a score threshold that should hold on new images: the middle of the plateau around the best F1.
 
     The fewer `boxes` there are, the wider is the plateau, and the further is the threshold drawn towards the usual one.
@@ -80,27 +80,28 @@ def choose_threshold(scores: np.ndarray, f1: np.ndarray, boxes: int) -> float:
     Args:
         scores: (n,): the distinct scores, in descending order.
         f1: (n,): the F1 of the detections from each score on.
+        floor: The score below which the model returns nothing.
     """
     best = int(f1.argmax())
     is_worse = f1 < f1[best] * (1 - PLATEAU_DEPTH / math.sqrt(max(boxes, 1)))
     first = np.flatnonzero(is_worse[:best]).max(initial=-1) + 1
     end = best + np.flatnonzero(np.append(is_worse[best:], True))[0]
     highest = float(scores[first])
-    lowest = float(scores[end]) if end < len(scores) else 0.0  # a threshold must exceed it
+    lowest = float(scores[end]) if end < len(scores) else min(floor, highest)  # a threshold must exceed it
     middle = (lowest + highest) / 2
     drawn = middle + (USUAL_THRESHOLD - middle) * BOXES_WORTH_THE_USUAL / (BOXES_WORTH_THE_USUAL + boxes)
     margin = (highest - lowest) / 4
     return float(np.clip(drawn, lowest + margin, highest - margin))
 
 
-def _best_point(scores: np.ndarray, is_hit: np.ndarray, boxes: int) -> OperatingPoint:
+def _best_point(scores: np.ndarray, is_hit: np.ndarray, boxes: int, floor: float) -> OperatingPoint:
     """Choose the threshold for detections with these scores (n,), in descending order, and so many labelled boxes."""
     if not len(scores):
         return OperatingPoint(1.0, 0.0, 0.0, 0.0, 0.0)
     hits = np.cumsum(is_hit)
     f1 = 2 * hits / (np.arange(1, len(scores) + 1) + boxes)
     is_last_of_score = np.append(np.diff(scores) != 0, True)  # a threshold can't separate equal scores
-    threshold = choose_threshold(scores[is_last_of_score], f1[is_last_of_score], boxes)
+    threshold = choose_threshold(scores[is_last_of_score], f1[is_last_of_score], boxes, floor)
     shown = int((scores >= threshold).sum())
     found = int(hits[shown - 1])
     best_f1 = float(f1[is_last_of_score].max())
@@ -108,29 +109,29 @@ def _best_point(scores: np.ndarray, is_hit: np.ndarray, boxes: int) -> Operating
 
 
 def _class_points(
-    scores: np.ndarray, is_hit: np.ndarray, labels: np.ndarray, wanted: np.ndarray
+    scores: np.ndarray, is_hit: np.ndarray, labels: np.ndarray, wanted: np.ndarray, floor: float
 ) -> dict[int, OperatingPoint]:
     """The scores fall, and `wanted` counts the boxes by label."""
     by_label = np.argsort(labels, kind="stable")
     starts = np.searchsorted(labels[by_label], np.arange(len(wanted) + 1))
     return {
-        label: _best_point(scores[own], is_hit[own], wanted[label])
+        label: _best_point(scores[own], is_hit[own], wanted[label], floor)
         for label in np.unique(labels[is_hit]).tolist()
         for own in [by_label[starts[label] : starts[label + 1]]]
     }
 
 
-def diagnose(truth: Sequence[Truth], found: Sequence[Found], classes: int) -> Diagnosis:
+def diagnose(truth: Sequence[Truth], found: Sequence[Found], classes: int, floor: float = 0.0) -> Diagnosis:
     taken = [_assign(*image) for image in zip(truth, found)]
     wanted = np.array([(~image.ignored).sum() for image in truth])
     scores, outcomes = np.concatenate([image.scores for image in found]), np.concatenate(taken)
     order = np.argsort(-scores, kind="stable")
     order = order[outcomes[order] != IGNORED]
     scores, is_hit = scores[order], outcomes[order] >= 0
-    point = _best_point(scores, is_hit, wanted.sum())
+    point = _best_point(scores, is_hit, wanted.sum(), floor)
     labels = np.concatenate([image.labels for image in found])[order]
     boxes = np.bincount(np.concatenate([image.labels[~image.ignored] for image in truth]), minlength=classes + 1)
-    class_points = _class_points(scores, is_hit, labels, boxes)
+    class_points = _class_points(scores, is_hit, labels, boxes, floor)
 
     confusion = np.zeros((classes + 1, classes + 1), int)
     image_f1 = np.full(len(truth), np.nan)

@@ -118,7 +118,7 @@ class Deployable(nn.Module):
         )
         boxes = candidates.gather(1, numbers.unsqueeze(2).expand(-1, -1, 4))
         if spec.box_voting:
-            boxes = vote(boxes, labels, *_hopeful(candidates, votes, VOTING_SCORE))
+            boxes = vote(boxes, scores, labels, *_hopeful(candidates, votes, VOTING_SCORE))
         if spec.clip_boxes:
             width, height = (torch.full((), side, dtype=torch.float32) for side in (images.shape[3], images.shape[2]))
             boxes = torch.minimum(boxes.clamp(min=0), torch.stack([width, height, width, height]))

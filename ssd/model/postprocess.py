@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import batched_nms
 
-from ssd.boxes import VOTING_IOU, VOTING_SCORE
+from ssd.boxes import VOTING_IOU, VOTING_MARGIN, VOTING_SCORE
 from ssd.model.coder import decode
 from ssd.model.heads import Head
 from ssd.spec import ModelSpec
@@ -89,11 +89,12 @@ def _best_survivors(candidates: Detections, keep: Tensor, spec: ModelSpec) -> De
     )
 
 
-def vote(boxes: Tensor, classes: Tensor, candidates: Tensor, scores: Tensor) -> Tensor:
+def vote(boxes: Tensor, box_scores: Tensor, classes: Tensor, candidates: Tensor, scores: Tensor) -> Tensor:
     """Refine boxes by box voting. One that gets no vote stays as it is.
 
     Args:
         boxes: (batch, n, 4): the corners of the boxes that survived NMS.
+        box_scores: (batch, n): their scores.
         classes: (batch, n): their classes, from 0.
         candidates: (batch, m, 4): the corners of all boxes that may vote.
         scores: (batch, m, classes): their scores.
@@ -105,7 +106,8 @@ def vote(boxes: Tensor, classes: Tensor, candidates: Tensor, scores: Tensor) -> 
     shared = width * height
     overlap = shared / ((right - left) * (bottom - top) + (x2 - x1) * (y2 - y1) - shared + 1e-12)
     own_scores = scores.transpose(1, 2).gather(1, classes[:, :, None].expand(-1, -1, scores.shape[1]))
-    weights = torch.where((overlap > VOTING_IOU) & (own_scores > VOTING_SCORE), overlap * own_scores, 0)
+    may_vote = (own_scores > VOTING_SCORE) & (own_scores <= box_scores[:, :, None] * VOTING_MARGIN)
+    weights = torch.where(may_vote & (overlap > VOTING_IOU), overlap * own_scores, 0)
     total = weights.sum(dim=2, keepdim=True)
     # Not a matrix product, which a GPU may round to TF32.
     sums = torch.stack([(weights * side).sum(dim=2) for side in (x1, y1, x2, y2)], dim=2)
@@ -125,7 +127,7 @@ def _voted(found: Detections, offsets: Tensor, logits: Tensor, head: Head, best:
     for start in range(0, used, slots_at_once):
         slots = slice(start, min(start + slots_at_once, used))
         classes = (found.labels[:, slots] - 1).clamp(min=0)
-        found.boxes[:, slots] = vote(found.boxes[:, slots], classes, candidates, scores)
+        found.boxes[:, slots] = vote(found.boxes[:, slots], found.scores[:, slots], classes, candidates, scores)
     return found
 
 

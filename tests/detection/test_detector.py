@@ -75,7 +75,7 @@ def test_the_default_threshold_gives_the_validated_f1(trained, exported, shapes,
     progress = load(trained / "best.pt")["progress"]
     detector = ssd.load_detector(exported() if kind == "onnx" else trained / "best.pt", device="cpu")
     assert detector.score_threshold == progress["metrics"]["F1_threshold"]
-    assert f"{detector.score_threshold:.3g} or more, which gave the best F1" in caplog.text
+    assert f"{detector.score_threshold:.3g} or more, which was chosen for its F1" in caplog.text
     assert detector.class_thresholds == progress["class_thresholds"] != {}
     photos = sorted(shapes.glob("val/*"))
     everything = [item for found in detector(photos, score_threshold=0.05) for item in found]

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from helpers import read_json
@@ -6,7 +8,7 @@ from hypothesis import strategies as st
 
 from ssd.boxes import Found, Truth, area
 from ssd.evaluation.coco import score
-from ssd.evaluation.diagnosis import diagnose
+from ssd.evaluation.diagnosis import PLATEAU_DEPTH, diagnose
 from ssd.evaluation.voc import devkit_scores
 
 EVALUATORS = ["faster-coco-eval", "pycocotools"]
@@ -70,7 +72,7 @@ def test_diagnosis_worked_out_by_hand():
     a, b, c, d, elsewhere = ([20 * n, 0, 20 * n + 10, 10] for n in range(5))
     detections = found([a, b, c, elsewhere], [0.9, 0.8, 0.7, 0.2], [1, 1, 2, 2])  # b is of the wrong class
     diagnosis = diagnose([truth([a, b, c, d], [1, 2, 2, 1]), truth([], [])], [detections, found([], [], [])], 2)
-    assert (diagnosis.threshold, diagnosis.precision, diagnosis.recall) == pytest.approx((0.7, 2 / 3, 2 / 4))
+    assert 0.2 < diagnosis.threshold < 0.7 and (diagnosis.precision, diagnosis.recall) == pytest.approx((2 / 3, 2 / 4))
     assert diagnosis.confusion.tolist() == [[0, 0, 0], [1, 1, 0], [0, 1, 1]]
     np.testing.assert_allclose(diagnosis.image_f1, [4 / 7, np.nan])
 
@@ -100,7 +102,7 @@ def test_the_devkits_two_forms_worked_out_by_hand():
 
 
 @given(st.integers(0, 1000))
-def test_each_classs_threshold_has_the_best_f1_of_all_thresholds(seed):
+def test_each_classs_threshold_has_nearly_the_best_f1(seed):
     """Each cell of a row may hold a box, a detection, or both, so it is plain which detections are right."""
     random = np.random.default_rng(seed)
     cells = np.array([[20 * at, 0, 20 * at + 10, 10] for at in range(40)])
@@ -116,7 +118,8 @@ def test_each_classs_threshold_has_the_best_f1_of_all_thresholds(seed):
 
     assert set(points) == set(labelled[has_box & (labelled == predicted)])
     for label, point in points.items():
-        assert point.f1 == pytest.approx(max(f1(label, threshold) for threshold in scores))
+        best = max(f1(label, threshold) for threshold in scores)
+        assert point.f1 >= best * (1 - PLATEAU_DEPTH / math.sqrt((labelled == label).sum())) - 1e-9
         assert point.f1 == pytest.approx(f1(label, point.threshold))
 
 
@@ -124,3 +127,11 @@ def test_among_many_boxes_each_is_matched_once():
     boxes = [[20 * at, 0, 20 * at + 10, 10] for at in range(1000)]
     twice = found(boxes * 2, np.linspace(1, 0.1, 2000), [1] * 2000)
     assert diagnose([truth(boxes, [1] * 1000)], [twice], 1).matches[0].tolist() == [*range(1000), *[-1] * 1000]
+
+
+@pytest.mark.parametrize("boxes", [3, 30, 300])
+def test_a_flawless_models_threshold_lies_well_below_its_lowest_hit(boxes):
+    cells = [[20 * at, 0, 20 * at + 10, 10] for at in range(2 * boxes)]
+    scores = [*np.linspace(0.95, 0.88, boxes), *np.linspace(0.05, 0.02, boxes)]
+    diagnosis = diagnose([truth(cells[:boxes], [1] * boxes)], [found(cells, scores, [1] * 2 * boxes)], 1)
+    assert 0.2 < diagnosis.threshold < 0.6 and diagnosis.recall == diagnosis.precision == 1

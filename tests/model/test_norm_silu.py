@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ssd.model import norm_silu as kernel
+from ssd.model.backbones.darknet import ConvUnit, has_fused_convolution
 
 
 def results(operation, norm, features, direction):
@@ -75,3 +76,12 @@ def test_it_needs_no_compiler_and_without_openmp_torch_does_the_work(layer, fall
     )
     output = python("-c", program, env={"PATH": "", "NUMBA_THREADING_LAYER": layer})
     assert output.splitlines()[-1] == f"{not fallbacks} {fallbacks} 1"
+
+
+def test_a_frozen_unit_in_training_gives_what_its_plain_layers_give():
+    unit, features = ConvUnit(8, 16, 3, stride=2).requires_grad_(False), torch.randn(2, 8, 12, 12)
+    unit.bn.running_mean.normal_()
+    unit.bn.running_var.uniform_(0.5, 2)
+    unit.bn.eval()
+    assert unit._is_frozen_on_a_cpu(features) == has_fused_convolution(torch.float32)
+    torch.testing.assert_close(unit(features), torch.nn.functional.silu(unit.bn(unit.conv(features))))

@@ -143,7 +143,10 @@ def test_nano_scores_as_its_reference_does_as_a_checkpoint_and_as_onnx(ssd, shar
     data = ["--data", shared / "data/coco-sample", "--loader", "torch", "--num-workers", 0]
     ssd("--mode", "export", "--checkpoint", nano_file, *data, "--save", "out")
     summary = read_json("out/summary.json")
-    assert [summary["checkpoint_mAP"], summary["export_mAP"]] == pytest.approx([0.410, 0.410], abs=0.01)
+    assert [summary["checkpoint_mAP"], summary["export_mAP"]] == pytest.approx([0.445, 0.445], abs=0.01)
+    as_its_reference = "--no-keep-aspect", "--no-box-voting"
+    ssd("--mode", "evaluation", "--checkpoint", nano_file, *data, *as_its_reference, "--save", "stretched")
+    assert read_json("stretched/summary.json")["mAP"] == pytest.approx(0.410, abs=0.01)
 
 
 @pytest.mark.parametrize("export_format", ["onnx-plain", "pt2"])

@@ -32,6 +32,7 @@ def test_the_defaults(recipe):
     expected = RELEASES[0]["defaults"] | RELEASES[0]["recipes"].get(recipe, {})
     settings = resolve({"recipe": recipe}).plain()
     del expected["learning_rate"]  # its scaling has a name now, so the next test pins the rate that results
+    del expected["cache_images"]  # each run now decides; CHANGELOG.md says so
     assert {name: settings[name] for name in expected} == expected
 
 

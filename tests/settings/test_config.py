@@ -15,7 +15,7 @@ from ssd.errors import UserError
 from ssd.model.published import PUBLISHED
 from ssd.settings import migrations
 from ssd.settings.migrations import stored_form
-from ssd.settings.recipes import RECIPES, DataFacts, WeightsFacts, recipe_of
+from ssd.settings.recipes import RECIPES, DataFacts, Hardware, WeightsFacts, recipe_of
 from ssd.settings.reference import reference_page
 from ssd.settings.resolution import for_resumed_run, for_run_from_weights, resolve
 from ssd.settings.schema import Mode
@@ -29,7 +29,7 @@ def settings(line):
 
 def for_data(line, facts, on_gpu):
     s = settings(line)
-    return RECIPES[s.recipe].for_data(s, facts, 1, on_gpu)
+    return RECIPES[s.recipe].for_data(s, facts, Hardware(on_gpu))
 
 
 def test_the_reference_recipe_is_nvidias():
@@ -127,7 +127,7 @@ def test_a_checkpoint_brings_its_recipe_along():
 def test_only_a_published_yolox_gets_a_size_from_the_data():
     def size(stored, spec):
         s = for_run_from_weights(settings("--data mine"), stored, spec, "")
-        return recipe_of(s).for_data(s, DataFacts(400, 16 / 9, 0.02), 1, False).image_size
+        return recipe_of(s).for_data(s, DataFacts(400, 16 / 9, 0.02), Hardware()).image_size
 
     nano = PUBLISHED["yolox-nano"].spec
     assert size({}, nano)[0] > size({}, nano)[1] and size({"recipe": "accurate"}, nano) == 416

@@ -123,7 +123,7 @@ def hold_out(
     names = [train.name(image) for image in range(len(train))]
     by_name, lots = name_order(names), lots_of(names, seed)
     has_boxes = pool & (np.bincount(train.owners[train.kinds == PLAIN], minlength=len(train)) > 0)
-    is_free = pool & ~train.is_seen
+    is_free = (pool & ~train.is_seen) | ~is_usable  # an image that is left out does not tie its group to training
     sizes = np.bincount(near[pool])
     if 2 * sizes.max() > pool.sum():
         # One scene, as from a fixed camera. Neighbours in time are the most alike, so a stretch of it is held out.
@@ -154,4 +154,4 @@ def hold_out(
         if not coverage.is_held[images].any():  # the class is in one clip, so the clip's end is held out
             own = np.unique(copies[images[free_copies[images]]])
             coverage.add_to_validation(label, copies, own[np.argsort(-place_by_name[own])], wanted)
-    return coverage.is_held
+    return coverage.is_held & pool

@@ -83,6 +83,13 @@ class SplitRecord:
 
         return {part.name: encoded(getattr(self, part.name)) for part in fields(self)}
 
+    def as_checkpoint_keys(self) -> dict[str, Any]:
+        """Return the record as a checkpoint holds it, where the trained images' digests are a tensor of their own."""
+        import torch
+
+        rest = replace(self, trained=_no_digests())
+        return {"trained_images": torch.tensor(self.trained), "split": rest.as_json()}
+
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "SplitRecord":
         """Undo `as_json`. What is malformed raises a ValueError, TypeError or KeyError."""

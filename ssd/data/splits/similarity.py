@@ -6,7 +6,7 @@ Every comparison allows for the eight symmetries of a rectangle: the ways to mir
 import numpy as np
 from PIL import Image
 
-from ssd.data.media.images import ImageFault, read_encoding, read_upright
+from ssd.data.media.images import ImageFault, read_encoding, read_extent, read_upright
 
 SIDE = 32  # of a thumbnail
 FREQUENCIES = 12  # a hash is the lowest FREQUENCIES x FREQUENCIES terms of the thumbnail's cosine transform
@@ -33,6 +33,8 @@ COMPARED_SIDE = 320  # copies are compared at no more than this many pixels a si
 # In grey levels. Resizing and compression stay below these; an object that has moved does not.
 MOST_LOCAL_DIFFERENCE = 28
 MOST_MEAN_DIFFERENCE = 4.0
+CHANNEL_WEIGHTS = np.array([1, 0.5, 0.5], np.float32)  # of Y, Cb and Cr: compression is harsher on colour
+DEEP_TOLERANCE = 0.002  # of the lowest and the highest value
 MOST_DIFFERENCE_IN_ONE_ENCODING = 0.5  # saving a JPEG again at its own quality changes less than a sensor's noise
 
 
@@ -124,6 +126,10 @@ def sketches_of(thumbnails: np.ndarray) -> np.ndarray:
 def are_copies(one: str, other: str, shorter_sides: tuple[int, int], symmetry: int) -> bool:
     """Decode two image files, and tell whether they show the same picture, with `other` in this symmetry."""
     try:
+        # Each deep image is shown in its own range, which would hide that one is warmer than the other.
+        extents = [read_extent(path, np.zeros((0, 4))) for path in (one, other)]
+        if extents[0] and extents[1] and not np.allclose(extents[0][:2], extents[1][:2], rtol=DEEP_TOLERANCE):
+            return False
         if symmetry == 0 and (encoding := read_encoding(one)) == read_encoding(other):
             # Nothing but their content can make them differ: frames of a still scene are not copies.
             a, b = (np.asarray(read_upright(path), np.int16) for path in (one, other))
@@ -136,6 +142,7 @@ def are_copies(one: str, other: str, shorter_sides: tuple[int, int], symmetry: i
     pictures[1] = Image.fromarray(turned(np.asarray(pictures[1]), symmetry))
     # A third of the smaller one's size hides what resampling and compression have done to sharp edges.
     width, height = (min(max(min(sides) // 3, 1), COMPARED_SIDE) for sides in zip(*(p.size for p in pictures)))
-    a, b = (np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR), np.int16) for picture in pictures)
-    differences = np.abs(a - b)
-    return bool(differences.max() <= MOST_LOCAL_DIFFERENCE and differences.mean() <= MOST_MEAN_DIFFERENCE)
+    shrunk = [picture.resize((width, height), Image.Resampling.BILINEAR).convert("YCbCr") for picture in pictures]
+    differences = np.abs(np.subtract(*map(np.asarray, shrunk), dtype=np.int16)) * CHANNEL_WEIGHTS
+    worst_channel = differences.max(axis=2)
+    return bool(worst_channel.max() <= MOST_LOCAL_DIFFERENCE and worst_channel.mean() <= MOST_MEAN_DIFFERENCE)

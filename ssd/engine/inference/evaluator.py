@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from itertools import chain, repeat, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +47,13 @@ METRICS = (*FIGURES, "F1", "val_loss")
 ImageResults = dict[int, tuple[Found, float | None, bool]]
 
 
+class Detected(NamedTuple):
+    """What a model found in each scored set."""
+
+    by_set: dict[str, ImageResults]
+    lowest_score: float  # the model returns nothing below it
+
+
 @dataclass(frozen=True)
 class Evaluation:
     catalog: Catalog
@@ -56,11 +63,12 @@ class Evaluation:
     uncertainty: Uncertainty
 
     @classmethod
-    def of(cls, catalog: Catalog, found: list[Found], settings: EvaluationSettings) -> "Evaluation":
+    def of(cls, catalog: Catalog, found: list[Found], settings: EvaluationSettings, floor: float = 0.0) -> "Evaluation":
+        """Score each image's detections. `floor` is the score below which the model returns nothing."""
         truth, cap = [catalog.truth(image) for image in range(len(catalog))], settings.eval_max_detections
         scores = score(truth, found, catalog.classes, settings.evaluator, cap)
         uncertainty = uncertainty_of(scores.figures["mAP"], truth, found, cap, catalog.digests, catalog.groups)
-        return cls(catalog, found, scores, diagnose(truth, found, len(catalog.classes)), uncertainty)
+        return cls(catalog, found, scores, diagnose(truth, found, len(catalog.classes), floor), uncertainty)
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -242,7 +250,7 @@ class Evaluator:
                 results[image] = found, loss, image in bad.seen
         return results
 
-    def detect(self, model: SSD | Model, stop: Callable[[], int] = lambda: 0) -> dict[str, ImageResults] | None:
+    def detect(self, model: SSD | Model, stop: Callable[[], int] = lambda: 0) -> Detected | None:
         """The first rank gets each set's results. All get None if `stop` came true on any rank meanwhile."""
         if isinstance(model, SSD):
             model = TorchModel(model, self.runtime, cuda_graph=self.cuda_graph)
@@ -254,20 +262,21 @@ class Evaluator:
             if self.ranks.highest(stop()):
                 return None
             results[name] = {image: result for share in self.ranks.collect(own) for image, result in share.items()}
-        return results
+        return Detected(results, model.spec.score_threshold)
 
-    def score(self, results: dict[str, ImageResults]) -> Outcome:
+    def score(self, detected: Detected) -> Outcome:
         """For the first rank. It uses neither the device nor the other ranks."""
         metrics: dict[str, float] = {}
         main = None
         for name, catalog in self.sets.items():
-            readable = [image for image in range(len(catalog)) if not results[name][image][2]]
+            results = detected.by_set[name]
+            readable = [image for image in range(len(catalog)) if not results[image][2]]
             if not readable:
                 raise UserError(f"No image of {name or 'the scored split'} can be read. Check the disk and the files.")
-            detected, losses, _ = zip(*(results[name][image] for image in readable))
+            found_in_images, losses, _ = zip(*(results[image] for image in readable))
             catalog = replace(catalog.with_images(np.array(readable)), unreadable=len(catalog) - len(readable))
-            found = catalog.scorable(detected)
-            evaluation = Evaluation.of(catalog, found, self.settings)
+            found = catalog.scorable(found_in_images)
+            evaluation = Evaluation.of(catalog, found, self.settings, detected.lowest_score)
             figures = evaluation.metrics
             if catalog.is_voc:
                 figures |= devkit_scores([catalog.truth(image) for image in range(len(catalog))], found)
@@ -277,9 +286,11 @@ class Evaluator:
             main = main or evaluation
         return Outcome(metrics, main)
 
-    def score_for_all_ranks(self, results: dict[str, ImageResults]) -> Outcome:
-        outcome = self.score(results) if self.ranks.is_first else Outcome({}, None)
+    def score_for_all_ranks(self, detected: Detected) -> Outcome:
+        outcome = self.score(detected) if self.ranks.is_first else Outcome({}, None)
         return Outcome(self.ranks.from_first(lambda: outcome.metrics), outcome.main)
 
     def __call__(self, model: SSD | Model) -> Outcome:
-        return self.score_for_all_ranks(self.detect(model) or {})
+        detected = self.detect(model)
+        assert detected  # nothing can stop it
+        return self.score_for_all_ranks(detected)

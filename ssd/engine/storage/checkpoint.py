@@ -74,8 +74,9 @@ class Checkpoint:
     def origin(self) -> Origin:
         if self.is_export:
             return from_metadata(self.content["origin"], self.source)
-        stored = self.content.get("split")
-        split = SplitRecord.from_json(stored) if stored else None
+        split = None
+        if stored := self.content.get("split"):
+            split = replace(SplitRecord.from_json(stored), trained=self.content["trained_images"].numpy())
         labels = self.content.get("run", {}).get("labels")
         return Origin(self.settings, self.progress.metrics, labels, split, (), self.progress.class_thresholds)
 

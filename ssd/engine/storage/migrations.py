@@ -31,10 +31,10 @@ def _from_version_3(content: Content) -> Content:
         "mirror_invariant": bool(settings.get("flip", True) and settings.get("flip_probability", 1)),
     }
     content = content | {"spec": spec | added}
-    if (trained := content.pop("trained_images", None)) is not None:
+    if (trained := content.get("trained_images")) is not None:
         run = content.get("run", {})
         record = record_of_version_3(trained.numpy(), run.get("held_out", ()), run.get("near_training", ()))
-        content["split"] = record.as_json()
+        content |= record.as_checkpoint_keys()
     return content
 
 

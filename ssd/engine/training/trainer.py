@@ -128,7 +128,7 @@ class Trainer:
 
     def _train(self, recorder: Recorder, writer: CheckpointWriter | None, stop: StopRequest) -> None:
         s, state, progress = self.settings, self.step.state, self.progress
-        description = {"settings": stored_form(s), "run": self.plan.facts, "split": self.plan.split.as_json()}
+        description = {"settings": stored_form(s), "run": self.plan.facts} | self.plan.split.as_checkpoint_keys()
         export_best = s if s.export_best else None
         checkpointer = Checkpointer(s, state, progress, description, recorder, writer, export_best)
         validator = Validator(s, s.epochs, self.evaluator, state, progress, recorder, checkpointer.read_best)

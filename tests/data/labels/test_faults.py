@@ -228,7 +228,7 @@ def test_photos_whose_size_proves_nothing_follow_the_sideways_ones(orientation, 
 def test_upside_down_photos_are_named_where_the_others_prove_nothing(orientations):
     items = phone_photos(orientations, [0])
     got, problems = read()
-    assert got == items and "may lack their EXIF rotation, taken as upright (1), noted: p01" in problems
+    assert got == items and "may lack their EXIF rotation, taken as upright (1): p01" in problems
 
 
 SAVED_AS = {

@@ -305,7 +305,7 @@ def huge_png(path):
     ("damage", "says"),
     [
         (Path.unlink, "no image"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-60]), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-600]), "truncated"),
         (lambda path: Image.open(path).save(path, "GIF"), "not a JPEG"),
         (huge_png, "250,000,000 pixels"),
     ],

@@ -18,8 +18,9 @@ from ssd.data.labels.merging import ClassChoice
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.labels.writers import WRITERS
 from ssd.data.synthetic import write_coco
-from ssd.engine.datasets.catalogs import Reading
+from ssd.engine.datasets.catalogs import Reading, reading_of
 from ssd.errors import UserError
+from ssd.settings.resolution import resolve
 
 
 def counts(ssd, *flags):
@@ -127,7 +128,8 @@ def test_a_real_set_converts(ssd, shared):
 def test_a_split_that_was_made_stays_in_the_written_labels(ssd, shapes):
     shutil.copytree(shapes, "data", ignore=shutil.ignore_patterns("val*"))
     counts(ssd, "--data", "data", "--write-labels", "voc")
-    assert described(read_dataset(Source("out/labels", images="data"))) == described(read_dataset(Source("data")))
+    made = reading_of(resolve({}), ["data"]).read()
+    assert described(read_dataset(Source("out/labels", images="data"))) == described(made)
 
 
 @pytest.mark.parametrize("format", WRITERS)

@@ -47,7 +47,7 @@ def test_both_executors_use_the_training_images_range(thermal, executor):
 
 def test_the_data_check_names_an_image_that_the_range_does_not_suit(ssd, thermal):
     Image.fromarray(frame(9000, 9300)).save("data/val/0.png")
-    assert "from 7000 to 7510 (1), noted: val/0.png" in ssd("--mode", "check-data", "--data", thermal, "--save", "out")
+    assert "from 7000 to 7510 (1): val/0.png" in ssd("--mode", "check-data", "--data", thermal, "--save", "out")
 
 
 def test_a_model_keeps_its_range(ssd, thermal, caplog):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ssd.data.media.depth import DeepImage, shared_range
-from ssd.data.media.images import ImageFault, read_header, read_pages, read_upright, resized_on_two_cores, upright_rgb
+from ssd.data.media.images import ImageFault, read_header, read_pages, read_upright, upright_rgb
 
 RAMP = np.linspace(0, 255, 48 * 64).reshape(48, 64).round()
 GREY = np.uint8(np.dstack([RAMP] * 3))
@@ -79,7 +79,7 @@ def test_a_tiff_of_any_layout(kind):
     tifffile.imwrite("a.tif", stored, **options)
     assert error(read_upright("a.tif"), expected) <= 2
     header = read_header("a.tif")
-    assert header[:2] == (64, 48) and header.pillow_only == (kind != "sideways")
+    assert header[:2] == (64, 48) and header.pillow_only
 
 
 @pytest.mark.parametrize("bands", [2, 4, 13])
@@ -188,9 +188,3 @@ def test_imagejs_large_stacks_which_list_only_their_first_page(kind):
 def test_a_12_bit_jpeg_is_not_called_something_else():
     Path("a.jpg").write_bytes(imagecodecs.jpeg8_encode(wide(RAMP, 16), bitspersample=12))
     assert "12 bits" in read_header("a.jpg").fault
-
-
-@given(st.integers(550, 800), st.integers(550, 800), st.integers(128, 900))
-def test_two_cores_resize_as_one_does(width, height, side):
-    picture = Image.fromarray(np.random.default_rng(side).integers(0, 256, (height, width, 3), np.uint8))
-    assert np.array_equal(resized_on_two_cores(picture, (128, side)), picture.resize((128, side), Image.BILINEAR))

@@ -132,3 +132,11 @@ def test_the_weights_format_serves_wherever_a_checkpoints_weights_do(ssd, train,
         Path("damaged.safetensors").write_bytes(damaged)
         with pytest.raises(package.UserError, match="is damaged"):
             package.load_detector("damaged.safetensors")
+
+
+def test_an_export_never_replaces_the_file_that_it_was_made_from(ssd, trained):
+    flags = "--mode", "export", "--export-format", "weights", "--save", "out"
+    ssd(*flags, "--checkpoint", trained / "best.pt")
+    before = Path("out/model.safetensors").read_bytes()
+    assert "--save" in ssd(*flags, "--checkpoint", "out/model.safetensors", "--nms-iou", 0.3, status=2)
+    assert Path("out/model.safetensors").read_bytes() == before

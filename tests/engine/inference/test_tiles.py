@@ -106,7 +106,7 @@ def test_a_tiled_run_resumes_exactly_and_its_checkpoint_remembers_the_tile(ssd, 
     assert "not --no-tile." in ssd("--resume", "--save", "run", "--no-tile", status=2)
     again = ssd(*flags, "--load-from", "run/last.pt", "--save", "again")
     assert load("again/last.pt")["settings"]["backbone_weights"] is None
-    assert "14 views" in again and "Decoding the training images" in again
+    assert "14 views" in again and "Keeping the training images decoded" in again
 
     model, photo = ["--checkpoint", "run/last.pt", *EXACT], "large/val/val_0001.jpg"
     ssd("--mode", "evaluation", *model, "--save", "scored")

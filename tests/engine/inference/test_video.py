@@ -107,8 +107,8 @@ def test_a_video_that_is_cut_short_is_used_as_far_as_it_goes(predict, pictures):
 
 
 def test_ctrl_c_keeps_what_is_done(predict, pictures, monkeypatch):
-    def interrupted(video, stride, frames=Video.frames):
-        for frame in frames(video, stride):
+    def interrupted(*arguments, frames=Video.frames):
+        for frame in frames(*arguments):
             if frame.number == 4:
                 os.kill(os.getpid(), signal.SIGINT)
             yield frame

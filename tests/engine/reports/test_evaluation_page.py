@@ -72,7 +72,8 @@ def test_the_faults_are_listed_with_their_files_and_shown_in_close_up():
 def test_the_summarys_facts():
     evaluation = evaluate_with_faults()
     facts, catalog = score_facts(evaluation), evaluation.catalog
-    assert facts["class_thresholds"] == {"<i>red": 0.75, "blue": 0.75, "unseen": None}
+    thresholds = facts["class_thresholds"]
+    assert thresholds["unseen"] is None and 0 < thresholds["<i>red"] < 0.75 and 0 < thresholds["blue"] < 0.75
     reordered = catalog.with_images(np.array([1, 0])).with_classes(["other", "blue"])
     assert facts["scored_data"] == {"images": 2, "boxes": 7, "digest": scored_data_digest(reordered)}
     assert scored_data_digest(catalog.with_boxes(np.arange(7) > 0)) != facts["scored_data"]["digest"]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from helpers import LIGHT, TINY, callback_file, load, read_json, write_shapes
 
+from ssd.data.splits.record import SplitRecord
 from ssd.settings.recipes import Crowding
 from ssd.settings.resolution import for_crowding, for_sided_classes, resolve
 
@@ -31,8 +32,9 @@ def test_no_score_counts_what_the_model_or_its_ancestors_have_seen(ssd):
     shutil.copy("one/train/train_0002.jpg", "val/train/train_0002.jpg")
     ssd(*train, "two", "val", "--load-from", "first/last.pt", "--save", "second", *spoil)
     summary, seen = read_json("second/summary.json"), set(first["trained_images"].tolist())
-    assert summary["images_seen_in_training"] > 0 and summary["images_scored_as_blank"] == 1
-    assert seen < set(load("second/last.pt")["trained_images"].tolist()) and not seen & set(first["run"]["held_out"])
+    assert summary["images_seen_in_training"] == 0 and summary["images_left_out"] == 1
+    assert seen < set(load("second/last.pt")["trained_images"].tolist())
+    assert seen.isdisjoint(SplitRecord.from_json(first["split"]).held_out.tolist())
 
     evaluate = ["--mode", "evaluation", "--checkpoint", "first/last.pt", "--loader", "torch", "--save", "out"]
     ssd(*evaluate)

@@ -9,17 +9,18 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageDraw, ImageEnhance
 from samples import put
 
 from ssd.boxes import Found
-from ssd.data.labels import groups, splits
 from ssd.data.labels.model_labels import MODEL_LABELLED, marks_text
 from ssd.data.labels.names import split_of_set
-from ssd.engine.datasets.catalogs import reading_of, to_be_scored
+from ssd.data.splits import duplicates
+from ssd.data.splits.hold_out import draw_groups
+from ssd.data.splits.record import SplitRecord, record_of_version_3
+from ssd.data.splits.similarity import thumbnail_of
+from ssd.engine.datasets.catalogs import reading_of, without_model_labels
 from ssd.engine.datasets.own_data import reading_to_score, reading_to_train
-from ssd.engine.runtime.launch import Placement
-from ssd.engine.runtime.ranks import Ranks
 from ssd.engine.storage.origin import Origin
 from ssd.errors import UserError
 from ssd.settings.resolution import resolve
@@ -114,7 +115,7 @@ def test_a_fixed_camera_gives_a_stretch_in_name_order():
 def test_drawing_never_parts_a_group_or_takes_a_seen_image(sizes, share, seed):
     grouping = np.repeat(np.cumsum([0, *sizes[:-1]]), sizes)
     lots, free = np.random.default_rng(seed).random((2, len(grouping)))
-    held = splits._drawn(grouping, lots, np.ones(len(grouping), bool), free > 0.02, share)
+    held = draw_groups(grouping, lots, np.ones(len(grouping), bool), free > 0.02, share)
     assert not set(grouping[held]) & set(grouping[~held]) and (free[held] > 0.02).all() and not held.all()
 
 
@@ -122,8 +123,8 @@ def test_unrelated_photos_stay_apart_and_their_edits_are_found(shared):
     paths = sorted((shared / "data/coco-sample").glob("*/*.jpg"))
     photos = [Image.open(path).convert("RGB").reduce(3) for path in paths]
     edits = [ImageEnhance.Contrast(photo.resize((90, 90))).enhance(1.3) for photo in photos]
-    found = groups.group_looks(np.array(list(map(groups.look_of, photos + edits))), np.arange(2 * len(paths)))
-    assert found.tolist() == 2 * list(range(len(paths)))
+    pairs = duplicates.similar_pairs(np.array(list(map(thumbnail_of, photos + edits))), np.arange(2 * len(paths)))
+    assert sorted(np.sort(pairs[:, :2]).tolist()) == [[n, n + len(paths)] for n in range(len(paths))]
 
 
 def test_a_given_validation_split_stays_and_its_copies_leave_training():
@@ -141,7 +142,7 @@ def test_a_given_validation_split_stays_and_its_copies_leave_training():
 def test_a_large_set_with_given_splits_is_compared_only_from_the_cache(monkeypatch):
     write("data/train", scenes(range(300, 304)))
     write("data/val", scenes([300], take=1))
-    monkeypatch.setattr(splits, "MOST_COMPARED_AT_START", 4)
+    monkeypatch.setattr(duplicates, "MOST_DECODED_AT_START", 4)
     assert read().split("val").caveat_counts()["images_near_training"] is None
     reading_of(resolve({}), ["data"]).read(thorough=True)
     assert read().split("val").caveat_counts()["images_near_training"] == 1
@@ -184,7 +185,7 @@ def test_named_sets_keep_their_splits_in_a_merge():
 
 
 def origin_of(data):
-    return Origin(trained_images=splits.identities(data.split("train")), held_out=tuple(data.split("val").digests))
+    return Origin(split=SplitRecord.from_json(data.record.as_json()))
 
 
 def test_what_a_model_has_seen_is_never_held_out():
@@ -195,7 +196,7 @@ def test_what_a_model_has_seen_is_never_held_out():
     for path in ("data", "renamed"):
         val = reading_to_train(s, [path], origin, is_resumed=False).read().split("val")
         assert not photos_of(val) & photos_of(first.split("train"))
-    everything = Origin(trained_images=splits.identities(read(val_share=0).split("train")))
+    everything = origin_of(read(val_share=0))
     with pytest.raises(UserError, match="starting model was trained on all"):
         reading_to_train(s, ["data"], everything, is_resumed=False).read().split("val")
 
@@ -216,12 +217,12 @@ def test_a_resumed_run_keeps_its_split_whatever_the_names():
     assert photos_of(val) == photos_of(first.split("val")) != photos_of(read("moved").split("val"))
 
 
-@pytest.mark.parametrize("is_export", [False, True])
-def test_all_that_a_model_has_not_seen_is_scored(is_export):
+@pytest.mark.parametrize("is_old_export", [False, True])
+def test_all_that_a_model_has_not_seen_is_scored(is_old_export):
     write("data", scenes(range(30)))
     write("new", scenes(range(30, 50)))
     origin = origin_of(first := read())
-    origin = Origin(held_out=origin.held_out) if is_export else origin
+    origin = Origin(split=record_of_version_3(None, origin.split.held_out)) if is_old_export else origin
 
     def scored(path, **flags):
         return photos_of(reading_to_score(resolve(flags), [path], origin).read(("val",)).split("val"))
@@ -277,7 +278,7 @@ def test_a_models_boxes_in_a_given_validation_split_are_not_scored():
     put("data/val/p7.txt", "0 0.3 0.3 0.2 0.2")
     put("data/train/p1.txt", "0 0.3 0.3 0.2 0.2")
     assert stems(read().split("val")) == {"p7"}
-    assert stems(to_be_scored(read().split("train"), resolve({}), Ranks(Placement()))) == {"p1"}
+    assert stems(without_model_labels(read().split("train"))) == {"p1"}
 
 
 def test_a_half_labelled_yolo_folder():
@@ -294,3 +295,90 @@ def test_a_half_labelled_yolo_folder():
     assert len(noted(read(), "--unlabelled-images background")) == 13
     put("data/data.yaml", json.dumps({"train": ".", "names": ["bee"]}))
     assert images() == 20
+
+
+def grainy(number, size=(200, 160)):
+    """A photo-like picture, with detail at every scale."""
+    rng = np.random.default_rng(number)
+    layers = [Image.fromarray(rng.integers(0, 255, (n, n, 3), np.uint8)).resize(size) for n in (4, 12, 40)]
+    return Image.fromarray(np.mean(layers, axis=0).astype(np.uint8))
+
+
+def with_comment(source, target):
+    content = Path(source).read_bytes()
+    Path(target).write_bytes(content[:2] + b"\xff\xfe\x00\x08edited" + content[2:])
+
+
+# Each makes another file of the same photo.
+RESAVINGS = {
+    "metadata.jpg": with_comment,
+    "encoding.png": lambda source, target: Image.open(source).save(target),
+    "quality.jpg": lambda source, target: Image.open(source).save(target, quality=50),
+    "size.jpg": lambda source, target: Image.open(source).resize((120, 96)).save(target),
+    "mirror.jpg": lambda source, target: Image.open(source).transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(target),
+}
+
+
+@pytest.mark.parametrize("split", ["valid", "test"])
+def test_a_copy_of_a_scored_image_leaves_training_however_it_was_saved(split):
+    write("data/train", {f"t{n}": grainy(n) for n in range(4)})
+    write("data/valid", {"v": grainy(50)})
+    write(f"data/{split}", {f"s{n}": grainy(10 + n) for n in range(len(RESAVINGS))})
+    for number, (name, resave) in enumerate(RESAVINGS.items()):
+        resave(f"data/{split}/s{number}.jpg", f"data/train/{name}")
+        put(f"data/train/{Path(name).stem}.txt", BOX)
+    data = read()
+    assert stems(data.split("train")) == {f"t{n}" for n in range(4)}
+    assert f"train/size.jpg = {split}/s3.jpg" in noted(data, "copies of")
+
+
+def test_a_model_recognises_its_training_images_however_they_were_saved():
+    write("data/train", {f"t{n}": grainy(n) for n in range(len(RESAVINGS))})
+    write("data/valid", {"v": grainy(50)})
+    write("other", {f"new{n}": grainy(60 + n) for n in range(3)})
+    for number, (name, resave) in enumerate(RESAVINGS.items()):
+        resave(f"data/train/t{number}.jpg", f"other/{name}")
+        put(f"other/{Path(name).stem}.txt", BOX)
+    val = reading_to_score(resolve({}), ["other"], origin_of(read())).read(("val",)).split("val")
+    assert stems(val) == {"new0", "new1", "new2"}
+
+
+def test_namesakes_of_two_roboflow_exports_are_different_photos():
+    for export, first in (("one", 0), ("two", 20)):
+        split, other = ("train", "valid") if first else ("valid", "train")
+        write(f"{export}/{split}", {f"{n:04}_jpg.rf.{first + n:032x}": scene(first + n) for n in range(5)})
+        write(f"{export}/{other}", scenes([first + 10]))
+    assert list(map(len, read("one", "two").splits.values())) == [6, 6]
+
+
+def test_plates_with_a_scratch_in_the_same_place_are_not_alike():
+    plates = [Image.fromarray(np.random.default_rng(n).normal(100, 9, (200, 200)).astype(np.uint8)) for n in range(60)]
+    for plate in plates:
+        ImageDraw.Draw(plate).line((90, 0, 110, 200), fill=220, width=14)
+    assert not len(duplicates.similar_pairs(np.array(list(map(thumbnail_of, plates))), np.arange(len(plates))))
+
+
+def test_the_automatic_split_has_every_class_on_both_sides():
+    for label, name in enumerate(["crack", "dent", "stain"]):
+        frames = {f"{name}_{take}": scene(0, 20 * label + take) for take in range(15 if label < 2 else 6)}
+        write("data", frames, "crack\ndent\nstain", f"{label} 0.5 0.5 0.25 0.25")
+    assert [set(catalog.labels.tolist()) for catalog in read().splits.values()] == [{1, 2, 3}] * 2
+
+
+def test_the_users_boxes_win_over_a_models_for_the_same_photo():
+    write("mine", scenes(range(10)))
+    write("guessed", scenes(range(20), "x-p{}"))
+    prelabel("guessed")
+    data = read("mine", "guessed")
+    train, val = data.split("train"), data.split("val")
+    assert len(train) + len(val) == 20 and photos_of(val) < set(range(10))
+    assert photos_of(train.with_images(np.flatnonzero(train.by_model))) == set(range(10, 20))
+
+
+def test_what_the_starting_model_trained_on_does_not_pick_the_best_checkpoint():
+    write("first", scenes(range(10)))
+    write("data/train", scenes(range(20, 25)))
+    write("data/valid", scenes(range(8, 13)))
+    origin = origin_of(read("first", val_share=0))
+    val = reading_to_train(resolve({}), ["data"], origin, is_resumed=False).read().split("val")
+    assert photos_of(val) == {10, 11, 12}
