@@ -24,6 +24,7 @@ import torch
 
 import ssd
 from benchmarks import races
+from benchmarks.commands import CommandBenchmark
 from ssd.child import describe_exit, kill_with_descendants
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.synthetic import benchmark_set, demo_set
@@ -105,6 +106,25 @@ def _accuracy(arguments: argparse.Namespace) -> Result:
     return result
 
 
+def _command_rows(arguments: argparse.Namespace) -> dict[str, Row]:
+    """The comparisons of whole commands, which need the real photos of --photos."""
+    baseline = arguments.baseline and arguments.baseline.resolve()
+    scratch = arguments.save.resolve() / "inputs"
+    commands = CommandBenchmark(arguments.photos, scratch, baseline, arguments.rounds, arguments.epochs)
+    measures: dict[str, Callable[[], Result]] = {
+        "default recipe": partial(commands.training, False),
+        "default recipe, large photos": partial(commands.training, True),
+        "photos": partial(commands.photos, False),
+        "large photos": partial(commands.photos, True),
+        "video": partial(commands.video, True),
+        "video, not drawn": partial(commands.video, False),
+        "ONNX": partial(commands.export, False),
+        "ONNX, one photo": partial(commands.export, True),
+        "evaluate": commands.evaluation,
+    }
+    return {name: Row(measure, SECONDS_ON_A_GPU) for name, measure in measures.items()}
+
+
 def _rows(arguments: argparse.Namespace) -> dict[str, Row]:
     """The most telling come first, in case time runs out."""
 
@@ -130,7 +150,7 @@ def _rows(arguments: argparse.Namespace) -> dict[str, Row]:
     if not (arguments.on_gpu or arguments.only):  # without a GPU a graph captures nothing
         for name in ("finetune, ResNet-18", "finetune, ResNet-50", "inference, batch 1", "accuracy"):
             del rows[name]
-    return rows
+    return rows | (_command_rows(arguments) if arguments.photos else {})
 
 
 def _send_result(measure: Callable[[], Result], sender: Connection) -> None:
@@ -170,6 +190,8 @@ def _show(name: str, result: Result) -> None:
     print(f"{name}: {result.get('what') or 'FAILED, ' + result['error']}")
     for side, figures in result.get("sides", {}).items():
         line = "  {:24}{median:10.2f} images/s ({least:.2f} to {most:.2f}); ours is {ours_over_this:.2f} times"
+        if "wall_seconds" in figures:
+            line += "; {wall_seconds:.1f} s, {cpu_seconds:.1f} CPU s, {peak_megabytes:.0f} MB"
         print(line.format(side, **figures))
     for runner, figures in result.get("runs", {}).items():
         print(f"  {runner:24}{figures['mAP']:10.4f}")
@@ -180,6 +202,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a data set with 80 classes; by default generated JPEGs like COCO's")
     parser.add_argument("--accuracy-data", help="a small data set for the accuracy row; by default the demo's")
+    parser.add_argument("--photos", help="a small data set of real photos, on which whole commands are timed too")
+    parser.add_argument("--baseline", type=Path, help="a checkout of another version, to time its commands as well")
+    parser.add_argument("--epochs", type=int, default=5, help="of the commands that train")
+    parser.add_argument("--rounds", type=int, default=3, help="how often each command runs")
     parser.add_argument("--save", type=Path, default=Path("runs/comparisons"))
     parser.add_argument("--only", nargs="+", metavar="NAME", help="such as training or loader")
     parser.add_argument("--smoke", action="store_true", help="only check that it runs; the figures mean nothing")

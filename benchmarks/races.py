@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import peer_loaders, peers
+from benchmarks.commands import summarise_rates
 from ssd.data.catalog import Catalog
 from ssd.data.loading.loader import load
 from ssd.data.loading.pixels import Job, to_device
@@ -75,14 +76,7 @@ class Track:
                     work()
                 self.runtime.synchronize()
                 rates[name].append(images * calls / (time.perf_counter() - began))
-        ours = np.array(next(iter(rates.values()))[1:])
-        return {
-            "sides": {
-                name: {"median": np.median(values[1:]), "least": min(values[1:]), "most": max(values[1:])}
-                | {"ours_over_this": np.median(ours / values[1:])}
-                for name, values in rates.items()
-            }
-        }
+        return {"sides": summarise_rates({name: values[1:] for name, values in rates.items()})}
 
 
 def _batches(job: Job, loader: str = "auto") -> Any:

@@ -18,7 +18,7 @@ else
     package="$(echo dist/*.whl)[onnx]"
 fi
 "${PYTHON:-python3}" -m venv env
-env/bin/pip install --quiet --no-compile "$package"
+env/bin/pip install --quiet --no-compile --constraint "$root/constraints.txt" "$package"
 
 env/bin/ssd --version
 env/bin/ssd --epochs 1 --save with-dali

@@ -1,4 +1,5 @@
 # Sourced by the other scripts. `prepare EXTRAS` makes .venv in the repository, unless it is up to date.
+# It installs the tested versions, which constraints.txt lists.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 
@@ -10,7 +11,7 @@ cuda_build() {
 }
 
 pip_install() {
-    "$venv/bin/python" -m pip install --quiet "$@" >&2
+    "$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" "$@" >&2
 }
 
 # Both builds of DALI write the same files, so the one that every install brings must make way.
@@ -25,7 +26,7 @@ prepare() {
     local build=${SSD_CUDA-$(cuda_build)}
     local extras=$1${build:+,$build}
     local stamp="$venv/.installed-$extras"
-    cmp -s "$root/pyproject.toml" "$stamp" && return
+    cat "$root/pyproject.toml" "$root/constraints.txt" | cmp -s - "$stamp" && return
     echo "Installing into $venv${build:+, for $build}. The first time, this downloads some 3 GB." >&2
     [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
     if [[ $build == cuda12 ]] && ! "$venv/bin/python" -m pip freeze | grep -E '^torch==.*\+cu12' > /dev/null; then
@@ -40,5 +41,5 @@ prepare() {
     if [[ $build == cuda13 ]]; then
         use_dali_for_cuda13
     fi
-    cp "$root/pyproject.toml" "$stamp"
+    cat "$root/pyproject.toml" "$root/constraints.txt" > "$stamp"
 }

@@ -11,6 +11,7 @@ CROP_DRAWS = 8
 LAYOUT_DRAWS = 1000
 MOSAIC_DRAWS = 1100
 SCALE_DRAWS = 1200
+FOCUS_DRAWS = 1300
 
 
 def _mix(values: np.ndarray) -> np.ndarray:

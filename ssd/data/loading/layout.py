@@ -1,12 +1,12 @@
 """Mosaic, zoom and padding: which pieces a sample is made of, and where they lie in it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ssd.data.catalog import Catalog
-from ssd.data.loading.draws import LAYOUT_DRAWS, MOSAIC_DRAWS, SCALE_DRAWS, uniform
+from ssd.data.loading.draws import FOCUS_DRAWS, LAYOUT_DRAWS, MOSAIC_DRAWS, SCALE_DRAWS, uniform
 from ssd.spec import ModelSpec
 
 MOSAIC_PIECES = 4
@@ -14,6 +14,9 @@ SEAMS = (0.3, 0.7)  # where a mosaic's seams lie, as a share of its sides
 # A stretched mosaic's piece shows its image at this range of the usual scale, so that small objects don't vanish.
 MOSAIC_SCALES = (0.7, 1.4)
 LEAST_ZOOM = 0.5
+# A window at a random place often misses every object. So most are placed over one, and rare classes are preferred.
+FOCUSED_SHARE = 0.8
+FOCUS_BALANCE = 0.5
 IS_FAR_SIDE = np.array([[0, 0], [1, 0], [0, 1], [1, 1]], bool)  # of each quadrant: whether it is right, and below
 
 
@@ -26,7 +29,7 @@ class Pieces(NamedTuple):
     places: np.ndarray  # (pieces, 5): the sample, then x, y, width and height in it
 
 
-def _between(limits: tuple[float, float], draws: np.ndarray) -> np.ndarray:
+def _between(limits: tuple[Any, Any], draws: np.ndarray) -> np.ndarray:
     return limits[0] + (limits[1] - limits[0]) * draws
 
 
@@ -45,6 +48,11 @@ def cumulative_weights(catalog: Catalog, balance: float) -> np.ndarray:
     rarest = np.full(len(catalog), max(boxes_of_class.max(), 1))
     np.minimum.at(rarest, catalog.owners, boxes_of_class[catalog.labels])
     return np.append(0, np.cumsum(rarest ** -float(balance)))
+
+
+def cumulative_box_weights(catalog: Catalog) -> np.ndarray:
+    """Return the running sum (boxes + 1,) of the weights by which a window chooses the box that it shows."""
+    return np.append(0, np.cumsum(np.bincount(catalog.labels)[catalog.labels] ** -FOCUS_BALANCE))
 
 
 @dataclass(frozen=True)
@@ -68,10 +76,10 @@ class Layout:
         return np.minimum(np.searchsorted(self.weights, drawn, side="right"), end) - 1
 
     def _in_quadrants(self, catalog: Catalog, quadrants: Pieces, draws: np.ndarray) -> Pieces:
-        """Choose the window of each piece of a mosaic. `draws` (pieces, 3) are for its scale and its corner."""
+        """Choose the window of each piece of a mosaic. `draws` (pieces, 5) are for its scale, corner and focus."""
         full, extents = catalog.sizes[quadrants.images], quadrants.places[:, 3:]
         shown = np.rint(full * extents / self.size / _between(MOSAIC_SCALES, draws[:, :1])).astype(int).clip(1, full)
-        corner = (draws[:, 1:] * (full - shown + 1)).astype(int)
+        corner = (draws[:, 1:3] * (full - shown + 1)).astype(int)
         return quadrants._replace(windows=np.hstack([corner, corner + shown]))
 
     def _mosaics(self, catalog: Catalog, keys: np.ndarray, samples: np.ndarray, own: np.ndarray) -> Pieces:
@@ -86,7 +94,8 @@ class Layout:
         images = self._other_images(catalog, own, of_piece[:, 0])
         images[np.arange(len(own)) * MOSAIC_PIECES + (draws[:, 2] * MOSAIC_PIECES).astype(int)] = own
         flips = of_piece[:, 4] < self.flip_probability
-        return self._in_quadrants(catalog, Pieces(images, np.zeros(0), flips, places), of_piece[:, 1:4])
+        window_draws = np.hstack([of_piece[:, 1:4], uniform(keys, FOCUS_DRAWS, 2 * MOSAIC_PIECES).reshape(-1, 2)])
+        return self._in_quadrants(catalog, Pieces(images, np.zeros(0), flips, places), window_draws)
 
     def _singles(
         self, catalog: Catalog, keys: np.ndarray, whole: Pieces, zoom: np.ndarray, draws: np.ndarray
@@ -116,20 +125,39 @@ class OwnShapeLayout(Layout):
 
     spec: ModelSpec
     smallest_crop: float | None  # as in `zoom_range`; None shows each single image whole
+    box_weights: np.ndarray  # from `cumulative_box_weights`
 
     def _scales(self, sizes: np.ndarray, draws: np.ndarray) -> np.ndarray:
         return self.spec.scales(sizes) * _between(zoom_range(self.smallest_crop or 1), draws)
 
-    def _cut(self, full: np.ndarray, scales: np.ndarray, room: np.ndarray, draws: np.ndarray) -> tuple[np.ndarray, ...]:
-        """Return the corners of the largest window of each image that fits its room, and the window's scaled size."""
+    def _focus(self, catalog: Catalog, images: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """Return the corners (pieces, 4) of the box that each window should show, or else of the whole image."""
+        first, end = catalog.starts[images], catalog.starts[images + 1]
+        is_focused = (end > first) & (draws[:, 1] < FOCUSED_SHARE)
+        drawn = _between((self.box_weights[first], self.box_weights[end]), draws[:, 0])
+        chosen = np.minimum(np.searchsorted(self.box_weights, drawn, side="right"), end) - 1
+        focus = np.pad(catalog.sizes[images], ((0, 0), (2, 0))).astype(float)
+        focus[is_focused] = catalog.boxes[chosen[is_focused]]
+        return focus
+
+    def _cut(
+        self, catalog: Catalog, images: np.ndarray, scales: np.ndarray, room: np.ndarray, draws: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the corners of the largest window of each image that fits its room, and the window's scaled size.
+
+        A window holds its focus, or lies inside a focus that is larger. `draws` (pieces, 4) are for corner and focus.
+        """
+        full, focus = catalog.sizes[images], self._focus(catalog, images, draws[:, 2:])
         shown = np.ceil(room / scales[:, None]).astype(int).clip(1, full)
-        corner = (draws * (full - shown + 1)).astype(int)
+        limits = (focus[:, 2:] - shown).clip(0, full - shown), focus[:, :2].clip(0, full - shown)
+        corner = np.rint(_between(limits, draws[:, :2])).astype(int)
         extents = np.rint(shown * scales[:, None]).astype(int).clip(1, room)
         return np.hstack([corner, corner + shown]), extents
 
     def _in_quadrants(self, catalog: Catalog, quadrants: Pieces, draws: np.ndarray) -> Pieces:
         full, places = catalog.sizes[quadrants.images], quadrants.places.copy()
-        windows, extents = self._cut(full, self._scales(full, draws[:, 0]), places[:, 3:], draws[:, 1:])
+        scales = self._scales(full, draws[:, 0])
+        windows, extents = self._cut(catalog, quadrants.images, scales, places[:, 3:], draws[:, 1:])
         is_near_side = ~np.tile(IS_FAR_SIDE, (len(places) // MOSAIC_PIECES, 1))
         places[:, 1:3] += is_near_side * (places[:, 3:] - extents)  # a small piece still touches the seams
         places[:, 3:] = extents
@@ -142,6 +170,7 @@ class OwnShapeLayout(Layout):
         scales = self._scales(full, uniform(keys, SCALE_DRAWS, 1)[:, 0])
         if self.smallest_crop is None:
             scales = np.minimum(scales, (size / full).min(axis=1))
-        windows, extents = self._cut(full, scales * zoom, size, draws)
+        window_draws = np.hstack([draws, uniform(keys, FOCUS_DRAWS, 2)])
+        windows, extents = self._cut(catalog, whole.images, scales * zoom, size, window_draws)
         origins = (draws * (size - extents + 1)).astype(int)
         return Pieces(whole.images, windows, whole.flips, np.column_stack([whole.places[:, 0], origins, extents]))

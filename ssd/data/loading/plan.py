@@ -14,7 +14,7 @@ from ssd.arrays import spans
 from ssd.boxes import area, intersection, iou
 from ssd.data.catalog import CROWD, Catalog
 from ssd.data.loading.draws import CROP_DRAWS, FLIP_AND_COLOUR_DRAWS, VERTICAL_FLIP_DRAW, epoch_order, keys_of, uniform
-from ssd.data.loading.layout import Layout, OwnShapeLayout, cumulative_weights
+from ssd.data.loading.layout import Layout, OwnShapeLayout, cumulative_box_weights, cumulative_weights
 from ssd.spec import ModelSpec
 
 # A crop must overlap every box by one of these; the last draw is "no crop".
@@ -55,7 +55,8 @@ class Augmentation:
         weights = cumulative_weights(catalog, self.mosaic_balance) if self.mosaic_balance else None
         common = self.mosaic, self.zoom_out, self.input_size, self.flip_probability, weights
         if self.own_shape:
-            return OwnShapeLayout(*common, self.own_shape, self.min_scale if self.crop else None)
+            smallest_crop = self.min_scale if self.crop else None
+            return OwnShapeLayout(*common, self.own_shape, smallest_crop, cumulative_box_weights(catalog))
         return Layout(*common)
 
 
