@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
+from dali_pipelines import executor
 from ssd.data.labels.reading import Source, read_dataset
-from ssd.data.loading import dali_executor
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.data.synthetic import benchmark_set
@@ -64,8 +64,8 @@ def _thread_rate(job: Job) -> float:
     steps = len(job.catalog) // BATCH
     plans = itertools.islice(training_plans(job.catalog, Augmentation(), 0, Sharing(BATCH)), steps)
     began = time.perf_counter()
-    for prepared in dali_executor.prepare(job, plans):
-        dali_executor.pipeline_inputs(job, prepared)
+    for prepared in executor.prepare(job, plans):
+        executor.pipeline_inputs(job, prepared)
     return steps * BATCH / (time.perf_counter() - began)
 
 
@@ -82,7 +82,7 @@ def main() -> None:
         _evict(paths)
         print(f"First epoch:  {_thread_rate(job):7,.0f} images/s")
         print(f"Later epochs: {_thread_rate(job):7,.0f} images/s")
-        for threads in (1, dali_executor.CHECKING_THREADS):
+        for threads in (1, executor.CHECKING_THREADS):
             print(f"Only reading: {_disk_rate(paths, threads):7,.0f} images/s on {threads} threads")
 
 

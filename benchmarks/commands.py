@@ -21,8 +21,8 @@ import numpy as np
 from PIL import Image
 
 from ssd.data.catalog import Catalog
+from ssd.data.datasets import reading_of
 from ssd.data.media.images import read_upright
-from ssd.engine.datasets.catalogs import reading_of
 from ssd.settings.resolution import resolve
 
 OURS, BASELINE, PEER = "ours", "baseline", "Ultralytics"

@@ -25,15 +25,15 @@ import torch
 import ssd
 from benchmarks import races
 from benchmarks.commands import CommandBenchmark
-from ssd.child import describe_exit, kill_with_descendants
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.synthetic import benchmark_set, demo_set
-from ssd.engine.runtime.environment import environment
-from ssd.engine.runtime.launch import Placement
-from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import start_runtime
 from ssd.errors import brief
 from ssd.files import write_json
+from ssd.runtime.child import describe_exit, kill_with_descendants
+from ssd.runtime.environment import environment
+from ssd.runtime.launch import Placement
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import start_runtime
 from ssd.settings.resolution import resolve
 
 SECONDS_ON_A_GPU = 510.0

@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from ssd.boxes import Found, Truth, area
-from ssd.evaluation.coco import score
-from ssd.evaluation.diagnosis import diagnose
-from ssd.evaluation.uncertainty import SEED_NOISE, Uncertainty, Z, lead_needed, uncertainty_of, weighted_map
+from ssd.evaluate.coco import score
+from ssd.evaluate.diagnosis import diagnose
+from ssd.evaluate.uncertainty import SEED_NOISE, Uncertainty, Z, lead_needed, uncertainty_of, weighted_map
 
 CAP = 100
 Scored = tuple[Truth, Found]
@@ -47,8 +47,8 @@ def simulated_images(count: int, classes: int, blur: float, seed: int = 0, false
 
 
 def evaluated_images(folder: Path) -> list[Scored]:
-    from ssd.engine.datasets.catalogs import reading_of
-    from ssd.engine.reports.run_record import read_run
+    from ssd.data.datasets import reading_of
+    from ssd.storage.summary import read_run
 
     settings = read_run(str(folder)).settings
     catalog = reading_of(settings, settings.data_paths).read().split(settings.split)

@@ -15,8 +15,8 @@ from PIL import Image
 
 import ssd
 from benchmarks.long_inputs import write_video
-from ssd.cores import allowed_threads
-from ssd.detection.exported_model import OnnxSession
+from ssd.predict.exported_model import OnnxSession
+from ssd.runtime.hardware import allowed_threads
 from ssd.spec import sides_of
 
 FRAME_SIZE = 1280, 720

@@ -28,7 +28,7 @@ FULL_DISK_BYTES = 2**20  # a limit on the size of a file, which the logs stay un
 PATIENCE_SECONDS = 300  # a run that is silent for this long hangs
 # Importing these takes most of a start.
 PRELOADED = [
-    "ssd.modes.training", "ssd.model.backbones.timm_model", "torch._dynamo", "torch._inductor.config",
+    "ssd.train.command", "ssd.model.backbones.timm_model", "torch._dynamo", "torch._inductor.config",
     "matplotlib.figure", "faster_coco_eval",
 ]  # fmt: skip
 

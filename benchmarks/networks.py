@@ -8,13 +8,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.peers import plain_outputs
-from ssd.engine.inference.torch_model import TorchModel
-from ssd.engine.runtime.launch import Placement
-from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import start_runtime
-from ssd.engine.training.network_setup import new_network, spec_of
 from ssd.model.network import SSD
+from ssd.predict.torch_model import TorchModel
+from ssd.runtime.launch import Placement
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import start_runtime
 from ssd.settings.resolution import resolve
+from ssd.train.network_setup import new_network, spec_of
 
 
 def _network(text: str, classes: int) -> SSD:

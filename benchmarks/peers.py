@@ -14,13 +14,13 @@ from torchvision.ops import nms
 
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import to_device
-from ssd.engine.runtime.runtime import Runtime
 from ssd.model.anchors import RATIOS, SIZES
 from ssd.model.coder import decode
 from ssd.model.heads import Head
 from ssd.model.heads.multibox import Multibox
 from ssd.model.matching import Targets, match
 from ssd.model.network import SSD
+from ssd.runtime.runtime import Runtime
 from ssd.spec import NVIDIA_IMAGE_SIZE, ModelSpec
 
 LEARNING_RATE = 1e-4

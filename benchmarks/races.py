@@ -18,27 +18,27 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import peer_loaders, peers
 from benchmarks.commands import summarise_rates
+from dali_pipelines.probe import choose_decoder
 from ssd.data.catalog import Catalog
+from ssd.data.loading.caching import training_cache
 from ssd.data.loading.loader import load
 from ssd.data.loading.pixels import Job, to_device
 from ssd.data.loading.plan import Augmentation, Sharing, evaluation_plans, training_plans
-from ssd.data.loading.probe import choose_decoder
-from ssd.detection.model import in_pixels
-from ssd.engine.datasets.caching import training_cache
-from ssd.engine.inference.torch_model import TorchModel, as_found
-from ssd.engine.runtime.launch import Placement
-from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import Runtime
-from ssd.engine.training.network_setup import new_network, spec_of
-from ssd.engine.training.step import Step
-from ssd.engine.training.step_setup import make_schedules, make_step
-from ssd.evaluation.coco import score
+from ssd.evaluate.coco import score
 from ssd.model.heads import Head
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect
+from ssd.predict.model import in_pixels
+from ssd.predict.torch_model import TorchModel, as_found
+from ssd.runtime.launch import Placement
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import Runtime
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
+from ssd.train.network_setup import new_network, spec_of
+from ssd.train.step import Step
+from ssd.train.step_setup import make_schedules, make_step
 
 HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
 Sides = dict[str, Callable[[], object]]

@@ -17,16 +17,16 @@ from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import render
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
-from ssd.engine.runtime.launch import Placement
-from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import Runtime, start_runtime
-from ssd.engine.training.step_setup import make_step
 from ssd.model.backbones.darknet import NORM_EPS, SCALES
 from ssd.model.coder import decode
 from ssd.model.network import SSD
 from ssd.model.published import PUBLISHED, from_other_layout
 from ssd.optim.schedules import StepValues
+from ssd.runtime.launch import Placement
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings.resolution import resolve
+from ssd.train.step_setup import make_step
 
 BATCH, RATE = 8, 1e-4
 

@@ -1,5 +1,1 @@
-"""The DALI graphs. This package alone imports nvidia.dali, and it imports nothing from ssd."""
-
-from dali_pipelines.detection import DetectionPipeline, Finishing, Pieces, Samples
-
-__all__ = ["DetectionPipeline", "Finishing", "Pieces", "Samples"]
+"""All that uses NVIDIA DALI: the graph, feeding it, handing its batches to torch, and probing its decoders."""

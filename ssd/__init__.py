@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ssd.api import check_data, compare, evaluate, export, load_detector, predict, train
-    from ssd.detection.detector import Detector
-    from ssd.detection.results import Detection, Detections
-    from ssd.engine.training.callbacks import Callback, Event
     from ssd.errors import UserError
+    from ssd.predict.detector import Detector
+    from ssd.predict.results import Detection, Detections
+    from ssd.train.callbacks import Callback, Event
 
 __version__ = "0.2.0"
 __all__ = [
@@ -17,11 +17,17 @@ __all__ = [
 ]  # fmt: skip
 _MODULES = {
     "ssd.api": ("check_data", "compare", "evaluate", "export", "load_detector", "predict", "train"),
-    "ssd.detection.detector": ("Detector",),
-    "ssd.detection.results": ("Detection", "Detections"),
-    "ssd.engine.training.callbacks": ("Callback", "Event"),
+    "ssd.predict.detector": ("Detector",),
+    "ssd.predict.results": ("Detection", "Detections"),
+    "ssd.train.callbacks": ("Callback", "Event"),
     "ssd.errors": ("UserError",),
 }
+
+# Four functions share their names with packages. Python binds a package's name here when it first imports the package,
+# so that is done now, and undone.
+for _package in ("evaluate", "export", "predict", "train"):
+    importlib.import_module(f"ssd.{_package}")
+    del globals()[_package]
 
 
 def __getattr__(name: str) -> Any:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ssd.choices import is_onnx
-from ssd.cores import allowed_threads
-from ssd.detection.detector import Detector
-from ssd.detection.exported_model import OnnxModel
-from ssd.detection.model import Model
-from ssd.detection.onnx_file import parse_onnx
-from ssd.detection.thresholds import Threshold
-from ssd.detection.tta import with_second_view
 from ssd.errors import UserError, needing_the_trainer, require_count, suggesting_keywords, without_secrets
+from ssd.predict.detector import Detector
+from ssd.predict.exported_model import OnnxModel
+from ssd.predict.model import Model
+from ssd.predict.onnx_file import parse_onnx
+from ssd.predict.thresholds import Threshold
+from ssd.predict.tta import with_second_view
+from ssd.runtime.hardware import allowed_threads
 from ssd.spec import DETECTION_COUNTS, TILE_SIDES, parse_image_size
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def _plain(value: Any) -> Any:
 
 def _run_mode(mode: str, config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     with needing_the_trainer(f"--mode {mode}"):  # late, since load_detector must work without it
-        from ssd.modes import run
+        from ssd.commands import run
         from ssd.settings.resolution import given_values
 
     def read_values() -> dict[str, Any]:
@@ -118,7 +118,7 @@ def _exported_model(location: str, device: object, changes: dict[str, Any]) -> M
     if device and str(device).partition(":")[0] != "cpu":
         raise UserError(f"An ONNX model runs on the CPU, and not on {device}. Leave the device out.")
     if "://" in location:
-        from ssd.engine.storage.remote import read_location
+        from ssd.storage.remote import read_location
 
         content = read_location(location, "The checkpoint")
     else:
@@ -185,7 +185,7 @@ def load_detector(
         if is_onnx(location):
             model = _exported_model(location, device, changes)
         else:
-            from ssd.engine.inference.loading import model_for_program
+            from ssd.predict.loading import model_for_program
 
             model = model_for_program(location, device, changes)
     return Detector(with_second_view(model) if tta else model, int(batch_size), score_threshold)

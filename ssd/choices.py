@@ -16,7 +16,7 @@ BoxFormat = Literal["auto", "xywh", "xyxy", "cxcywh"]  # what four numbers mean 
 NeckName = Literal["extras", "fpn", "pan"]  # ssd/model/necks/NAME.py defines NECK
 HeadName = Literal["multibox", "yolox"]  # ssd/model/heads/NAME.py defines HEAD
 LossName = Literal["multibox", "quality"]  # ssd/model/losses/NAME.py defines LOSS
-# ssd/engine/export/NAME.py, with _ for -, defines EXPORTER
+# ssd/export/NAME.py, with _ for -, defines EXPORTER
 ExportName = Literal["onnx", "onnx-plain", "pt2", "nvidia", "weights"]
 ExportPrecision = Literal["fp32", "fp16", "int8"]
 

@@ -21,8 +21,8 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 PLAIN_LINE_PERIOD = 10.0
 _READERS = (
-    "data.loading.loader", "data.loading.dali_executor", "data.loading.decoders", "detection.inputs",
-    "engine.inference.prediction_run",
+    "data.loading.loader", "dali_pipelines.executor", "data.loading.decoders", "predict.inputs",
+    "predict.prediction_run",
 )  # fmt: skip
 _bars: "list[Progress]" = []  # the live display, while there is one
 

@@ -10,10 +10,10 @@ from xml.sax.saxutils import escape
 from PIL import Image
 
 from benchmarks.label_exports import EXPORTS, Picture
+from ssd.data.datasets import Reading
 from ssd.data.labels.merging import ClassChoice
 from ssd.data.labels.reading import Source
 from ssd.data.splits.make_splits import SplitRule
-from ssd.engine.datasets.catalogs import Reading
 
 CLASSES = ["bee", "honey bee", "żuk"]
 

@@ -11,12 +11,12 @@ from helpers import LIGHT, TINY, assert_same_run, load, read_json
 
 import ssd
 from ssd.cli import parse
-from ssd.engine.runtime.guest import as_a_guest
-from ssd.engine.runtime.launch import Placement
-from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import start_runtime
-from ssd.engine.training.callbacks import load_callback
+from ssd.runtime.guest import as_a_guest
+from ssd.runtime.launch import Placement
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import start_runtime
 from ssd.settings.resolution import resolve
+from ssd.train.callbacks import load_callback
 
 
 def test_each_function_runs_its_mode_and_returns_its_summary(trained, shapes):

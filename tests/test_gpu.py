@@ -9,12 +9,12 @@ import torch
 from helpers import LIGHT, TINY, assert_same_run, load, needs_gpu, python, read_json, rows, signal_at, torchrun
 
 from benchmarks.peers import detect_in_a_loop
+from dali_pipelines.probe import probe
+from ssd.benchmark.self_test_trials import SMALL_RUN, Trials
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading.decoders import DECODERS
 from ssd.data.loading.pixels import Job, render
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
-from ssd.data.loading.probe import probe
-from ssd.engine.benchmark.self_test_trials import SMALL_RUN, Trials
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect

@@ -12,18 +12,18 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.plan import Plan
-from ssd.engine.inference.torch_model import TorchModel
-from ssd.engine.runtime.launch import Placement
-from ssd.engine.runtime.ranks import Ranks
-from ssd.engine.runtime.runtime import Runtime
-from ssd.engine.training.runners.eager import Parallelism
-from ssd.engine.training.runners.static import StaticStep
-from ssd.engine.training.step_setup import make_step
 from ssd.errors import UserError
 from ssd.model.network import SSD
 from ssd.optim.schedules import StepValues
+from ssd.predict.torch_model import TorchModel
+from ssd.runtime.launch import Placement
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import Runtime
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
+from ssd.train.runners.eager import Parallelism
+from ssd.train.runners.static import StaticStep
+from ssd.train.step_setup import make_step
 
 pytestmark = needs_gpu
 GPU = torch.device("cuda", 0)

@@ -1,7 +1,7 @@
-# Save this as ssd/engine/export/traced.py
+# Save this as ssd/export/traced.py
 import torch
 
-from ssd.engine.export.base import Exporter, example_batch
+from ssd.export.base import Exporter, example_batch
 from ssd.model.deployable import Deployable
 
 

@@ -6,7 +6,7 @@ from multiprocessing import get_all_start_methods, get_context, get_start_method
 from typing import Any
 
 from ssd.console import track
-from ssd.cores import usable_cores
+from ssd.runtime.hardware import usable_cores
 
 IMAGES_WORTH_PROCESSES = 2000
 

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from ssd.data.loading.pixels import normalised
-from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.model import matching
 from ssd.model.anchors import NVIDIA_MAP_SIDES, SHAPES_PER_CELL
 from ssd.model.coder import corners, decode, encode
@@ -20,6 +19,7 @@ from ssd.model.network import SSD
 from ssd.model.postprocess import detect
 from ssd.model.published import from_other_layout
 from ssd.spec import ModelSpec
+from ssd.storage.checkpoint_reader import read_checkpoint
 
 HEAD = SSD(ModelSpec("resnet18", 300)).head
 ANCHORS = HEAD.anchors

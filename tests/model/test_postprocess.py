@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from torchvision.ops import nms
 
 from benchmarks.peers import detect_in_a_loop
-from ssd.detection.exported_model import ExportedModel
 from ssd.model.coder import decode
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect, vote
+from ssd.predict.exported_model import ExportedModel
 from ssd.spec import ModelSpec
 
 HEAD = SSD(ModelSpec("resnet18", 128)).head

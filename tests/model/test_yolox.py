@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from benchmarks.yolox_peer import our_outputs, random_image, random_weights
-from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.errors import UserError
 from ssd.model.coder import decode
 from ssd.model.folding import adopt_statistics
 from ssd.model.network import SSD
 from ssd.model.published import PUBLISHED, from_other_layout
 from ssd.spec import COCO_CLASSES
+from ssd.storage.checkpoint_reader import read_checkpoint
 
 SMALL = replace(PUBLISHED["yolox-nano"].spec, image_size=(160, 128), classes=("a", "b", "c"))
 HEAD = SSD(SMALL).head

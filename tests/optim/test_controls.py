@@ -13,15 +13,15 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from ssd.cli import parse
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing
-from ssd.engine.datasets.loaders import augmentation_of
-from ssd.engine.storage.checkpoint_reader import read_checkpoint
-from ssd.engine.training.step_setup import make_schedules
+from ssd.data.loading.setup import augmentation_of
 from ssd.errors import UserError
 from ssd.optim.groups import parameter_groups
 from ssd.optim.optimizers import make_optimizer, restore_state, set_rates
 from ssd.settings.migrations import migrate
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
+from ssd.storage.checkpoint_reader import read_checkpoint
+from ssd.train.step_setup import make_schedules
 
 HEADS_ONLY = ["--freeze", "^(feature|additional)", "--keep-last", 0]  # quick
 PEAK = 0.08 * 4 / 32

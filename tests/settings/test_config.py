@@ -10,7 +10,6 @@ from helpers import ROOT, load, python
 
 from ssd import __version__
 from ssd.cli import build_parser, parse
-from ssd.engine.storage.checkpoint_reader import read_checkpoint
 from ssd.errors import UserError
 from ssd.model.published import PUBLISHED
 from ssd.settings import migrations
@@ -21,6 +20,7 @@ from ssd.settings.resolution import for_resumed_run, for_run_from_weights, resol
 from ssd.settings.schema import Mode
 from ssd.settings.warnings import idle_settings
 from ssd.spec import ModelSpec
+from ssd.storage.checkpoint_reader import read_checkpoint
 
 
 def settings(line):

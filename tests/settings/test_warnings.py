@@ -6,10 +6,10 @@ import typing
 import pytest
 from helpers import TINY
 
-from ssd.engine.benchmark import self_test
-from ssd.engine.training import network_setup
+from ssd.benchmark import self_test
 from ssd.settings.schema import Mode, Settings
 from ssd.settings.warnings import USED_IN_MODE, idle_settings
+from ssd.train import network_setup
 
 # These are read only beside another setting, and the runs below don't give both.
 READ_ONLY_SOMETIMES = {

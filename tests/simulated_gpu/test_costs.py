@@ -14,7 +14,7 @@ if not simulated_gpu.IS_ACTIVE:
 
 from benchmarks import gpu_costs
 from simulated_gpu.operators import Counts, without_values
-from ssd.engine.runtime.cuda_graphs import GraphPool
+from ssd.runtime.cuda_graphs import GraphPool
 
 FAULTS = {
     "reading a number": (lambda x: x.sum().item(), "between host and device"),
@@ -77,11 +77,11 @@ def test_the_compiled_step_is_captured(train):
 def test_the_decoders_are_tried_before_a_gpu_in_exclusive_mode_is_opened(tmp_path):
     Path("start.py").write_text(
         "import ctypes, sys\n"
-        "from ssd.child import run_python\n"
+        "from ssd.runtime.child import run_python\n"
         "from ssd.data.loading import probe\n"
-        "from ssd.engine.runtime.launch import Placement\n"
-        "from ssd.engine.runtime.ranks import Ranks\n"
-        "from ssd.engine.runtime.runtime import start_runtime\n"
+        "from ssd.runtime.launch import Placement\n"
+        "from ssd.runtime.ranks import Ranks\n"
+        "from ssd.runtime.runtime import start_runtime\n"
         "from ssd.settings.schema import DeviceSettings\n"
         "opening = ['-c', 'import ctypes, sys; sys.exit(ctypes.CDLL(None).cudaSetDevice(0))']\n"
         "probe.probe_arguments, probe.dali_import_error = lambda *_: opening, lambda: ''\n"

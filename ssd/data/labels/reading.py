@@ -23,7 +23,7 @@ from ssd.data.media.images import Header, read_header
 from ssd.data.splits.record import SplitRecord
 from ssd.data.workers import map_images
 from ssd.errors import UserError
-from ssd.host import without_garbage_collection
+from ssd.runtime.host import without_garbage_collection
 
 
 class NoSuchSplit(UserError):

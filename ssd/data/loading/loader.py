@@ -58,9 +58,9 @@ def load(
     if decoding.decoder == PILLOW:
         results = load_with_pillow(job, plans)
     else:
-        from ssd.data.loading import dali_executor  # DALI may not be installed
+        from dali_pipelines import executor  # DALI may not be installed
 
-        results = dali_executor.execute(job, plans, decoding)
+        results = executor.execute(job, plans, decoding)
     with contextlib.closing(results):
         for plan, images, faults in results:
             for piece, fault in faults.items():

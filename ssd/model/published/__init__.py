@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ssd.errors import UserError
-from ssd.model.published import nvidia, yolox
 from ssd.spec import ModelSpec
 
 

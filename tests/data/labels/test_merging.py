@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from samples import coco, photos, put, read, yolo
 
+from ssd.data.datasets import Reading, reading_of
 from ssd.data.labels.formats.base import SPLITS
 from ssd.data.labels.merging import ClassChoice
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.labels.writers import WRITERS
 from ssd.data.synthetic import write_coco
-from ssd.engine.datasets.catalogs import Reading, reading_of
 from ssd.errors import UserError
 from ssd.settings.resolution import resolve
 

@@ -12,7 +12,7 @@ from helpers import read_json
 from PIL import Image
 from samples import coco, photos, put, read, rewrite, voc, yolo
 
-from ssd.engine.datasets.catalogs import reading_of
+from ssd.data.datasets import reading_of
 from ssd.errors import UserError
 from ssd.settings.resolution import resolve
 

@@ -13,12 +13,12 @@ from helpers import LIGHT, TINY, assert_same_run, filled_cache, python, read_jso
 from PIL import Image, ImageOps
 
 from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.loading import caching
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.loader import load
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
-from ssd.engine.datasets import caching
 from ssd.files import read_yaml
 from ssd.spec import ModelSpec
 

@@ -142,7 +142,7 @@ def test_evaluation_ends_with_a_short_batch(shapes, executor):
 
 
 def test_without_dali_auto_trains_with_the_other_loader(train, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ssd.data.loading.dali_executor", None)
+    monkeypatch.setitem(sys.modules, "dali_pipelines.executor", None)
     assert "--loader torch" in train("--loader", "dali", status=2)
     assert "torch loader is used" in train()
     summary = read_json("run/summary.json")
@@ -191,14 +191,14 @@ def test_a_mosaic_with_an_image_that_goes_bad_is_replaced(executor, caplog):
 @pytest.mark.parametrize("channels_last", [True, False])
 def test_the_gpus_colours_blanks_and_normalisation_agree_with_the_cpus(shared, monkeypatch, channels_last):
     """DALI's operators for those three run on the CPU here."""
-    from ssd.data.loading import dali_executor
+    from dali_pipelines import executor
 
     job = job_in_pieces(shared / "data/coco-sample", channels_last=channels_last)
     plan = next(training_plans(job.catalog, replace(IN_PIECES, hue=40), 0, Sharing(12)))
-    (expected,) = dali_executor.run_alone(job, [plan], "cpu-window")
-    finishing = dali_executor._finishing(replace(job, device=torch.device("cuda"), dtype=torch.float16))
-    monkeypatch.setattr(dali_executor, "_finishing", lambda job: finishing)
-    (got,) = dali_executor.run_alone(job, [plan], "cpu-window")
+    (expected,) = executor.run_alone(job, [plan], "cpu-window")
+    finishing = executor._finishing(replace(job, device=torch.device("cuda"), dtype=torch.float16))
+    monkeypatch.setattr(executor, "_finishing", lambda job: finishing)
+    (got,) = executor.run_alone(job, [plan], "cpu-window")
     assert got.dtype == torch.float16 and got.is_contiguous() != channels_last
     assert any(map(len, plan.blanks(job.spec.size)))
     assert np.abs(as_pictures(got, job.spec).astype(int) - as_pictures(expected, job.spec)).max() <= 1

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading.plan import Augmentation, Sharing, evaluation_plans, training_plans
-from ssd.engine.datasets.loaders import augmentation_of
+from ssd.data.loading.setup import augmentation_of
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
 

@@ -11,11 +11,11 @@ from helpers import LIGHT, TINY, load, read_json, table
 from PIL import Image
 
 import ssd as package
+from ssd.data.datasets import reading_of
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.loader import load as load_batches
 from ssd.data.loading.pixels import Job, as_pictures
 from ssd.data.loading.plan import Sharing, evaluation_plans
-from ssd.engine.datasets.catalogs import reading_of
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
 

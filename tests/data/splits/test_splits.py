@@ -13,17 +13,17 @@ from PIL import Image, ImageDraw, ImageEnhance
 from samples import put
 
 from ssd.boxes import Found
+from ssd.data.datasets import reading_of, without_model_labels
 from ssd.data.labels.model_labels import MODEL_LABELLED, marks_text
 from ssd.data.labels.names import split_of_set
 from ssd.data.splits import duplicates
+from ssd.data.splits.for_model import reading_to_score, reading_to_train
 from ssd.data.splits.hold_out import draw_groups
 from ssd.data.splits.record import SplitRecord, record_of_version_3
 from ssd.data.splits.similarity import thumbnail_of
-from ssd.engine.datasets.catalogs import reading_of, without_model_labels
-from ssd.engine.datasets.own_data import reading_to_score, reading_to_train
-from ssd.engine.storage.origin import Origin
 from ssd.errors import UserError
 from ssd.settings.resolution import resolve
+from ssd.storage.origin import Origin
 
 BOX = "0 0.5 0.5 0.25 0.25\n"
 

@@ -1,0 +1,112 @@
+"""The self-test: which paths this machine offers, and how each one fares. Each is tried in a child process."""
+
+import json
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from dali_pipelines.probe import dali_import_error, probe
+from ssd.console import track
+from ssd.data.loading.decoders import CPU_WINDOW, DECODERS, PILLOW
+from ssd.runtime.child import ChildResult, run_python
+from ssd.runtime.environment import has_native_bf16
+from ssd.runtime.runtime import Runtime
+from ssd.settings.recipes import coco_detectors
+from ssd.settings.schema import DeviceSettings
+
+PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
+TOTAL_SECONDS = 160.0
+CHECK_SECONDS = 60.0
+LEAST_SECONDS = 10.0  # less would not see a child through its imports
+NO_GPU = "it needs a GPU"
+
+
+class Path(NamedTuple):
+    name: str
+    attempt: Callable[[float], ChildResult]  # takes its time limit
+    is_default: bool = False  # a run takes it without being asked to
+    obstacle: str = ""  # why it can't be tried here
+    is_slow: bool = False  # it gets all the time that is left
+
+
+class Check(NamedTuple):
+    name: str
+    status: str
+    detail: str
+    is_default: bool
+
+
+def trial_arguments(trial: str, options: dict[str, object]) -> list[str]:
+    return ["-m", "ssd.benchmark.self_test_trials", trial, json.dumps(options)]
+
+
+def _decoder_paths(runtime: Runtime) -> list[Path]:
+    no_dali = dali_import_error()
+    paths = []
+    for decoder in DECODERS:
+        obstacle = "" if runtime.on_gpu or decoder in (CPU_WINDOW, PILLOW) else NO_GPU
+        if no_dali and decoder != PILLOW:
+            obstacle = f"DALI can't be imported: {no_dali}"
+        attempt = partial(probe, decoder, runtime.device, anew=True)
+        paths.append(Path(f"decoder {decoder}", attempt, True, obstacle))
+    return paths
+
+
+def _model_paths(settings: DeviceSettings, runtime: Runtime) -> list[Path]:
+    device = {name: getattr(settings, name) for name in ("cuda", "allow_tf32", "data_layout")} | {"loader": "torch"}
+    plain = device | {"precision": runtime.precision, "cuda_graph": False, "compile": False, "sparse_heads": False}
+    on_gpu, needs_gpu = runtime.on_gpu, "" if runtime.on_gpu else NO_GPU
+
+    def trial(name: str, **options: object) -> Callable[[float], ChildResult]:
+        return partial(run_python, trial_arguments(name, plain | options))
+
+    obstacles = {"fp32": "", "bf16": "" if has_native_bf16(runtime.device) else "this device only emulates it"}
+    obstacles["fp16"] = needs_gpu
+    precisions = [
+        Path(f"precision {name}", trial("precision", precision=name), name == runtime.precision, obstacle)
+        for name, obstacle in obstacles.items()
+    ]
+    default_run = {"recipe": "accurate", "backbone": coco_detectors(on_gpu)[0], "cuda_graph": None}
+    return [
+        Path("default training", trial("default_training", **default_run), True),
+        *precisions,
+        Path("runner graph", trial("step", cuda_graph=True), on_gpu, needs_gpu),
+        Path("sparse heads", trial("step", sparse_heads=True), not on_gpu),
+        Path("inference", trial("inference"), True),
+        Path("inference graph", trial("inference", cuda_graph=True), on_gpu, needs_gpu),
+        Path("runner compiled", trial("step", compile=True, cuda_graph=on_gpu), is_slow=True),
+    ]
+
+
+def _try(path: Path, seconds_left: float) -> Check:
+    if path.obstacle or seconds_left < LEAST_SECONDS:
+        return Check(path.name, SKIPPED, path.obstacle or "no time was left", path.is_default)
+    seconds = seconds_left if path.is_slow else min(seconds_left, CHECK_SECONDS)
+    result = path.attempt(seconds)
+    if result.is_inconclusive:
+        return Check(path.name, SKIPPED, f"{result.detail}; the machine may be busy", path.is_default)
+    return Check(path.name, PASSED if result.succeeded else FAILED, result.detail, path.is_default)
+
+
+def _with_default_decoder(decoders: list[Check]) -> list[Check]:
+    """A run takes the first decoder that passes, and at worst the last."""
+    taken = next((check for check in decoders if check.status == PASSED), decoders[-1])
+    return [check._replace(is_default=check is taken) for check in decoders]
+
+
+def run_checks(settings: DeviceSettings, runtime: Runtime) -> list[Check]:
+    deadline = time.monotonic() + TOTAL_SECONDS
+    paths = _decoder_paths(runtime) + _model_paths(settings, runtime)
+    paths = [
+        path._replace(obstacle="--no-compile was given") if path.is_slow and settings.compile is False else path
+        for path in paths
+    ]
+    # The default paths go first, in case time runs out.
+    ordered = sorted(paths, key=lambda path: not path.is_default)
+    results = {path.name: _try(path, deadline - time.monotonic()) for path in track(ordered, len(paths), "Checking")}
+    checks = [results[path.name] for path in paths]
+    checks[: len(DECODERS)] = _with_default_decoder(checks[: len(DECODERS)])
+    if runtime.gpu_problem:
+        checks.insert(0, Check("GPU", FAILED, runtime.gpu_problem, True))
+    return checks

@@ -1,0 +1,135 @@
+"""The program that the self-test runs for one path. Its arguments are a trial's name, and settings as JSON.
+
+It compares the path with the plain one on a small network and drawn pictures, and prints one line.
+"""
+
+import copy
+import itertools
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.pixels import render
+from ssd.data.loading.plan import Sharing, training_plans
+from ssd.data.loading.setup import augmentation_of
+from ssd.data.synthetic import DEMO_CLASSES, paint_shapes, write_coco
+from ssd.errors import UserError, brief
+from ssd.model.network import SSD
+from ssd.optim.schedules import StepValues
+from ssd.predict.torch_model import TorchModel
+from ssd.runtime.launch import Placement
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import Runtime, start_runtime
+from ssd.settings.resolution import resolve
+from ssd.settings.schema import Settings
+from ssd.train.network_setup import new_network, spec_of
+from ssd.train.objective import Objective
+from ssd.train.runners.checks import check_objective, require_close
+from ssd.train.step import Step
+from ssd.train.step_setup import criterion_of, make_step
+
+SMALL_RUN = {"recipe": "finetune", "backbone": "resnet18", "image_size": 128, "batch_size": 8, "seed": 1}
+VALUES = StepValues(lr=1e-3, weight_decay=0.05, bn_momentum=0.1, ema_decay=0.9)
+TIMED_SECONDS = 1.0
+LEARNING_STEPS = 5
+MOST_STEPS = 25  # fp16 skips the first ones, while its loss scale settles
+
+
+class Trials:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.ranks = settings, Ranks(Placement())
+        self.runtime = start_runtime(settings, self.ranks)
+        self.network = new_network(settings, spec_of(settings, DEMO_CLASSES), settings.seed)
+        with tempfile.TemporaryDirectory() as scratch:
+            write_coco(Path(scratch), paint_shapes, DEMO_CLASSES, settings.batch_size, 1)
+            catalog = read_dataset(Source(scratch)).split("train")
+            augmentation = augmentation_of(settings, self.network.spec)
+            plan = next(training_plans(catalog, augmentation, 0, Sharing(settings.batch_size)))
+            job = Runtime(self.runtime.device).job(catalog, self.network.spec, settings.batch_size)
+            self.batch = Batch(plan, render(job, plan)[0])
+
+    def _speed(self, work: Callable[[], object]) -> str:
+        began, calls = time.perf_counter(), 0
+        while time.perf_counter() - began < TIMED_SECONDS:
+            work()
+            calls += 1
+        self.runtime.synchronize()
+        return f"{calls * len(self.batch.plan) / (time.perf_counter() - began):,.0f} images/s"
+
+    def _new_step(self) -> Step:
+        return make_step(self.settings, copy.deepcopy(self.network), self.runtime, self.ranks, 0)
+
+    def _learns(self, step: Step) -> str:
+        batches = itertools.repeat(self.batch)
+        losses: list[float] = []
+        while len(losses) - step.state.skipped_steps < LEARNING_STEPS:
+            if len(losses) == MOST_STEPS:
+                raise RuntimeError("its gradients are not finite")
+            losses.append(float(step(batches, VALUES).total))
+        if not losses[-1] < losses[0]:
+            raise RuntimeError(f"the loss does not fall: {losses[0]:.3f}, then {losses[-1]:.3f}")
+        return self._speed(lambda: step(batches, VALUES))
+
+    def precision(self) -> str:
+        """A GPU's fp32 is compared with the CPU's, and any other precision with fp32."""
+        step, criterion = self._new_step(), criterion_of(self.settings)
+        objective = Objective(step.state.network, self.runtime, criterion)
+        if self.runtime.precision != "fp32":
+            in_fp32 = Objective(step.state.network, replace(self.runtime, precision="fp32"), criterion)
+            check_objective(step.state, objective, in_fp32, self.batch)
+        else:
+            on_cpu = Objective(self.network, Runtime(torch.device("cpu")), criterion)
+            expected = on_cpu(self.batch.images.cpu(), on_cpu.match(self.batch.plan)).total
+            loss = objective(self.batch.images, objective.match(self.batch.plan)).total
+            require_close("loss", loss.cpu(), expected, 0.02)
+        return f"{self._learns(step)} in the eager step"
+
+    def step(self) -> str:
+        """Preparing it runs the start-up checks, which compare a graph's whole step with the eager one."""
+        step = self._new_step()
+        runner = step.prepare([self.batch], VALUES)
+        plain = Objective(step.state.network, self.runtime, criterion_of(self.settings))
+        check_objective(step.state, runner.objective, plain, self.batch)
+        return f"{self._learns(step)} ({runner.name}, {self.runtime.precision})"
+
+    def default_training(self) -> str:
+        """Train as the default recipe does on this device, and then run the EMA's copy as a validation would."""
+        step = self._new_step()
+        runner = step.prepare([self.batch], VALUES)
+        if step.fallbacks:
+            raise RuntimeError(step.fallbacks[0])
+        speed = self._learns(step)
+        assert step.state.ema
+        TorchModel(step.state.ema.network, self.runtime).find(self.batch.images)
+        return f"{speed} ({self.settings.backbone} with mosaic and EMA; {runner.name}, {self.runtime.precision})"
+
+    def inference(self) -> str:
+        images, network = self.batch.images, SSD(self.network.spec)
+        self.runtime.place(network)
+        with torch.no_grad():
+            for _ in range(30):  # for BatchNorm's statistics, without which fp16 overflows
+                network(images[:2])
+            expected = network.eval()(images)
+        model = TorchModel(network, self.runtime, cuda_graph=self.settings.cuda_graph)
+        outputs = model.run(images)
+        for got, plain in zip(outputs, expected):
+            require_close("outputs", got, plain, 0.05)
+        speed = self._speed(lambda: model.find(images))
+        return f"{speed} with NMS ({model.summary()['runner']}, {self.runtime.precision})"
+
+
+if __name__ == "__main__":
+    try:
+        trials = Trials(resolve(SMALL_RUN | json.loads(sys.argv[2])))
+        print(getattr(trials, sys.argv[1])())
+    except (RuntimeError, UserError) as error:
+        print(brief(error))
+        sys.exit(1)

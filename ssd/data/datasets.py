@@ -1,0 +1,249 @@
+"""From the settings to catalogs. No torch here: check-data uses it."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ssd.boxes import sides
+from ssd.data.catalog import CROWD, Catalog
+from ssd.data.labels.formats.base import SPLITS
+from ssd.data.labels.merging import ClassChoice, merged
+from ssd.data.labels.model_labels import MODEL_LABELLED
+from ssd.data.labels.names import split_of_set
+from ssd.data.labels.problems import Problems
+from ssd.data.labels.reading import DataSet, NoSuchSplit, Source, read_dataset
+from ssd.data.pixel_range import with_pixel_range
+from ssd.data.splits.hold_out import hold_out_by_name
+from ssd.data.splits.make_splits import SplitRule, make_splits, without_model_guesses
+from ssd.data.splits.record import SplitRecord
+from ssd.errors import UserError
+from ssd.runtime.ranks import Ranks
+from ssd.settings.recipes import Crowding, DataFacts
+from ssd.settings.schema import DataSettings, Settings
+
+log = logging.getLogger(__name__)
+
+
+class Reading(NamedTuple):
+    """Which data sets to read, how to make one of them, and how to split that."""
+
+    sources: list[Source]
+    classes: ClassChoice
+    rule: SplitRule = SplitRule()
+
+    def _named_split(self, source: Source) -> str | None:
+        return split_of_set(source.path, [other.path for other in self.sources])
+
+    def _read_one(self, source: Source, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> DataSet:
+        """Read one set. If it has no splits of its own, it takes the split that its name says, unless it is alone."""
+        named = self._named_split(source) if self.rule.by_content else None
+        takes_name = named in ("val", "test") and (len(self.sources) > 1 or wanted == (named,) == ("test",))
+        data = read_dataset(source, SPLITS if takes_name else wanted, thorough)
+        splits = data.splits
+        if takes_name and list(splits) == ["train"]:
+            splits = {str(named): splits["train"]}
+            data = replace(data, notes=(f"By its name, {source.path} is a {named} split.",))
+        kept = {*wanted, "train"} if "val" in wanted and "val" not in splits else set(wanted)
+        splits = {split: catalog for split, catalog in splits.items() if split in kept}
+        return replace(data, splits=without_model_guesses(splits, problems) if self.rule.by_content else splits)
+
+    def _read_each(self, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> list[tuple[Source, DataSet]]:
+        """Read the sets that have a wanted split."""
+        sets, faults = [], []
+        for source in self.sources:
+            try:
+                sets.append((source, self._read_one(source, wanted, thorough, problems)))
+            except NoSuchSplit as error:
+                faults.append(error)
+        if faults and (not sets or "train" in wanted):
+            raise faults[0]
+        if not any(data.splits for _, data in sets):
+            found = " ".join(f"{problem}." for problem in problems.found())
+            raise NoSuchSplit(f"{self} has no images for the {' or '.join(wanted)} split. {found}".strip())
+        return sets
+
+    def _split_by_name(self, data: DataSet, holds_out: bool) -> DataSet:
+        """Give one set a validation split by its images' names, if it has none."""
+        rule, train = self.rule, data.splits.get("train")
+        if not (holds_out and rule.share and train) or "val" in data.splits:
+            return data
+        is_held = hold_out_by_name(train, rule.share, rule.seed)
+        parts = {
+            "train": train.with_images(np.flatnonzero(~is_held)),
+            "val": train.with_images(np.flatnonzero(is_held)),
+        }
+        splits = {split: catalog for split in SPLITS if (catalog := (data.splits | parts).get(split))}
+        fingerprint = f"{data.labels_fingerprint}/{rule.share}/{rule.seed}"
+        return replace(data, splits=splits, labels_fingerprint=fingerprint, notes=self._held_out_note(is_held.sum()))
+
+    def _held_out_note(self, images: int) -> tuple[str, ...]:
+        company = ", each with its copies and near duplicates" if self.rule.by_content else ""
+        flags = f"--val-share {self.rule.share:g}, --split-seed {self.rule.seed}"
+        return (f"The data has no validation split, so {images:,} images are held out{company} ({flags}).",) * bool(
+            images
+        )
+
+    def _unsplit(self, sets: list[tuple[Source, DataSet]]) -> list[int]:
+        """Return the numbers of the sets from which images are held out: none, if one set is all validation."""
+        is_given = any("train" not in data.splits and self._named_split(source) == "val" for source, data in sets)
+        if is_given or not self.rule.by_content:
+            return []
+        has_val = any("val" in data.splits for _, data in sets)
+        return [
+            number
+            for number, (source, data) in enumerate(sets)
+            if "val" not in data.splits and not (has_val and self._named_split(source) == "train")
+        ]
+
+    def _merged(self, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> tuple[DataSet, list[int]]:
+        """Read and merge the sets. Also returns the numbers of those that have yet to be split."""
+        every_set = self._read_each(wanted, thorough, problems)
+        sets = [(source, data) for source, data in every_set if data.splits]
+        parts = [data for _, data in sets]
+        if not self.rule.by_content:  # beside another set, nothing is held out of one that a model labelled
+            by_model = [any(catalog.by_model.any() for catalog in data.splits.values()) for data in parts]
+            parts = [self._split_by_name(data, all(by_model) or not marked) for data, marked in zip(parts, by_model)]
+        has_all = len(parts) == len(self.sources)
+        data = merged(parts, self.classes if has_all else replace(self.classes, is_strict=False))
+        may_have_test = data.may_have_test or any(self._named_split(source) == "test" for source in self.sources)
+        notes = tuple(note for _, read in every_set if not read.splits for note in read.notes)
+        notes += tuple(note for part in parts for note in part.notes)
+        return replace(data, may_have_test=may_have_test, notes=notes), self._unsplit(sets) if "val" in wanted else []
+
+    def _test_split(self, problems: Problems) -> dict[str, Catalog]:
+        """Read the test split apart from the others, so that neither its classes nor its faults reach a training."""
+        try:
+            lenient = self._replace(classes=ClassChoice())
+            test = lenient._merged(("test",), False, Problems())[0].splits["test"]
+        except NoSuchSplit:
+            return {}
+        except UserError as error:
+            problems.add("noted", "a test split that can't be read, so its copies may be trained on", str(error))
+            return {}
+        return {"test": test} if len(test.boxes) else {}
+
+    def read(self, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
+        """Read the wanted splits in their final form. `thorough` decodes every image."""
+        rule, problems = self.rule, Problems()
+        data, unsplit = self._merged(wanted, thorough, problems)
+        for catalog in data.splits.values():
+            what = f"model-labelled images (change an image's boxes, or delete its line in {MODEL_LABELLED})"
+            problems.add("noted", what, map(catalog.name, np.flatnonzero(catalog.by_model).tolist()))
+        splits = data.splits
+        looks_for_test = rule.by_content and rule.purpose == "train" and "train" in splits and "test" not in wanted
+        if looks_for_test and data.may_have_test:
+            splits = splits | self._test_split(problems)
+        final = make_splits(splits, unsplit, rule, problems, thorough)
+        data = replace(
+            data,
+            splits={split: catalog for split, catalog in final.splits.items() if split in wanted},
+            problems=data.problems + problems.found(),
+            labels_fingerprint=data.labels_fingerprint
+            + (f"/{rule.share}/{rule.seed}" if unsplit or not rule.share else ""),
+            lacking=final.lacking,
+            record=final.record,
+            notes=data.notes + self._held_out_note(final.drawn),
+        )
+        return with_pixel_range(data, thorough)
+
+    def __str__(self) -> str:
+        return " + ".join(source.path for source in self.sources)
+
+
+def reading_of(s: DataSettings, paths: Sequence[str], is_strict: bool = True) -> Reading:
+    """Prepare to read these data sets as the settings say. Unless `is_strict`, a named class may be missing."""
+    given = {"train": s.train_split, "val": s.val_split, "test": s.test_split}
+    splits = {split: place for split, place in given.items() if place}
+    source = Source("", s.format, s.images, splits, box_format=s.box_format, unlabelled_images=s.unlabelled_images)
+    sources = [replace(source, path=path, own_images_first=len(paths) > 1) for path in paths]
+    rule = SplitRule(s.val_share, s.split_seed, s.split_by == "content")
+    choice = ClassChoice(s.rename_classes, s.classes, is_strict, s.unlabelled_classes == "skip")
+    return Reading(sources, choice, rule)
+
+
+def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thorough: bool = False) -> DataSet:
+    """Each node reads its own copy, with all its cores, and the nodes compare what they got."""
+    data = ranks.once_a_node(lambda: reading.read(wanted, thorough))
+    sizes = "; ".join(f"{name}: {len(c):,} images, {len(c.boxes):,} boxes" for name, c in data.splits.items())
+    seen = ranks.gather(([catalog.fingerprint() for catalog in data.splits.values()], sizes))
+    for rank, (fingerprints, other_sizes) in enumerate(seen):
+        if fingerprints != seen[0][0]:
+            raise UserError(
+                f"The nodes see different data in {reading}: rank 0 has {seen[0][1]}, and rank {rank} has "
+                f"{other_sizes if other_sizes != seen[0][1] else 'as many, but other files or boxes'}. Copy the same "
+                "data to every node."
+            )
+    for note in data.notes:
+        log.info(note)
+    log.info(f"Data: {reading} ({data.format}); {sizes}")
+    for problem in data.problems:
+        log.warning(str(problem))
+    return data
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+
+
+def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog:
+    """Classes are matched by name, so their order and ids may differ from the model's."""
+    boxed = {catalog.classes[label - 1] for label in set(catalog.labels.tolist())}
+    if unknown := sorted(boxed - set(classes)):
+        listed = _first_few(unknown)
+        are_numbers = all(name.isdecimal() for name in (*classes, *catalog.classes))
+        counts_from_another_number = are_numbers and len(classes) == len(catalog.classes)
+        if len(unknown) == len(boxed) or counts_from_another_number:
+            raise UserError(
+                f"The model's classes ({_first_few(classes)}) are not those of "
+                f"{where} ({listed}). Give the data that it is for, match the names with --rename-classes, or train on "
+                "this with --load-from."
+            )
+        log.warning(f"{where} has classes that the model lacks, and they score 0: {listed}")
+    return catalog.with_classes(classes)
+
+
+def without_model_labels(catalog: Catalog) -> Catalog:
+    """Keep the images of a split that can be scored. Only a training split may hold a model's boxes."""
+    if catalog.by_model.all():
+        raise UserError(f"All the images are model-labelled. Correct some, or delete their lines in {MODEL_LABELLED}.")
+    return catalog.with_images(np.flatnonzero(~catalog.by_model))
+
+
+def further_validation_sets(
+    s: Settings, classes: tuple[str, ...], ranks: Ranks, record: SplitRecord | None
+) -> dict[str, Catalog]:
+    """Read each of --val-sets: its validation split, or all of it if it has none. Classes are renamed as in --data."""
+    sets, choice = {}, ClassChoice(s.rename_classes, s.classes, is_strict=False)
+    for name, path in s.val_sets.items():
+        source = Source(
+            path, flag=f"--val-sets {name}:", box_format=s.box_format, unlabelled_images=s.unlabelled_images
+        )
+        data = read_shared(Reading([source], choice, SplitRule(purpose="score all", record=record)), ("val",), ranks)
+        sets[name] = for_model(data.split("val"), classes, path)
+    return sets
+
+
+def log_caveats(sets: dict[str, Catalog]) -> None:
+    """Say beside a score what distorts it. Reading the data has warned of all but the images seen in training."""
+    for name, catalog in sets.items():
+        for number, caveat in enumerate(catalog.caveats()):
+            level = logging.WARNING if number == 0 and catalog.is_seen.any() else logging.INFO
+            log.log(level, f"{name}: {caveat}" if name else caveat)
+
+
+def crowding(catalogs: Iterable[Catalog]) -> Crowding:
+    most = [(catalog.box_counts.max(initial=0), catalog.most_of_one_class.max(initial=0)) for catalog in catalogs]
+    return Crowding(*np.max([(0, 0), *most], axis=0).tolist())
+
+
+def data_facts(catalog: Catalog) -> DataFacts:
+    """Describe the training split for a recipe."""
+    aspect = np.exp(np.log(catalog.sizes[:, 0] / catalog.sizes[:, 1]).mean())
+    shares = np.sqrt((sides(catalog.boxes) / catalog.sizes[catalog.owners]).prod(axis=1))
+    small_box, median_box = np.percentile(shares[catalog.kinds != CROWD], [10, 50]).tolist()
+    longer_sides, shorter_sides = catalog.sizes.max(axis=1), catalog.sizes.min(axis=1)
+    elongation = float(np.median(longer_sides / shorter_sides))
+    return DataFacts(len(catalog), float(aspect), small_box, median_box, float(np.median(longer_sides)), elongation)

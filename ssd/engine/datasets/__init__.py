@@ -1,1 +1,0 @@
-"""From the settings to catalogs and loaders."""

@@ -1,1 +1,0 @@
-"""HTML pages, their plots, and boxes drawn on pictures."""

@@ -1,0 +1,180 @@
+"""An export at work: of any format, and an ONNX file in ONNX Runtime on the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ssd.boxes import VOTING_IOU, VOTING_MARGIN, VOTING_SCORE, Found, iou
+from ssd.errors import UserError, brief, is_out_of_memory
+from ssd.predict.model import Model, PaddingModel, padded_batch
+from ssd.predict.onnx_file import EXPORT_AGAIN, OnnxFile, require_onnx_libraries
+from ssd.predict.thresholds import Validated
+from ssd.spec import ModelSpec, size_text
+
+MOST_PIXELS_A_BATCH = 8 * 300 * 300  # it runs on the CPU, where a larger batch only takes more memory
+# Takes uint8 images (batch, height, width, 3), and returns what `Deployable` does.
+LoadedModel = Callable[[np.ndarray], Sequence[np.ndarray]]
+
+
+def _voted(found: Found, boxes: np.ndarray, scores: np.ndarray) -> Found:
+    """Refine detections by box voting, from all boxes (anchors, 4) and scores (anchors, classes)."""
+    voted = found.boxes.copy()
+    for label in np.unique(found.labels):
+        rows, voters = np.flatnonzero(found.labels == label), np.flatnonzero(scores[:, label - 1] > VOTING_SCORE)
+        overlaps = iou(found.boxes[rows, None], boxes[voters])
+        may_vote = scores[voters, label - 1] <= found.scores[rows, None] * VOTING_MARGIN
+        weights = overlaps * (may_vote & (overlaps > VOTING_IOU)) * scores[voters, label - 1]
+        totals = weights.sum(axis=1, keepdims=True)
+        voted[rows] = np.where(totals > 0, weights @ boxes[voters] / np.maximum(totals, 1e-12), voted[rows])
+    return found._replace(boxes=voted)
+
+
+def _suppressed(boxes: np.ndarray, scores: np.ndarray, spec: ModelSpec) -> Found:
+    """Run greedy NMS on all boxes (anchors, 4) and scores (anchors, classes), for an export without one."""
+    anchors, classes = np.divmod(np.flatnonzero(scores > spec.score_threshold), scores.shape[1])
+    order = np.argsort(-scores[anchors, classes], kind="stable")
+    found = Found(boxes[anchors[order]], scores[anchors[order], classes[order]], classes[order] + 1)
+    if spec.limits_candidates:
+        found = found.best_of_each_class(spec.max_detections)
+    kept, left = list[int](), np.arange(len(found.scores))
+    while len(left) and len(kept) < spec.max_detections:
+        best, left = left[0], left[1:]
+        kept.append(best)
+        rivals = np.flatnonzero(found.labels[left] == found.labels[best])
+        left = np.delete(left, rivals[iou(found.boxes[best], found.boxes[left[rivals]]) > spec.nms_iou])
+    found = found.rows(np.array(kept, int))
+    return _voted(found, boxes, scores) if spec.box_voting else found
+
+
+class ExportedModel(PaddingModel):
+    """An export without NMS gets one here. The detections of one with NMS are cut down to what `spec` allows."""
+
+    def __init__(self, run: LoadedModel, source: str, spec: ModelSpec) -> None:
+        self.run, self.source, self.spec = run, source, spec
+
+    def batch_size(self, wanted: int) -> int:
+        width, height = self.spec.size
+        return min(wanted, max(MOST_PIXELS_A_BATCH // (width * height), 1))
+
+    def _check(self, outputs: Sequence[np.ndarray]) -> None:
+        boxes, scores, *labels = outputs
+        classes = len(self.spec.classes)
+        if labels:
+            fits = scores.shape == labels[0].shape == boxes.shape[:2] and labels[0].max() < classes
+        else:
+            fits = scores.shape == (*boxes.shape[:2], classes)
+        if not (fits and boxes.shape[2:] == (4,)):
+            raise UserError(f"{self.source} is damaged: its outputs don't fit its metadata. {EXPORT_AGAIN}")
+        if not (np.isfinite(boxes).all() and np.isfinite(scores).all()):
+            raise UserError(
+                f"The outputs of {self.source} are not finite. Export it again; if it is fp16, which can "
+                "overflow, choose another --export-precision."
+            )
+
+    def _found(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray | None = None) -> Found:
+        spec = self.spec
+        if labels is None:
+            return _suppressed(boxes, scores, spec)
+        found = Found(boxes, scores, labels + 1).rows(np.flatnonzero(scores > spec.score_threshold))
+        return found.rows(slice(spec.max_detections))
+
+    def detect(self, inputs: Sequence[np.ndarray], size: tuple[int, int]) -> list[Found]:
+        self._check(outputs := self.run(padded_batch(inputs, size)))
+        return [self._found(*of_one_image) for of_one_image in zip(*outputs)]
+
+
+def channels_first(pictures: np.ndarray) -> np.ndarray:
+    """uint8 (batch, height, width, 3) as a plain export takes it."""
+    return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2), np.float32)
+
+
+class OnnxSession:
+    """A `LoadedModel` of either ONNX format. With 0 threads, ONNX Runtime takes one for each of the machine's cores."""
+
+    def __init__(self, content: bytes, source: str, threads: int) -> None:
+        require_onnx_libraries(source)
+        import onnxruntime  # an extra
+
+        self._source, self.version = source, onnxruntime.__version__
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 4  # its errors are raised too
+        options.add_session_config_entry("session.load_model_format", "ONNX")
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, decoding needs the cores
+        try:
+            self._session = onnxruntime.InferenceSession(
+                content, options, ["CPUExecutionProvider"], enable_fallback=False, read_config_from_model=False
+            )
+        except Exception as error:  # ONNX Runtime's errors have no common base
+            raise self._failure(error) from None
+        self.output_names = [output.name for output in self._session.get_outputs()]
+        self.input_shapes = [images.shape[1:] for images in self._session.get_inputs()]
+        self.is_plain = any(images.type == "tensor(float)" for images in self._session.get_inputs())
+
+    def _failure(self, error: Exception) -> Exception:
+        if is_out_of_memory(error) or "bad_alloc" in str(error) or "Failed to allocate" in str(error):
+            return MemoryError(brief(error))
+        return UserError(
+            f"ONNX Runtime can't run {self._source}: {brief(error)}. Export it again, or upgrade onnxruntime."
+        )
+
+    def __call__(self, pixels: np.ndarray) -> Sequence[np.ndarray]:
+        try:
+            if not self.is_plain:
+                return self._session.run(None, {"images": pixels})
+            one_by_one = [self._session.run(None, {"images": image[None]}) for image in channels_first(pixels)]
+            return [np.concatenate(parts) for parts in zip(*one_by_one)]
+        except Exception as error:
+            raise self._failure(error) from None
+
+
+def _refuse_looser_post_processing(file: OnnxFile, wanted: ModelSpec) -> None:
+    """The NMS inside a file has dropped boxes for good. Afterwards, its detections can only be cut down."""
+    own = file.spec
+    conflicts = {
+        f"--score-threshold {own.score_threshold:g}": wanted.score_threshold < own.score_threshold,
+        f"--nms-iou {own.nms_iou:g}": wanted.nms_iou != own.nms_iou,
+        f"--max-detections {own.max_detections}": wanted.max_detections > own.max_detections,
+        "--box-voting" if own.box_voting else "--no-box-voting": wanted.box_voting != own.box_voting,
+        "--clip-boxes": own.clip_boxes and not wanted.clip_boxes,
+    }
+    for setting, conflicting in conflicts.items():
+        if conflicting:
+            raise UserError(
+                f"{file.source} has {setting} built in, which can't be undone. Leave that flag out, or export the "
+                "checkpoint again with the value that you want, or with --no-export-nms."
+            )
+
+
+class OnnxModel(ExportedModel):
+    """`spec` is the file's, perhaps with other post-processing."""
+
+    def __init__(self, file: OnnxFile, spec: ModelSpec, threads: int) -> None:
+        if file.has_nms:
+            _refuse_looser_post_processing(file, spec)
+        if spec.size != file.spec.size and not file.spec.any_shape:
+            raise UserError(
+                f"{file.source} takes only images of {size_text(file.spec.image_size)} px. Leave --image-size out, or "
+                "export the checkpoint again with it."
+            )
+        session = OnnxSession(file.content, file.source, threads)
+        width, height = ("width", "height") if spec.any_shape else spec.size
+        if session.input_shapes != [[3, height, width] if session.is_plain else [height, width, 3]]:
+            raise file.damaged("its input is not the one that its metadata describes")
+        if session.output_names != ["boxes", "scores", "labels"][: 3 if file.has_nms else 2]:
+            raise file.damaged("its outputs are not those that its metadata describes")
+        super().__init__(session, file.source, spec)
+        self._built_in_threshold = file.spec.score_threshold if file.has_nms else 0
+        self._version, self.validated = session.version, Validated.from_metadata(file.metadata)
+
+    def down_to(self, score: float) -> Model:
+        if score < self._built_in_threshold:
+            raise UserError(
+                f"{self.source} has the score threshold {self._built_in_threshold:g} built in, and can't go down to "
+                f"{score:g}. Export the checkpoint again with a lower --score-threshold."
+            )
+        return super().down_to(score)
+
+    def summary(self) -> dict[str, Any]:
+        return {"runner": "onnxruntime", "runner_fallbacks": [], "onnxruntime": self._version}

@@ -1,0 +1,116 @@
+"""A Hugging Face object-detection repository, such as DETR, RT-DETR or D-FINE, as a model in use."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ssd.boxes import Found
+from ssd.errors import NON_FINITE_OUTPUTS, UserError, brief, is_out_of_memory
+from ssd.predict.model import Model
+from ssd.predict.thresholds import Validated
+from ssd.spec import COCO_CLASSES, ModelSpec
+
+MOST_IMAGES_ON_A_GPU = 8  # attention over a large image takes much memory
+# As in the examples of transformers. These kinds score by a softmax, which is sure even of wrong boxes.
+_USUAL_THRESHOLDS = dict.fromkeys(("detr", "yolos", "table-transformer"), 0.9)
+PIPELINE_THRESHOLD = 0.5
+# Some repositories list COCO's classes under Pascal VOC's names, and would score 0 on those.
+_COCO_NAMES = {
+    "motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "pottedplant": "potted plant",
+    "diningtable": "dining table", "tvmonitor": "tv",
+}  # fmt: skip
+
+
+def _class_names(id2label: dict[int, str]) -> list[str]:
+    names = [str(id2label.get(number, "N/A")) for number in range(max(id2label) + 1)]
+    as_coco = [_COCO_NAMES.get(name, name) for name in names]
+    return as_coco if set(as_coco) >= set(COCO_CLASSES) else names
+
+
+class TransformersModel(Model):
+    """It runs in fp32, between the repository's own pre- and post-processing, and needs no NMS."""
+
+    def __init__(self, repository: str) -> None:
+        if not importlib.util.find_spec("transformers"):
+            raise UserError(
+                f"{repository} is no checkpoint file. If it is a Hugging Face repository, install transformers with "
+                'pip install "ssd-dali[transformers]".'
+            )
+        from transformers import AutoImageProcessor, AutoModelForObjectDetection, logging
+
+        self.source, place = repository, os.path.expanduser(repository)
+        verbosity = logging.get_verbosity()
+        try:
+            logging.set_verbosity_error()  # its warnings are about harmless tensors; missing ones are refused below
+            # A repository could name an attention kernel too, which would be downloaded and run.
+            self._network, loading = AutoModelForObjectDetection.from_pretrained(
+                place,
+                trust_remote_code=False,
+                attn_implementation="eager",
+                dtype=torch.float32,
+                output_loading_info=True,
+            )
+            self._processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
+        except Exception as error:  # the network's, the hub's and the library's have no common base
+            if is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"{repository} is no checkpoint file, and can't be loaded as a Hugging Face object detector without "
+                f"remote code: {brief(error).split('. ')[0]}. Check the name and the network."
+            ) from error
+        finally:
+            logging.set_verbosity(verbosity)
+        if missing := sorted(loading["missing_keys"]):
+            raise UserError(f"{repository} is no trained detector: it has no weights for {missing[0]}. Name another.")
+
+        names = _class_names(self._network.config.id2label)
+        classes = tuple(name for name in dict.fromkeys(names) if name != "N/A")
+        self._labels = np.array([classes.index(name) + 1 if name in classes else 0 for name in names])
+        size = self._processor.size
+        side = size.get("shortest_edge") or size.get("height") or size.get("max_height")
+        kind = self._network.config.model_type
+        self.spec = ModelSpec(kind, side, classes, score_threshold=0.01, max_detections=300)
+        self.validated = Validated(usual=_USUAL_THRESHOLDS.get(kind, PIPELINE_THRESHOLD))
+
+    def ready(self, device: torch.device, changes: dict[str, Any]) -> "TransformersModel":
+        """On its device, and with these changes to its spec."""
+        self._network.to(device)
+        self.spec = replace(self.spec, **changes)
+        return self
+
+    def prepare(self, picture: Image.Image, size: tuple[int, int] | None = None, zoom: float = 1.0) -> np.ndarray:
+        return np.array(picture)
+
+    def least_scale(self, size: tuple[int, int]) -> float:
+        return 1.0
+
+    def batch_size(self, wanted: int) -> int:
+        return min(wanted, MOST_IMAGES_ON_A_GPU if self._network.device.type == "cuda" else 1)
+
+    def _found(self, result: dict[str, torch.Tensor]) -> Found:
+        boxes, scores, labels = (result[key].cpu().numpy() for key in ("boxes", "scores", "labels"))
+        found = Found(boxes.clip(0, 1) if self.spec.clip_boxes else boxes, scores, self._labels[labels])
+        order = np.argsort(-scores, kind="stable")
+        return found.rows(order[found.labels[order] > 0][: self.spec.max_detections])
+
+    @torch.no_grad()
+    def __call__(self, inputs: Sequence[np.ndarray]) -> list[Found]:
+        results = []
+        for _, alike in groupby(inputs, np.shape):  # padding to a common size would change the results
+            images = list(map(Image.fromarray, alike))
+            outputs = self._network(**self._processor(images=images, return_tensors="pt").to(self._network.device))
+            if outputs.logits.isnan().any() or not outputs.pred_boxes.isfinite().all():
+                raise UserError(NON_FINITE_OUTPUTS)
+            as_fractions = [(1, 1)] * len(images)
+            results += self._processor.post_process_object_detection(outputs, self.spec.score_threshold, as_fractions)
+        return list(map(self._found, results))
+
+    def summary(self) -> dict[str, Any]:
+        return {"runner": "transformers", "runner_fallbacks": []}

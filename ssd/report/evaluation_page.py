@@ -1,0 +1,122 @@
+"""What the report and the summary say of an evaluation: the classes, their confusion, and telling images."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ssd.console import digits_of
+from ssd.data.catalog import PLAIN, Catalog
+from ssd.evaluate.diagnosis import FALSE
+from ssd.evaluate.evaluator import Evaluation
+from ssd.predict.output_files import found_marks
+from ssd.report.label_errors import label_error_groups
+from ssd.report.page import ClassRow, EvaluationView, Picture
+from ssd.report.pictures import truth_picture
+from ssd.storage.run_folder import RESAMPLES, RunFolder
+
+BEST, WORST = 4, 6  # images
+CONFUSION_CLASSES = 30
+
+
+def _shortened(confusion: np.ndarray, classes: tuple[str, ...]) -> tuple[list[str], np.ndarray, int]:
+    """The busiest classes, then the others as one, then "nothing"."""
+    counts = (confusion.sum(axis=0) + confusion.sum(axis=1))[1:]
+    busy = [int(at) + 1 for at in np.argsort(-counts, kind="stable") if counts[at]]
+    shown, others = sorted(busy[:CONFUSION_CLASSES]), busy[CONFUSION_CLASSES:]
+    groups = [[label] for label in shown] + ([others] if others else []) + [[0]]
+    names = [classes[label - 1] for label in shown] + (["(others)"] if others else []) + ["(nothing)"]
+    return names, np.array([[confusion[np.ix_(a, b)].sum() for b in groups] for a in groups]), len(others)
+
+
+def _spread(ranked: list[int], count: int, groups: np.ndarray, class_of: Callable[[int], int]) -> list[int]:
+    """The first `count` images, except that no group, and then no class, gets a second turn before all had one."""
+    kinds = {image: (groups[image], class_of(image)) for image in ranked}
+    by_group, by_class, chosen = Counter[int](), Counter[int](), list[int]()
+    while kinds and len(chosen) < count:
+        chosen.append(min(kinds, key=lambda image: (by_group[kinds[image][0]], by_class[kinds[image][1]])))
+        group, label = kinds.pop(chosen[-1])
+        by_group[group] += 1
+        by_class[label] += 1
+    return chosen
+
+
+def _best_and_worst(evaluation: Evaluation) -> tuple[list[int], list[int]]:
+    catalog, diagnosis = evaluation.catalog, evaluation.diagnosis
+
+    def commonest(image: int) -> int:
+        return int(np.bincount(catalog.truth(image).labels, minlength=1).argmax())
+
+    def most_often_wrong(image: int) -> int:
+        truth, found, matches = catalog.truth(image), evaluation.found[image], diagnosis.matches[image]
+        is_sure, is_missed = found.scores >= diagnosis.threshold, ~truth.ignored
+        is_missed[matches[is_sure & (matches >= 0)]] = False
+        wrong = np.append(truth.labels[is_missed], found.labels[is_sure & (matches == FALSE)])
+        return int(np.bincount(wrong, minlength=1).argmax())
+
+    # Among equals, an image with more boxes says more.
+    f1, counts = diagnosis.image_f1, catalog.box_counts
+    judged = sorted(np.flatnonzero(~np.isnan(f1)).tolist(), key=lambda image: (-f1[image], -counts[image]))
+    better, worse = judged[: (len(judged) + 1) // 2], judged[(len(judged) + 1) // 2 :]
+    worse = sorted((image for image in worse if f1[image] < 1), key=f1.__getitem__)
+    return _spread(better, BEST, catalog.groups, commonest), _spread(worse, WORST, catalog.groups, most_often_wrong)
+
+
+def evaluation_view(evaluation: Evaluation, with_label_errors: bool = True) -> EvaluationView:
+    catalog, found, scores, diagnosis = evaluation.catalog, evaluation.found, evaluation.scores, evaluation.diagnosis
+
+    def pair(image: int) -> tuple[Picture, Picture]:
+        truth = truth_picture(catalog, image, f"Truth: {catalog.name(image)}")
+        marks = found_marks(found[image], catalog.classes, diagnosis.threshold)
+        return truth, Picture(truth.url, truth.size, marks, f"Prediction: F1 {diagnosis.image_f1[image]:.2f}")
+
+    best, worst = _best_and_worst(evaluation)
+    boxes = np.bincount(catalog.labels[catalog.kinds == PLAIN], minlength=len(catalog.classes) + 1)[1:]
+    points = {label: point._asdict() for label, point in diagnosis.class_points.items()}
+    rows = [
+        ClassRow(name, int(count), scores.class_ap[name], scores.class_ap50[name], precision, points.get(label))
+        for label, (name, count, precision) in enumerate(zip(catalog.classes, boxes, scores.precision), 1)
+        if count
+    ]
+    return EvaluationView(
+        scores.figures,
+        digits_of(evaluation.metrics),
+        catalog.caveats(),
+        sorted(rows, key=lambda row: -row.ap),
+        {name: getattr(diagnosis, name) for name in ("threshold", "f1", "precision", "recall")},
+        *_shortened(diagnosis.confusion, catalog.classes),
+        best=list(map(pair, best)),
+        worst=list(map(pair, worst)),
+        label_errors=label_error_groups(evaluation) if with_label_errors else [],
+    )
+
+
+def scored_data_digest(catalog: Catalog) -> str:
+    """Unlike the catalog's fingerprint, it does not depend on the order of the images, boxes or classes."""
+    images = []
+    for image, (size, file_size) in enumerate(zip(catalog.sizes.tolist(), catalog.file_sizes.tolist())):
+        truth = catalog.truth(image)
+        names = [catalog.classes[label - 1] for label in truth.labels.tolist()]
+        boxes = sorted(zip(names, truth.boxes.astype(float).round(2).tolist(), truth.ignored.tolist()))
+        images.append(hashlib.sha256(json.dumps([size, file_size, boxes]).encode()).digest())
+    return hashlib.sha256(b"".join(sorted(images))).hexdigest()
+
+
+def write_resamples(evaluation: Evaluation, folder: RunFolder) -> None:
+    """For --mode compare."""
+    _, resamples, units, draws = evaluation.uncertainty
+    facts = {"mAP": evaluation.scores.figures["mAP"], "units": units, "draws": draws}
+    folder.write_json(RESAMPLES, facts | {"resampled_mAP": resamples.round(5).tolist()})
+
+
+def score_facts(evaluation: Evaluation) -> dict[str, Any]:
+    catalog = evaluation.catalog
+    return {
+        "caveats": catalog.caveats(),
+        "class_AP": evaluation.scores.class_ap,
+        "class_thresholds": dict.fromkeys(catalog.classes) | evaluation.class_thresholds,
+        "scored_data": {"images": len(catalog), "boxes": len(catalog.boxes), "digest": scored_data_digest(catalog)},
+    } | catalog.caveat_counts()

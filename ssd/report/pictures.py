@@ -1,0 +1,64 @@
+"""Pictures with their true boxes, for any report. No torch here: check-data uses it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from ssd.boxes import sides
+from ssd.data.catalog import Catalog
+from ssd.data.media.images import ImageFault
+from ssd.predict.drawing import Mark
+from ssd.report.page import PICTURE_SIDE, Picture
+
+SAMPLES = 8
+CONTEXT = 3  # a close-up is this many times as wide as its box
+SMALLEST_WINDOW = 96
+CLOSE_UP_SIDE = 320
+
+
+def _pixels(catalog: Catalog, image: int, least_scale: float) -> Image.Image:
+    try:
+        return catalog.picture(image, least_scale)
+    except ImageFault:
+        return Image.new("RGB", (1, 1))
+
+
+def _truth_marks(catalog: Catalog, image: int) -> list[Mark]:
+    boxes, labels, ignored, *_ = (column.tolist() for column in catalog.truth(image))
+    return [
+        Mark(box, label, catalog.classes[label - 1] + (" (ignored)" if is_ignored else ""))
+        for box, label, is_ignored in zip(boxes, labels, ignored)
+    ]
+
+
+def truth_picture(catalog: Catalog, image: int, caption: str) -> Picture:
+    width, height = catalog.sizes[image].tolist()
+    pixels = _pixels(catalog, image, PICTURE_SIDE / max(width, height))
+    return Picture.of(pixels, (width, height), _truth_marks(catalog, image), caption)
+
+
+def _window_around(box: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """A square, as far as the image allows."""
+    window = np.minimum(max(round(CONTEXT * sides(box).max()), SMALLEST_WINDOW), size)
+    corner = ((box[:2] + box[2:] - window) / 2).round().clip(0, size - window)
+    return np.concatenate([corner, corner + window]).astype(int)
+
+
+def close_ups(catalog: Catalog, image: int, subjects: Sequence[tuple[Mark, str]]) -> list[Picture]:
+    """For each mark and caption, the mark's surroundings with their true boxes."""
+    size, truth, pictures = catalog.sizes[image], _truth_marks(catalog, image), []
+    windows = [_window_around(np.array(mark.box), size) for mark, _ in subjects]
+    pixels = _pixels(catalog, image, CLOSE_UP_SIDE / min(sides(window).max() for window in windows))
+    for (subject, caption), window in zip(subjects, windows):
+        x, y = window[:2].tolist()
+        width, height = sides(window).tolist()
+        scale = min(CLOSE_UP_SIDE / max(width, height), 1)
+        region = tuple(window * np.tile(pixels.size, 2) / np.tile(size, 2))
+        part = pixels.resize((max(round(width * scale), 1), max(round(height * scale), 1)), box=region)
+        marks = [
+            Mark((x1 - x, y1 - y, x2 - x, y2 - y), label, text) for (x1, y1, x2, y2), label, text in [subject, *truth]
+        ]
+        pictures.append(replace(Picture.of(part, (width, height), marks, caption), highlights_first=True))
+    return pictures

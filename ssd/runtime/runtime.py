@@ -1,0 +1,135 @@
+"""The device, the precision, and the process-wide switches that go with them."""
+
+import ctypes
+import logging
+import math
+import os
+import platform
+import sys
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import psutil
+import torch
+
+from dali_pipelines.probe import choose_decoder
+from ssd.data.catalog import Catalog
+from ssd.data.loading.decoders import Decoding
+from ssd.data.loading.pixels import Job
+from ssd.runtime.device import device_of_rank, gpu_problem
+from ssd.runtime.environment import environment, has_native_bf16
+from ssd.runtime.hardware import core_numbers, cpu_quota
+from ssd.runtime.ranks import Ranks
+from ssd.settings.schema import DeviceSettings
+from ssd.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: torch.device
+    precision: str = "fp32"
+    layout: torch.memory_format = torch.channels_last
+    workers: int = 1
+    gpu_problem: str = ""  # why the run is on the CPU although the machine has a GPU
+    gpu_decoding: Decoding | None = None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return torch.autocast(self.device.type, enabled=False)
+        # A CUDA graph would go on reading cached half-precision weights after they had been freed.
+        return torch.autocast(self.device.type, _DTYPES[self.precision], cache_enabled=False)
+
+    def place(self, network: torch.nn.Module) -> None:
+        network.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
+
+    def job(self, catalog: Catalog, spec: ModelSpec, batch_size: int) -> Job:
+        """A loader's job, without colour changes, whose batches the network can take without another copy."""
+        dtype = torch.float16 if self.on_gpu and self.precision == "fp16" else torch.float32
+        channels_last = self.layout == torch.channels_last
+        catalog = replace(catalog, pixel_range=spec.pixel_range)
+        return Job(catalog, spec, self.device, batch_size, self.workers, False, None, dtype, channels_last)
+
+    def synchronize(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+
+    def peak_memory(self) -> int:
+        """On a GPU it is what torch has taken from the driver, which is what a card must hold."""
+        if self.on_gpu:
+            return torch.cuda.max_memory_reserved(self.device)
+        if sys.platform == "win32":
+            return psutil.Process().memory_info().peak_wset
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def summary(self) -> dict[str, Any]:
+        return ({"gpu_problem": self.gpu_problem} if self.gpu_problem else {}) | {
+            "device": self.device.type,
+            "precision": self.precision,
+            "peak_memory_bytes": self.peak_memory(),
+            "environment": environment(self.device),
+        }
+
+
+def _precision(settings: DeviceSettings, device: torch.device) -> str:
+    if settings.precision != "auto":
+        return settings.precision
+    if not settings.amp:
+        return "fp32"
+    if device.type == "cuda":
+        return "fp16"
+    return "bf16" if has_native_bf16(device) else "fp32"
+
+
+def keep_freed_memory(keep: bool = True) -> None:
+    """glibc hands each large tensor back to the kernel, and faulting the pages in again takes a sixth of a step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
+        # glibc can't say what these were, so they go back to where its own adjustment of them ends.
+        libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**26)
+        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(mmap_max, 0 if keep else 2**16)
+        if not keep:
+            libc.malloc_trim(0)
+
+
+def choose_runtime(settings: DeviceSettings, ranks: Ranks) -> Runtime:
+    """This leaves the GPU unopened, so that a child process can still have it in exclusive-process mode."""
+    device = device_of_rank(settings, ranks)
+    layout = torch.channels_last if settings.data_layout == "channels_last" else torch.contiguous_format
+    return Runtime(device, _precision(settings, device), layout, gpu_problem=gpu_problem() if settings.cuda else "")
+
+
+def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = False) -> Runtime:
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    if deterministic != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(deterministic)
+    torch.backends.cudnn.benchmark = not deterministic
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = settings.allow_tf32
+    with ranks.together():
+        runtime = choose_runtime(settings, ranks)
+        if runtime.on_gpu:  # the decoders are tried in child processes, before this one opens the GPU
+            runtime = replace(runtime, gpu_decoding=choose_decoder(settings.loader, runtime.device))
+            torch.cuda.set_device(runtime.device)
+        elif settings.cuda_graph:
+            log.warning("--cuda-graph has no effect without a GPU.")
+    ranks.connect(runtime.device)
+    mine = platform.node(), core_numbers()
+    sharing = ranks.gather(mine).count(mine)  # srun may have given each task cores of its own
+    cores = max(math.ceil(min(len(core_numbers()) // sharing, cpu_quota() / ranks.local_size)), 1)
+    if not runtime.on_gpu:
+        keep_freed_memory()
+        # torchrun would leave each rank a single thread, and torch heeds no container's quota.
+        if ranks.size > 1 or (torch.get_num_threads() > cores and "OMP_NUM_THREADS" not in os.environ):
+            torch.set_num_threads(cores)
+    return replace(runtime, workers=min(settings.num_workers, cores))

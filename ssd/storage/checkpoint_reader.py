@@ -1,0 +1,151 @@
+"""Reading a checkpoint safely: ours, NVIDIA's, YOLOX's, or a bare state dict."""
+
+import io
+import json
+import pickle
+import re
+import threading
+import zipfile
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import safetensors.torch
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from ssd.choices import is_onnx, is_repository
+from ssd.errors import UserError, brief, without_secrets
+from ssd.model.network import may_fit
+from ssd.model.published import PUBLISHED, from_other_layout
+from ssd.settings.migrations import migrate
+from ssd.spec import IMAGE_SIDES, ModelSpec
+from ssd.storage.checkpoint import Checkpoint, Progress
+from ssd.storage.migrations import FORMAT_VERSION, migrate_checkpoint
+from ssd.storage.named_models import located
+from ssd.storage.origin import from_metadata
+from ssd.storage.remote import read_location
+
+_WEIGHT_KEYS = ("model", "base_model", "state_dict")
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+class _Ignored:
+    """Stands in for a NumPy number, such as the score that YOLOX's trainer stores, so that no code of NumPy's runs."""
+
+    def __init__(self, *arguments: object) -> None: ...
+    def __setstate__(self, state: object) -> None: ...
+
+
+_NUMPY_STAND_INS: list[Any] = [
+    (_Ignored, name) for name in ("numpy.dtype", "numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar")
+]
+_unpickling = threading.Lock()  # torch keeps one list of what is allowed for all threads
+
+
+def _is_exported_program(data: bytes) -> bool:
+    with suppress(Exception):  # a damaged file can fail in any way, and is reported as that later
+        return any(name.endswith("/archive_format") for name in zipfile.ZipFile(io.BytesIO(data)).namelist())
+    return False
+
+
+def tensors_checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def _from_safetensors(data: bytes) -> dict[str, Any]:
+    """A weights export, as a checkpoint without a run. Any other such file gives only its tensors."""
+    tensors = safetensors.torch.load(data)
+    metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    if "origin" not in metadata:
+        return tensors
+    content = {key: json.loads(metadata[key]) for key in ("format_version", "spec", "origin", "weights_crc32")}
+    if content["weights_crc32"] != tensors_checksum(tensors):
+        raise ValueError("a checksum is wrong")
+    return content | {"model": tensors}
+
+
+def load_file(location: str, flag: str) -> dict[str, Any]:
+    """Only tensors and plain values are unpickled."""
+    name, data = without_secrets(location), read_location(location, flag, PUBLISHED)
+    if is_onnx(location):
+        raise UserError(
+            f"{flag} {name} is an ONNX export, which serves only --mode evaluation, predict and benchmark-inference. "
+            "Give the checkpoint that it was made from, such as best.pt."
+        )
+    if _is_exported_program(data):
+        raise DamagedCheckpoint(
+            f"{flag} {name} is a pt2 export, which is made for torch.export.load in your own program. Give the "
+            "checkpoint that it was made from, such as best.pt."
+        )
+    try:
+        if data[8:10] == b'{"':
+            return _from_safetensors(data)
+        with _unpickling, torch.serialization.safe_globals(_NUMPY_STAND_INS):
+            content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        # torch does not look at the checksums that it writes.
+        if isinstance(content, dict) and "format_version" in content and zipfile.ZipFile(io.BytesIO(data)).testzip():
+            raise ValueError("a checksum is wrong")
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged file can fail in any way
+        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+            raise DamagedCheckpoint(
+                f"{name} holds Python objects, and loading those could run code. Save it again with tensors and "
+                "plain values only."
+            ) from None
+        cause = (
+            "it is not in torch's format" if isinstance(error, pickle.UnpicklingError) else brief(error).split(". ")[0]
+        )
+        raise DamagedCheckpoint(f"{name} is damaged or is no checkpoint ({cause}). Give another file.") from None
+    if not isinstance(content, dict):
+        raise DamagedCheckpoint(f"{name} holds a {type(content).__name__}, not a checkpoint. Give another file.")
+    return content
+
+
+def weights_in(content: dict[str, Any]) -> dict[str, Tensor]:
+    stored = next((content[key] for key in _WEIGHT_KEYS if isinstance(content.get(key), Mapping)), content)
+    return {_WRAPPERS.sub("", str(name)): value for name, value in stored.items() if isinstance(value, Tensor)}
+
+
+def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
+    location = located(location)
+    if is_repository(location):
+        raise UserError(
+            f"{flag} {location} is no checkpoint file. Check the path. A Hugging Face detector serves only predict "
+            "and evaluate: to train from one, pre-label your images with it."
+        )
+    content, source = load_file(location, flag), without_secrets(location)
+    version = content.get("format_version", 0)
+    if not isinstance(version, int) or version > FORMAT_VERSION:
+        raise UserError(
+            f"{source} has format_version {version}, which is newer than this release's, {FORMAT_VERSION}. Upgrade "
+            "the trainer to open it."
+        )
+    weights = weights_in(content)
+    try:
+        content = migrate_checkpoint(content) if version and "spec" in content else content
+        stored = {key: content[key] for key in ("epoch", "iteration") if key in content}
+        progress = TypeAdapter(Progress).validate_python(stored | content.get("progress", {}))
+        if "spec" in content:
+            spec = TypeAdapter(ModelSpec).validate_python(content["spec"])
+        else:
+            spec, weights = from_other_layout(weights, source)
+        ranks = content.get("run", {}).get("world_size", 1) if version else 1
+        settings = migrate(content.get("settings", {}), source, ranks) if version else {}
+        if "origin" in content:
+            settings = from_metadata(content["origin"], source).settings
+    except (ValueError, TypeError, AttributeError) as error:
+        raise DamagedCheckpoint(f"{source} is damaged ({brief(error)}). Give another file.") from None
+    if not all(side in IMAGE_SIDES for side in spec.size) or not may_fit(weights, spec):
+        raise DamagedCheckpoint(f"{source} is damaged: its weights are not those of {spec.describe()}. Give another.")
+    return Checkpoint(source, spec, weights, progress, settings, content)

@@ -1,0 +1,50 @@
+"""--mode download-weights: fetch what these flags would train from, for machines that have no internet."""
+
+import logging
+from typing import Any
+
+from ssd.errors import UserError
+from ssd.files import write_whole
+from ssd.model.published import PUBLISHED
+from ssd.runtime.ranks import Ranks
+from ssd.settings.schema import Settings
+from ssd.storage.named_models import models_folder, published_file
+from ssd.storage.run_folder import RunFolder
+from ssd.train.network_setup import backbone_file, choose_detector
+
+log = logging.getLogger(__name__)
+
+
+def _keep(name: str, content: bytes | memoryview, folder: RunFolder) -> str:
+    if not (models := models_folder()):
+        return str(folder.write(folder.file(name), content))
+    if not (models / name).exists():
+        models.mkdir(parents=True, exist_ok=True)
+        write_whole(models / name, content)
+    return str(models / name)
+
+
+def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    s, named = settings, settings.load_from or settings.checkpoint
+    if named and named not in PUBLISHED:
+        raise UserError(f"--mode download-weights fetches only these detectors: {', '.join(PUBLISHED)}. Name one.")
+    if not (named or s.pretrained) or s.backbone_path:
+        raise UserError("These flags need no download. Leave out --no-pretrained and --backbone-path.")
+    folder = RunFolder(s)
+    # The machine with the internet is seldom the one with the GPU, so both devices are provided for.
+    choices = [(named, "")] if named else [choose_detector(s, on_gpu) for on_gpu in sorted({False, s.cuda})]
+    files = []
+    for name in dict.fromkeys(name for name, _ in choices):
+        if name:
+            files.append(_keep(PUBLISHED[name].file_name, published_file(name).read_bytes(), folder))
+            continue
+        backbone, file_name, content = backbone_file(s, ranks)
+        files.append(_keep(file_name if models_folder() else f"{backbone}.pt", content, folder))
+        if not models_folder():
+            log.info(f"To train from these weights, add --backbone {backbone} --backbone-path {files[-1]}")
+    if models_folder() or any(name for name, _ in choices):
+        log.info(f"Fetched {', '.join(files)}. On a machine without internet, set SSD_MODELS to a copy of that folder.")
+    folder.write_config(s)
+    fallback = " ".join(reason for _, reason in choices if reason)
+    summary = {"weights": files[0], "files": files}
+    return folder.write_summary(summary | {"start_fallback": fallback} if fallback else summary)

@@ -1,0 +1,82 @@
+"""The training loop: step, log, evaluate, save."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NoReturn
+
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.plan import Sharing
+from ssd.errors import Stopped
+from ssd.optim.schedules import Schedules
+from ssd.runtime.signals import StopRequest
+from ssd.storage.checkpoint import Progress
+from ssd.train.checkpointer import Checkpointer
+from ssd.train.divergence import DivergenceGuard
+from ssd.train.recorder import Recorder
+from ssd.train.step import Step
+from ssd.train.validator import Validator
+
+MAX_NON_FINITE_STEPS = 10
+# Scoring a set of this size can outlast the grace that a signal gives, so the run is saved before it.
+IMAGES_WORTH_SAVING_FIRST = 1000
+
+
+@dataclass
+class Loop:
+    step: Step
+    schedules: Schedules
+    sharing: Sharing
+    images: int  # in an epoch
+    progress: Progress
+    validator: Validator
+    checkpointer: Checkpointer
+    recorder: Recorder
+    guard: DivergenceGuard
+    stop: StopRequest
+    log_interval: int
+
+    def run(self, batches: Iterator[Batch]) -> None:
+        while not self.validator.run_is_over():
+            self._epoch(batches)
+        self.validator.finish()
+        self.recorder.run_ends("finished")
+
+    def _epoch(self, batches: Iterator[Batch]) -> None:
+        progress, checkpointer = self.progress, self.checkpointer
+        self.recorder.epoch_starts()
+        while progress.position < self.images:
+            self._step(batches)
+            if signal_number := self.stop.agreed():
+                self._save_and_stop(signal_number)
+            if checkpointer.is_due() and progress.position < self.images:
+                checkpointer.save_last(self.guard.loss_is_finite())
+        if self.validator.is_due():
+            self._validate()
+        progress.epoch, progress.position = progress.epoch + 1, 0
+        checkpointer.save_epoch(self.guard.loss_is_finite(), self.validator.run_is_over())
+        self.recorder.epoch_ends()
+
+    def _step(self, batches: Iterator[Batch]) -> None:
+        progress, global_batch = self.progress, self.sharing.global_batch
+        epochs_done = progress.epoch + progress.position / (self.sharing.steps(self.images) * global_batch)
+        values = self.schedules(epochs_done)
+        self.recorder.step_starts()
+        losses = self.step(batches, values)
+        self.guard.note(losses.total)
+        self.recorder.step_ends(losses, values)
+        progress.iteration, progress.position = progress.iteration + 1, progress.position + global_batch
+        # Checking waits for the GPU, so it is done only where logging has just waited anyway.
+        if not losses.total.is_cuda or (progress.iteration - 1) % min(self.log_interval, 100) == 0:
+            self.guard.check(MAX_NON_FINITE_STEPS, progress.iteration)
+
+    def _validate(self) -> None:
+        self.guard.check(2, self.progress.iteration)
+        if self.validator.images >= IMAGES_WORTH_SAVING_FIRST:
+            self.checkpointer.save_last(self.guard.loss_is_finite())
+        if not self.validator.validate(self.stop):
+            self._save_and_stop(self.stop.agreed())
+
+    def _save_and_stop(self, signal_number: int) -> NoReturn:
+        self.checkpointer.save_last(self.guard.loss_is_finite())
+        self.recorder.run_ends("stopped")
+        raise Stopped(f"Stopped at step {self.progress.iteration}.", signal_number)

@@ -1,0 +1,246 @@
+"""Recording a training run: the logs, the progress bar, the report and the callbacks' events."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ssd.console import TrainingBar, headline
+from ssd.data.catalog import Catalog
+from ssd.data.loading.loader import Batch
+from ssd.errors import brief
+from ssd.evaluate.evaluator import Outcome
+from ssd.evaluate.uncertainty import with_intervals
+from ssd.model.losses.base import Losses
+from ssd.optim.schedules import StepValues
+from ssd.report.advice import advice
+from ssd.report.evaluation_page import evaluation_view, score_facts, write_resamples
+from ssd.report.page import Picture, render_page
+from ssd.report.training_page import batch_pictures, run_facts
+from ssd.settings.migrations import stored_form
+from ssd.settings.schema import Settings
+from ssd.storage.checkpoint import Progress
+from ssd.storage.dllogger import DLLog
+from ssd.storage.metrics_log import MetricsLog
+from ssd.storage.run_folder import BEST, LAST, RunFolder
+from ssd.train.callbacks import Callback, Event, listens, notify
+from ssd.train.divergence import failure_of
+from ssd.train.state import TrainState
+from ssd.train.trackers import start_trackers
+
+log = logging.getLogger(__name__)
+REPORT_PERIOD = 60.0
+
+
+class Recorder:
+    """The recorder of every rank but the first. It records nothing."""
+
+    def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        return batches
+
+    def watches_checkpoints(self) -> bool:
+        return False
+
+    def spent(self, phase: str) -> None: ...
+    def epoch_starts(self) -> None: ...
+    def step_starts(self) -> None: ...
+    def step_ends(self, losses: Losses, values: StepValues) -> None: ...
+    def evaluation_starts(self) -> None: ...
+    def evaluated(self, outcome: Outcome) -> None: ...
+    def keep_outcome(self, outcome: Outcome) -> None: ...
+    def keep_best(self, outcome: Outcome) -> None: ...
+    def saving_starts(self) -> None: ...
+    def saved(self, names: list[str], succeeded: bool) -> None: ...
+    def epoch_ends(self) -> None: ...
+    def run_ends(self, status: str) -> None: ...
+
+
+@dataclass
+class FirstRankRecorder(Recorder):
+    settings: Settings
+    folder: RunFolder
+    state: TrainState
+    training_images: Catalog
+    progress: Progress
+    global_batch: int
+    images: int  # in an epoch
+    callbacks: list[Callback]
+    bar: TrainingBar
+    outcome: Outcome | None = None  # of the latest evaluation
+    best: Outcome | None = None  # of best.pt, which the summary and the report are about
+    failure: str = ""
+    advice: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(("data", "steps", "evaluation", "saving"), 0.0)
+    )
+
+    def __post_init__(self) -> None:
+        self.network, self.scored_file = self.state.network, BEST
+        self._metrics = MetricsLog(self.folder, self.progress.epoch, self.progress.iteration)
+        self._dllog = DLLog(self.settings.json_summary, stored_form(self.settings), append=self.progress.iteration > 0)
+        self.callbacks = [*self.callbacks, *start_trackers(self.settings, self.folder, self.progress.iteration > 0)]
+        self._status = "failed"  # unless the loop says otherwise
+        self._began = self._epoch_began = self._phase_began = self._reported = time.perf_counter()
+        self._epoch, self._first_iteration = self.progress.epoch, self.progress.iteration
+        self._sample: list[Picture] = []
+        self.report_path = self.folder.file("report.html")
+        self._report_thread = ThreadPoolExecutor(1, "report")
+        self._waiting_report: Future[None] | None = None
+        self._reported_outcome: Outcome | None = None
+        self.notify("on_run_start")
+
+    def notify(self, hook: str, values: dict[str, Any] | None = None, path: Path | None = None) -> None:
+        if self.callbacks:
+            event = Event(self.folder.path, self.network, self._epoch, self.progress.iteration, values or {}, path)
+            notify(self.callbacks, hook, event)
+
+    def spent(self, phase: str) -> None:
+        """Count the time since the last call towards this phase."""
+        now = time.perf_counter()
+        self.seconds[phase] += now - self._phase_began
+        self._phase_began = now
+
+    def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Pass the batches on, timing the wait for them, and keep the first as a picture for the report."""
+        for batch in batches:
+            self.spent("data")
+            self._sample = self._sample or batch_pictures(batch, self.network.spec)
+            yield batch
+            self.spent("steps")
+
+    def epoch_starts(self) -> None:
+        self._epoch, self._epoch_began = self.progress.epoch, time.perf_counter()
+        self.notify("on_epoch_start")
+
+    def step_starts(self) -> None:
+        self.notify("on_step_start")
+
+    def step_ends(self, losses: Losses, values: StepValues) -> None:
+        iteration, row = self.progress.iteration, {}
+        logged = iteration % self.settings.log_interval == 0
+        if logged or not losses.total.is_cuda or listens(self.callbacks, "on_step_end"):  # reading waits for a GPU
+            loss, box_loss = losses.total.item(), losses.box.item()
+            parts = {"loss": loss, "box_loss": box_loss, "class_loss": loss - box_loss}
+            row = {"iteration": iteration, "epoch": self._epoch} | parts | vars(values)
+        self.spent("steps")
+        done = self._epoch + min((self.progress.position + self.global_batch) / self.images, 1)
+        self.bar.advance(done, self._epoch, iteration, row.get("loss"), self.global_batch, logged)
+        if logged:
+            self._metrics.add(row)
+            self._dllog.add([self._epoch, iteration], {"loss": row["loss"]})
+            self._report(REPORT_PERIOD)
+        self.notify("on_step_end", row)
+
+    def evaluation_starts(self) -> None:
+        self.notify("on_evaluation_start")
+
+    def evaluated(self, outcome: Outcome) -> None:
+        self.keep_outcome(outcome)
+        row = {"epoch": self._epoch} | outcome.metrics
+        sets = [name.rpartition("/")[0] for name in outcome.metrics if name.endswith("mAP")]
+        scores = ", ".join(headline(outcome.metrics, name) for name in sets)
+        log.info(f"Epoch {self._epoch}: {scores}, val_loss {outcome.metrics['val_loss']:.4g}")
+        self._metrics.add(row)
+        self._dllog.add([self._epoch], {"mAP": outcome.metrics["mAP"]})
+        self.notify("on_evaluation_end", row)
+
+    def keep_outcome(self, outcome: Outcome) -> None:
+        """For the summary and the report, without a row in the logs."""
+        self.outcome = outcome
+        self.spent("evaluation")
+
+    def keep_best(self, outcome: Outcome) -> None:
+        self.best = outcome
+        self.spent("evaluation")
+
+    def watches_checkpoints(self) -> bool:
+        return listens(self.callbacks, "on_checkpoint")
+
+    def saving_starts(self) -> None:
+        self._metrics.make_durable()
+
+    def saved(self, names: list[str], succeeded: bool) -> None:
+        if succeeded:
+            for name in names:
+                self.notify("on_checkpoint", path=self.folder.path / name)
+        if len(names) > 1:
+            self._dllog.add([self._epoch], {"model path": str(self.folder.path / names[-2])})
+
+    def epoch_ends(self) -> None:
+        self._dllog.add([self._epoch], {"time": time.perf_counter() - self._epoch_began})
+        self._report(REPORT_PERIOD if self.outcome is self._reported_outcome else 0)
+        self.notify("on_epoch_end")
+
+    def run_ends(self, status: str) -> None:
+        rows, progress = self._metrics.rows, self.progress
+        if status == "finished":
+            self.failure = failure_of(self.outcome, rows, self.state, progress.iteration)
+            if self.outcome and not self.best:
+                self.best = self.outcome
+                self.scored_file = BEST if progress.is_at_best else LAST
+            if self.best and self.best.main and not self.failure:
+                self.advice = advice(self.best.main, rows, self.training_images)
+        self._status = "failed" if self.failure else status
+
+    def _best_metrics(self) -> dict[str, float]:
+        """A resumed run that is stopped again may know them only from its log."""
+        if self.best:
+            return self.best.metrics
+        rows = [row for row in self._metrics.rows if "mAP" in row and row["epoch"] == self.progress.best_epoch]
+        return {name: value for row in rows for name, value in row.items() if name != "epoch"}
+
+    def _report(self, least_age: float) -> None:
+        if time.perf_counter() - self._reported < least_age:
+            return
+        self._reported, self._reported_outcome = time.perf_counter(), self.outcome
+        facts = run_facts(self.settings, self.network.spec, self.progress, self.scored_file, self._best_metrics())
+        parts = {"seconds": dict(self.seconds), "batch": self._sample, "advice": self.advice, "failure": self.failure}
+        rows, best = list(self._metrics.rows), self.best and self.best.main
+
+        def write() -> None:
+            evaluation = evaluation_view(best, with_label_errors=False) if best else None
+            page = render_page("Training", facts, rows, evaluation=evaluation, **parts)
+            self.folder.write(self.report_path, page)
+
+        if self._waiting_report:
+            self._waiting_report.cancel()
+        self._waiting_report = self._report_thread.submit(_warn_on_failure, write)
+
+    def close(self) -> dict[str, Any]:
+        """Finish the logs and the report, and return this start's figures for the summary."""
+        total = time.perf_counter() - self._began
+        last = self.outcome.metrics if self.outcome else self.progress.metrics
+        self._dllog.add([], {"total time": total} | ({"mAP": last["mAP"]} if last else {}))
+        self._report(0)
+        self.notify("on_run_end", {"status": self._status})
+        self._report_thread.shutdown()
+        images = (self.progress.iteration - self._first_iteration) * self.global_batch
+        scored = with_intervals(self._best_metrics()) | ({"last": with_intervals(last)} if last else {})
+        if self.best and self.best.main:
+            scored |= score_facts(self.best.main) | {"advice": self.advice}
+            with suppress(OSError):  # the summary's own write reports a full disk
+                write_resamples(self.best.main, self.folder)
+        return {
+            "parameters": sum(parameter.numel() for parameter in self.network.parameters()),
+            "iterations": self.progress.iteration,
+            "epochs": self.progress.epoch,
+            "seconds": total,
+            "images_per_second": images / max(self.seconds["data"] + self.seconds["steps"], 1e-9),
+            "data_wait_seconds": self.seconds["data"],
+            "best": {
+                "metric": self.settings.best_metric,
+                "value": self.progress.best_value,
+                "epoch": self.progress.best_epoch,
+            },
+        } | scored
+
+
+def _warn_on_failure(write_report: Callable[[], None]) -> None:
+    try:
+        write_report()
+    except Exception as error:  # a report is not worth the run
+        log.warning(f"The report could not be written: {brief(error)}")

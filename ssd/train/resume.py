@@ -1,0 +1,217 @@
+"""Where a training run starts from: nothing, a checkpoint to continue, or weights to begin with."""
+
+import logging
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ssd.errors import UserError, without_secrets
+from ssd.optim.optimizers import restore_state
+from ssd.settings.migrations import stored_form
+from ssd.settings.resolution import NOT_RESTORED
+from ssd.settings.schema import CheckpointSettings, Settings
+from ssd.settings.validation import flag_name
+from ssd.storage.checkpoint import Checkpoint, Progress
+from ssd.storage.checkpoint_reader import DamagedCheckpoint, read_checkpoint
+from ssd.storage.metrics_log import refuse_foreign_log
+from ssd.storage.mirror import Mirror, RunPosition
+from ssd.storage.remote import is_url
+from ssd.storage.run_folder import BEST, LAST, METRICS, RunFolder, epoch_of
+from ssd.train.state import TrainState
+
+log = logging.getLogger(__name__)
+_SCORING_SETTINGS = (
+    "best_metric", "best_mode", "eval_max_detections", "score_threshold", "nms_iou", "max_detections", "box_voting",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    """Where a run starts. The first rank decides it, and sends it to the others."""
+
+    resumed: Checkpoint | None = None
+    initial: Checkpoint | None = None
+    best_file: Path | None = None  # to be copied into the run's folder
+    later_files: tuple[Path, ...] = ()  # the run goes back in time, and would replace these
+    seed: int = field(default_factory=lambda: secrets.randbelow(2**31))
+
+
+def _newest_good(folder: RunFolder) -> Checkpoint | None:
+    """last.pt; failing that, the further of best.pt and the newest epoch that can be read."""
+    names = {path.name for path in folder.checkpoints()}
+    epochs = sorted(names - {LAST, BEST}, key=epoch_of, reverse=True)
+    good: list[Checkpoint] = []
+    for name in [name for name in (LAST, BEST, *epochs) if name in names]:
+        try:
+            good.append(read_checkpoint(str(folder.path / name)))
+        except DamagedCheckpoint as error:
+            log.warning(str(error).rpartition(". ")[0] + ". Looking for an earlier checkpoint.")
+            continue
+        if name != BEST:
+            break
+    return max(good, key=lambda checkpoint: _position_of(checkpoint).progress, default=None)
+
+
+def _position_of(checkpoint: Checkpoint) -> RunPosition:
+    run = checkpoint.content.get("run", {}).get("labels"), checkpoint.settings.get("seed")
+    return RunPosition((*run, checkpoint.spec.backbone), (checkpoint.progress.epoch, checkpoint.progress.position))
+
+
+def _read_position(path: Path) -> RunPosition | None:
+    with suppress(DamagedCheckpoint):
+        return _position_of(read_checkpoint(str(path))) if path.exists() else None
+    return None
+
+
+def _to_resume(folder: RunFolder, mirror: Mirror | None) -> Checkpoint | None:
+    found = _newest_good(folder)
+    if mirror and mirror.fetch(_read_position, _position_of(found) if found else None):
+        found = _newest_good(folder)
+    if not found and folder.checkpoints():
+        raise UserError(
+            f"No checkpoint in {folder.path} can be read. Restore one, or name another --save to start anew."
+        )
+    return found
+
+
+def _continued_elsewhere(location: str) -> StartingPoint:
+    """In another folder, a run keeps its best result only if the file of that can come along."""
+    checkpoint = read_checkpoint(location)
+    with suppress(UserError):
+        best = None if is_url(location) else read_checkpoint(str(Path(location).with_name(BEST)))
+        if (
+            best
+            and _position_of(best).run == _position_of(checkpoint).run
+            and best.progress.epoch - 1 == checkpoint.progress.best_epoch
+        ):
+            return StartingPoint(checkpoint, best_file=Path(best.source).expanduser())
+    return StartingPoint(replace(checkpoint, progress=checkpoint.progress.without_best()))
+
+
+def _continued_in_place(location: str, folder: RunFolder) -> StartingPoint:
+    """From an earlier checkpoint of the folder's own run. Its best result is then the best up to that point."""
+    checkpoint = read_checkpoint(location)
+    start, later = _position_of(checkpoint), []
+    for path in sorted(folder.checkpoints()):
+        if path.name in (LAST, BEST):
+            position = _read_position(path)
+            is_later = not position or position.run != start.run or position.progress > start.progress
+        else:
+            is_later = epoch_of(path.name) >= checkpoint.progress.epoch
+        if is_later and path.resolve() != Path(location).expanduser().resolve():
+            later.append(path)
+    if folder.path / BEST not in later:
+        return StartingPoint(checkpoint, later_files=tuple(later))
+    best_file = folder.path / f"epoch_{checkpoint.progress.best_epoch}.pt"
+    if best_file.exists():
+        return StartingPoint(checkpoint, best_file=best_file, later_files=tuple(later))
+    return StartingPoint(replace(checkpoint, progress=checkpoint.progress.without_best()), later_files=tuple(later))
+
+
+def keep_what_would_be_replaced(
+    start: StartingPoint, progress: Progress, folder: RunFolder, mirror: Mirror | None
+) -> None:
+    """Call it when nothing can refuse the run any more."""
+    if mirror and start.resumed:
+        mirror.keep_later_files(_read_position, _position_of(start.resumed), keeps_best=progress.best_value is not None)
+    if folder.unrecorded:
+        folder.set_aside(folder.unrecorded, "The folder has no record of the files that its run wrote.")
+    if start.later_files:
+        if (folder.path / METRICS).exists():
+            folder.set_aside([folder.path / METRICS], "The run goes back in time. The whole of", copy=True)
+        folder.set_aside(start.later_files, "The later checkpoints")
+    lost_its_best = start.resumed and start.resumed.progress.best_value is not None and progress.best_value is None
+    if lost_its_best and (folder.path / BEST).exists():
+        folder.set_aside([folder.path / BEST], "New scores can't be compared with the earlier best.")
+    elif start.best_file and progress.best_value is not None:
+        folder.write(folder.path / BEST, start.best_file.read_bytes())
+    if mirror and start.resumed:  # the copy needs these to resume, also if they came without a ledger
+        for path in (folder.path / BEST, folder.path / LAST):
+            position = None if folder.ledger.knows(path) else _read_position(path)
+            if position and position.run == _position_of(start.resumed).run:
+                folder.side_files.append(path.name)
+
+
+def comparable_progress(resumed: Checkpoint, settings: Settings, validation: str) -> Progress:
+    """The best result stays only if new scores compare with it. `validation` is the deciding set's fingerprint."""
+    now, run = settings.plain(), resumed.content.get("run", {})
+    deciding = (*_SCORING_SETTINGS, *run.get("validation_settings", ()))
+    changed = [flag_name(name) for name in deciding if resumed.settings.get(name, now[name]) != now[name]]
+    if run.get("validation", validation) != validation:
+        changed.append("the validation data")
+    if not changed or resumed.progress.best_value is None:
+        return replace(resumed.progress)
+    log.warning(f"The best result is counted anew, because of a change in {' and '.join(changed)}.")
+    return resumed.progress.without_best()
+
+
+def find_starting_point(settings: CheckpointSettings, folder: RunFolder, mirror: Mirror | None) -> StartingPoint:
+    if settings.checkpoint and settings.load_from:
+        raise UserError("--checkpoint continues a run and --load-from starts a new one. Give only one of them.")
+    location = settings.checkpoint or ""
+    in_folder = bool(location) and Path(location).expanduser().resolve().parent == folder.path.resolve()
+    in_copy = bool(settings.sync_to) and location.rpartition("/")[0] == (settings.sync_to or "").rstrip("/")
+    refuse_foreign_log(folder)
+    if settings.resume:
+        if resumed := _to_resume(folder, mirror):
+            if given := settings.checkpoint or settings.load_from:
+                flag = "--checkpoint" if settings.checkpoint else "--load-from"
+                log.warning(
+                    f"{flag} {without_secrets(given)} has no effect: {folder.path} holds a run, which --resume "
+                    f"continues. To start from {flag}, name another --save."
+                )
+            return StartingPoint(resumed)
+        log.info(f"{folder.path} holds no checkpoint to resume yet.")
+    elif folder.checkpoints() and not in_folder:
+        raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or name another --save.")
+    if mirror and not (in_folder or in_copy):
+        mirror.start_new()
+    if location:
+        return _continued_in_place(location, folder) if in_folder else _continued_elsewhere(location)
+    return StartingPoint(initial=read_checkpoint(settings.load_from, "--load-from") if settings.load_from else None)
+
+
+def check_same_run(checkpoint: Checkpoint, settings: Settings, classes: tuple[str, ...], run: dict[str, Any]) -> None:
+    """Refuse other data, and say what else differs. `run` holds this run's values of the checkpoint's `run` key."""
+    stored = run | checkpoint.content.get("run", {})
+    same_classes = (
+        classes == checkpoint.spec.classes if checkpoint.is_ours else len(classes) == len(checkpoint.spec.classes)
+    )
+    if not same_classes or stored["labels"] != run["labels"]:
+        raise UserError(
+            f"{checkpoint.source} was trained on other data: the {'labels' if same_classes else 'classes'} differ. "
+            "Give its own --data to continue it, or start a new run from its weights with --load-from."
+        )
+    if stored["catalog"] != run["catalog"]:
+        log.warning(
+            f"The labels are the same, but image files have changed: {stored['images']:,} were usable and now "
+            f"{run['images']:,} are. The run continues, but not as an unbroken one would."
+        )
+    if (stored["world_size"], stored["global_batch"]) != (run["world_size"], run["global_batch"]):
+        log.warning(
+            f"The run had {stored['world_size']} ranks and a global batch of {stored['global_batch']}; now it has "
+            f"{run['world_size']} and {run['global_batch']}. It continues from the same image, and the learning rate "
+            "follows the global batch."
+        )
+    before, now = checkpoint.settings, stored_form(settings)
+    for name in before.keys() & now.keys() - (NOT_RESTORED - {"callbacks"}):
+        if before[name] != now[name]:
+            log.warning(f"{flag_name(name)} was {before[name]} and is now {now[name]}.")
+
+
+def restore_train_state(state: TrainState, checkpoint: Checkpoint, optimizer: str) -> None:
+    moments = checkpoint.optimizer_moments()
+    if moments and checkpoint.settings.get("optimizer", "sgd") == optimizer:
+        restore_state(state.optimizer, state.groups, moments)
+        # The next step sets these anew, but a checkpoint may be written before it.
+        for group, stored in zip(state.optimizer.param_groups, checkpoint.content["optimizer"]["param_groups"]):
+            group.update({name: stored[name] for name in ("lr", "weight_decay") if name in stored})
+    else:
+        log.warning(f"{checkpoint.source} holds no state for --optimizer {optimizer}, which starts afresh.")
+    state.skipped_steps.fill_(checkpoint.content.get("skipped_steps", 0))
+    if state.scales_loss and checkpoint.content.get("scaler"):
+        state.scaler.load_state_dict(checkpoint.content["scaler"])
+    if state.ema and checkpoint.ema_weights:
+        state.ema.network.load_weights(checkpoint.ema_weights, checkpoint.source)

@@ -1,0 +1,107 @@
+"""Everything that a training step changes, and the operations on it that all runners share."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ssd.model.network import SSD
+from ssd.optim.ema import Ema
+from ssd.optim.groups import Group
+from ssd.optim.optimizers import set_rates
+from ssd.optim.schedules import StepValues
+from ssd.runtime.runtime import Runtime
+
+
+@dataclass
+class TrainState:
+    network: SSD
+    groups: list[Group]
+    optimizer: torch.optim.Optimizer
+    ema: Ema[SSD] | None
+    runtime: Runtime
+    clip_norm: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.scales_loss = self.runtime.precision == "fp16"
+        self.scaler = self._new_scaler()
+        self.skipped_steps = torch.zeros((), device=self.runtime.device)  # their gradients were not finite
+        self.trainable = [parameter for group in self.groups for parameter in group.parameters.values()]
+        self._norms = [m for m in self.network.modules() if isinstance(m, nn.BatchNorm2d | nn.SyncBatchNorm)]
+        self._running_stats = [buffer for name, buffer in self.network.named_buffers() if ".running_" in name]
+
+    def _new_scaler(self) -> torch.amp.GradScaler:
+        """Except in fp16 the scale stays 1, and the scaler only skips the steps whose gradients are not finite."""
+        return torch.amp.GradScaler(self.runtime.device.type, init_scale=2.0**16 if self.scales_loss else 1.0)
+
+    @property
+    def evaluated_network(self) -> SSD:
+        return self.ema.network if self.ema else self.network
+
+    def set_scheduled_values(self, values: StepValues) -> None:
+        set_rates(self.optimizer, self.groups, values.lr, values.weight_decay)
+        self.set_bn_momentum(values.bn_momentum)
+
+    def set_bn_momentum(self, momentum: float) -> None:
+        if self._norms[0].momentum != momentum:
+            for norm in self._norms:
+                norm.momentum = momentum
+
+    def running_stats(self) -> Tensor:
+        """A flat copy of every BatchNorm layer's running mean and variance."""
+        return torch.cat(self._running_stats)
+
+    def set_running_stats(self, flat: Tensor) -> None:
+        torch._foreach_copy_(self._running_stats, list(flat.split([len(part) for part in self._running_stats])))
+
+    def revert_non_finite_running_stats(self, before: Tensor) -> None:
+        """One overflow in a forward pass would otherwise leave them NaN for good."""
+        after = self.running_stats()
+        self.set_running_stats(torch.where(after.isfinite(), after, before))
+
+    def unscale_and_clip(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+        if self.clip_norm:
+            nn.utils.clip_grad_norm_(self.trainable, self.clip_norm, foreach=True)
+
+    def step_optimizer(self) -> None:
+        """With torch's fused optimizers this never waits for the GPU."""
+        self.scaler.step(self.optimizer)
+        for overflowed in self.scaler._found_inf_per_device(self.optimizer).values():
+            self.skipped_steps += overflowed.squeeze()
+        self.scaler.update(None if self.scales_loss else 1.0)
+        self.clear_gradients()
+
+    def clear_gradients(self) -> None:
+        for parameter in self.trainable:  # not zero_grad(), whose arguments differ in APEX
+            parameter.grad = None
+
+    def _tensors(self) -> list[Tensor]:
+        networks = [self.network, self.ema.network] if self.ema else [self.network]
+        moments = [value for state in self.optimizer.state.values() for value in state.values()]
+        weights = [tensor for network in networks for tensor in (*network.parameters(), *network.buffers())]
+        return [*weights, *(moment for moment in moments if isinstance(moment, Tensor)), self.skipped_steps]
+
+    @contextmanager
+    def rolled_back(self) -> Iterator[None]:
+        """Undo the steps that the block takes. Values are copied back, since a CUDA graph holds the addresses."""
+        saved = {tensor: tensor.detach().clone() for tensor in self._tensors()}
+        scale = self.scaler.state_dict()
+        try:
+            yield
+        except Exception:
+            # The scaler may be stuck amid its step, with its tensors still lent to the optimizer.
+            self.scaler = self._new_scaler()
+            for name in ("grad_scale", "found_inf"):
+                vars(self.optimizer).pop(name, None)
+            raise
+        finally:
+            self.clear_gradients()
+            self.scaler.load_state_dict(scale)
+            for tensor in self._tensors():
+                if tensor in saved:
+                    tensor.detach().copy_(saved[tensor])
+                else:  # a moment that the optimizer made meanwhile, and zero is how those start
+                    tensor.zero_()

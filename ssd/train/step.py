@@ -1,0 +1,160 @@
+"""One optimizer step, for training and its benchmark alike. The first one chooses the runner."""
+
+import gc
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ssd.data.loading.loader import Batch
+from ssd.errors import UserError, brief
+from ssd.model import norm_silu
+from ssd.model.criterion import Criterion
+from ssd.model.losses.base import Losses
+from ssd.optim.schedules import StepValues
+from ssd.train.objective import Objective
+from ssd.train.runners.checks import Runner, check_objective, check_same_step, trial_step
+from ssd.train.runners.eager import EagerRunner, Parallelism
+from ssd.train.runners.graph import GraphRunner
+from ssd.train.runners.static import Varying
+from ssd.train.state import TrainState
+
+log = logging.getLogger(__name__)
+# A host that ran further ahead would hold the loader's batches, and would seem to wait for data while the GPU is busy.
+MOST_STEPS_AHEAD = 2
+
+
+class Choice(NamedTuple):
+    """Whether a tuned path is to be tried, and whether the user's flag demands it."""
+
+    on: bool = False
+    demanded: bool = False
+
+    @classmethod
+    def of(cls, flag: bool | None, automatic: bool) -> "Choice":
+        return cls(automatic if flag is None else flag, flag is True)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    cuda_graph: Choice = field(default_factory=Choice)
+    compile: Choice = field(default_factory=Choice)
+    varying: Varying = field(default_factory=Varying)
+
+
+class Step:
+    def __init__(self, state: TrainState, criterion: Criterion, parallelism: Parallelism, tuning: Tuning) -> None:
+        self.state, self._criterion, self._parallelism, self._tuning = state, criterion, parallelism, tuning
+        self.runner: Runner | None = None
+        self.fallbacks: list[str] = []
+        self._steps_in_flight: deque[torch.cuda.Event] = deque()
+
+    def __call__(self, batches: Iterator[Batch], values: StepValues) -> Losses:
+        """Take a step on the next batches, and return their losses as the mean over all ranks."""
+        if self.runner is None:
+            first = list(islice(batches, self._parallelism.accumulate))
+            self.runner = self.prepare(first, values)
+            batches = iter(first)
+        losses = self._parallelism.ranks.mean(self.runner.step(batches, values))
+        if self.state.runtime.on_gpu:
+            self._bound_lead()
+        return Losses(*losses.unbind())
+
+    def _bound_lead(self) -> None:
+        done = torch.cuda.Event(blocking=True)  # waiting for it leaves the core to the loader
+        done.record()
+        self._steps_in_flight.append(done)
+        if len(self._steps_in_flight) > MOST_STEPS_AHEAD:
+            self._steps_in_flight.popleft().synchronize()
+
+    def prepare(self, batches: list[Batch], values: StepValues) -> Runner:
+        """Choose the runner, by trying the tuned ones on one step's batches. The weights stay as they are."""
+        self.runner = self._choose_runner(batches, values)
+        log.info(f"Step: {self.runner.name}.")
+        return self.runner
+
+    def summary(self) -> dict[str, Any]:
+        facts: dict[str, Any] = {"skipped_steps": int(self.state.skipped_steps)}
+        if self.runner is None:
+            return facts
+        objective = self.runner.objective
+        facts |= {"runner": self.runner.name, "runner_fallbacks": self.fallbacks + norm_silu.fallbacks}
+        is_sparse = objective.network.head.sparse_backward and not objective.compiled
+        return facts | {"compiled": objective.compiled, "sparse_heads": is_sparse}
+
+    def close(self) -> None:
+        if self.runner:
+            self.runner.close()
+
+    def _works(self, flag: str, demanded: bool, attempt: Callable[[], object]) -> bool:
+        """Whether the attempt succeeds on every rank. If the user's flag demands it, a failure ends the run."""
+        try:
+            attempt()
+            failure = ""
+        except Exception as error:  # no compiler, no Triton, an old GPU, too little memory
+            failure = brief(error)
+        cause = max(self._parallelism.ranks.gather(failure))
+        if not cause:
+            return True
+        if demanded:
+            raise UserError(f"--{flag} does not work here: {cause}. Give --no-{flag} instead.")
+        self.fallbacks.append(f"--{flag}: {cause}")
+        log.warning(f"--{flag} does not work here ({cause}), so the run goes on without it.")
+        return False
+
+    def _checked_compilation(self, batch: Batch) -> Objective | None:
+        state, tuning = self.state, self._tuning
+        log.info("Compiling the step, which takes a minute or more; --no-compile skips it.")
+        plain, compiled = (Objective(state.network, state.runtime, self._criterion) for _ in range(2))
+        compiled.compile_regions()
+        works = self._works("compile", tuning.compile.demanded, lambda: check_objective(state, compiled, plain, batch))
+        return compiled if works else None
+
+    def _checked_graph(self, objective: Objective, batches: list[Batch], values: StepValues) -> GraphRunner | None:
+        """Each rank first tries a graph alone, because a failure amid an all-reduce would leave the others waiting."""
+        state, tuning, parallelism = self.state, self._tuning, self._parallelism
+        alone = replace(parallelism, ranks=parallelism.ranks.alone())
+        for stage in [alone, parallelism] if parallelism.ranks.size > 1 else [alone]:
+            eager = EagerRunner(state, objective, stage)
+            expected = trial_step(state, eager, batches, values)
+            del eager
+            gc.collect()  # a DDP wrapper keeps its hooks on the parameters for as long as it lives
+            runner = GraphRunner(state, objective, stage, tuning.varying)
+            if not self._captures(runner, batches, values, expected):
+                runner.close()
+                return None
+            if stage.ranks.size < parallelism.ranks.size:
+                runner.close()
+                torch.cuda.empty_cache()
+        return runner
+
+    def _captures(
+        self, runner: GraphRunner, batches: list[Batch], values: StepValues, expected: dict[str, Tensor]
+    ) -> bool:
+        state, tuning = self.state, self._tuning
+
+        def capture() -> None:
+            with state.rolled_back():
+                runner.capture(batches, values)
+
+        def compare() -> None:
+            check_same_step(trial_step(state, runner, batches, values), expected)
+
+        return all(self._works("cuda-graph", tuning.cuda_graph.demanded, attempt) for attempt in (capture, compare))
+
+    def _choose_runner(self, batches: list[Batch], values: StepValues) -> Runner:
+        state, tuning = self.state, self._tuning
+        state.set_bn_momentum(values.bn_momentum)  # a compiled region is specialised on it
+        compiled = self._checked_compilation(batches[0]) if tuning.compile.on else None
+        objective = compiled or Objective(state.network, state.runtime, self._criterion)
+        if tuning.cuda_graph.on:
+            if runner := self._checked_graph(objective, batches, values):
+                return runner
+            gc.collect()
+            torch.cuda.empty_cache()
+        return EagerRunner(state, objective, self._parallelism)

@@ -1,0 +1,138 @@
+"""From the settings to a training step: parameter groups, optimizer, and the runners to try."""
+
+import logging
+
+import torch
+
+from ssd.data.loading.plan import Sharing
+from ssd.errors import UserError
+from ssd.model.criterion import Criterion
+from ssd.model.folding import frozen_copy
+from ssd.model.network import SSD
+from ssd.optim import muon
+from ssd.optim.ema import Ema
+from ssd.optim.groups import Group, Part, Rule, freeze, parameter_groups
+from ssd.optim.optimizers import MUON_PART, make_optimizer
+from ssd.optim.schedules import RateSchedule, Schedules
+from ssd.runtime.environment import has_native_bf16
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import Runtime
+from ssd.settings.schema import LossSettings, StepSettings
+from ssd.train.runners.eager import Parallelism
+from ssd.train.runners.static import Varying
+from ssd.train.state import TrainState
+from ssd.train.step import Choice, Step, Tuning
+
+log = logging.getLogger(__name__)
+# An estimate of the run that repays a minute or two of compiling: some ten minutes of one fast GPU.
+IMAGES_WORTH_COMPILING = 500_000
+
+
+def criterion_of(s: LossSettings) -> Criterion:
+    return Criterion(s.matching, s.loss, s.class_balance, s.background_images)
+
+
+def _graph_obstacle(s: StepSettings, parallelism: Parallelism) -> str:
+    """Why this run's step can't be captured, if it can't."""
+    if s.apex or s.optimizer == "radam":
+        return f"{'--apex' if s.apex else '--optimizer radam'} reads from the GPU in every step"
+    if parallelism.pins_buckets:
+        return "--deterministic on more than two ranks reads from the GPU in every step"
+    return ""
+
+
+def _graph_choice(s: StepSettings, runtime: Runtime, parallelism: Parallelism) -> Choice:
+    if not runtime.on_gpu:
+        return Choice()
+    obstacle = _graph_obstacle(s, parallelism)
+    if s.cuda_graph and obstacle:
+        raise UserError(f"--cuda-graph can't capture this step: {obstacle}. Leave one of the two out.")
+    if s.cuda_graph is None and obstacle:
+        log.info(f"The step does not run as a CUDA graph, because {obstacle}.")
+    return Choice.of(s.cuda_graph, automatic=not (obstacle or s.sync_bn))
+
+
+def _compile_choice(s: StepSettings, runtime: Runtime, images_per_rank: float, deterministic: bool) -> Choice:
+    if s.bn_momentum_end is not None:
+        if s.compile:
+            log.warning("--compile has no effect with --bn-momentum-end: each new momentum would compile again.")
+        return Choice()
+    is_long = images_per_rank >= IMAGES_WORTH_COMPILING
+    return Choice.of(s.compile, automatic=runtime.on_gpu and is_long and not (deterministic or s.sync_bn))
+
+
+def _make_groups(s: StepSettings, network: SSD) -> list[Group]:
+    backbone = network.backbone_parameters()
+    network.train().feature_extractor.freeze_unused(network.spec.size)
+    for module in network.feature_extractor.modules_of_first_stages(s.freeze_stages):
+        module.training = False
+        for parameter in module.parameters(recurse=False):
+            parameter.requires_grad_(False)
+    freeze(network, s.freeze, {"none": None, "backbone": network.feature_extractor, "all": network}[s.freeze_bn])
+    parts = [
+        Part("backbone", backbone.keys(), s.backbone_lr_mult),
+        Part("BatchNorm", {name for name, place in backbone.items() if place.is_norm}, s.backbone_bn_lr_mult),
+        Part("heads", network.head_weights(), s.head_lr_mult),
+    ]
+    if s.optimizer == "muon":
+        parts.append(Part(MUON_PART, muon.pointwise_weights(network), muon.RATE_MULTIPLE))
+    return parameter_groups(
+        network,
+        s.learning_rate,
+        s.momentum,
+        s.weight_decay,
+        s.no_decay_names,
+        s.no_decay_keywords,
+        s.layer_decay,
+        {name: (place.stage, place.depth) for name, place in backbone.items()},
+        parts,
+        [Rule(**dict(rule)) for rule in s.param_rules],
+    )
+
+
+def make_step(
+    s: StepSettings,
+    network: SSD,
+    runtime: Runtime,
+    ranks: Ranks,
+    images_per_rank: float,
+    deterministic: bool = False,
+) -> Step:
+    """Every rank's network gets the first rank's weights. `images_per_rank` is the length of the run."""
+    if s.sync_bn and runtime.on_gpu and ranks.size > 1:
+        from timm.layers import convert_sync_batchnorm  # torch's would drop the activation of timm's BatchNormAct2d
+
+        convert_sync_batchnorm(network, ranks.tensor_group)
+    elif s.sync_bn:
+        log.warning("--sync-bn has no effect without several GPUs.")
+    runtime.place(network)
+    ranks.copy_from_first(list(network.state_dict().values()))
+    runtime.synchronize()
+    groups = _make_groups(s, network)
+    muon_dtype = torch.bfloat16 if runtime.precision != "fp32" and has_native_bf16(runtime.device) else torch.float32
+    optimizer = make_optimizer(s.optimizer, groups, s.nesterov, s.apex, s.beta2, muon_dtype)
+    ema = None if s.ema is None else Ema(network, frozen_copy(network))
+    state = TrainState(network, groups, optimizer, ema, runtime, s.clip_grad_norm)
+
+    parallelism = Parallelism(ranks, s.accumulate, deterministic)
+    graph = _graph_choice(s, runtime, parallelism)
+    compiling = _compile_choice(s, runtime, images_per_rank, deterministic)
+    if s.sparse_heads and (graph.on or compiling.on):
+        log.warning("--sparse-heads has no effect in a step that is compiled or runs as a CUDA graph.")
+    if not graph.on and Choice.of(s.sparse_heads, automatic=not runtime.on_gpu).on:
+        network.head.use_sparse_backward()
+    varying = Varying(s.weight_decay_end is not None, s.bn_momentum_end is not None)
+    return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, varying))
+
+
+def make_schedules(s: StepSettings, sharing: Sharing, images: int) -> Schedules:
+    warmup_epochs = s.warmup_epochs or 0.0
+    if s.warmup is not None:
+        warmup_epochs = s.warmup / sharing.steps(images)
+    peak = s.peak_rate(sharing.global_batch)
+    rate = RateSchedule(
+        s.scheduler, peak, s.epochs, warmup_epochs, s.warmup_start, s.multistep, s.step_size, s.gamma, s.min_lr
+    )
+    ema = None if s.ema is None else (s.ema, s.ema_end)
+    weight_decay, bn_momentum = (s.weight_decay, s.weight_decay_end), (s.bn_momentum, s.bn_momentum_end)
+    return Schedules(rate, weight_decay, bn_momentum, ema, sharing.steps(images))

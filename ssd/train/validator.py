@@ -1,0 +1,94 @@
+"""Validation during training: when it is due, and whether its result is the best so far."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ssd.errors import UserError
+from ssd.evaluate.evaluator import Evaluator
+from ssd.model.folding import copy_of
+from ssd.model.network import SSD
+from ssd.runtime.signals import StopRequest
+from ssd.settings.schema import EvaluationSettings
+from ssd.storage.checkpoint import Checkpoint, Progress
+from ssd.train.recorder import Recorder
+from ssd.train.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Validator:
+    settings: EvaluationSettings
+    epochs: int
+    evaluator: Evaluator
+    state: TrainState
+    progress: Progress
+    recorder: Recorder
+    best_file: Callable[[], Checkpoint]  # for the first rank
+    has_validated: bool = False
+    has_scored_best: bool = False
+
+    @property
+    def images(self) -> int:
+        return sum(map(len, self.evaluator.sets.values()))
+
+    def is_due(self) -> bool:
+        s, done = self.settings, self.progress.epoch + 1
+        is_chosen = done - 1 in s.evaluation or bool(s.eval_interval and done % s.eval_interval == 0)
+        return bool(self.evaluator.sets) and (done == self.epochs or is_chosen)
+
+    def run_is_over(self) -> bool:
+        """After its last epoch, or when its patience has run out."""
+        patience = self.settings.patience or math.inf
+        return self.progress.epoch >= self.epochs or self.progress.evaluations_since_best >= patience
+
+    def validate(self, stop: StopRequest) -> bool:
+        """Score the model, and note the result in the progress. Returns False if a signal cut it short."""
+        self.recorder.evaluation_starts()
+        results = self.evaluator.detect(self.state.evaluated_network, stop.here)
+        if results is None:
+            return False
+        outcome = self.evaluator.score_for_all_ranks(results)
+        self.has_validated = True
+        self.recorder.evaluated(outcome)
+        progress, value = self.progress, outcome.metrics[self.settings.best_metric]
+        progress.metrics = outcome.metrics
+        progress.class_thresholds = outcome.main.class_thresholds if outcome.main else {}
+        if self._beats_best(value):
+            progress.best_value, progress.best_epoch, progress.evaluations_since_best = value, progress.epoch, 0
+            self.has_scored_best = True
+            self.recorder.keep_best(outcome)
+        else:
+            progress.evaluations_since_best += 1
+        return True
+
+    def _beats_best(self, value: float) -> bool:
+        best = self.progress.best_value
+        if not math.isfinite(value) or best is None:
+            return math.isfinite(value)
+        return value < best if self.settings.best_is_lowest else value > best
+
+    def finish(self) -> None:
+        """Score what a resumed run has not scored since its start, and needs for its summary."""
+        if not self.evaluator.sets:
+            return
+        progress = self.progress
+        if not self.has_validated:
+            self.recorder.keep_outcome(self.evaluator(self.state.evaluated_network))
+        elif progress.epoch < self.epochs:
+            log.info(f"Stopping early: {self.settings.best_metric} has not improved since epoch {progress.best_epoch}.")
+        if progress.best_epoch is not None and not (self.has_scored_best or progress.is_at_best):
+            network = copy_of(self.state.evaluated_network)  # the evaluator sends the first rank's weights to all
+            if self.evaluator.ranks.from_first(lambda: self._load_best(network)):
+                self.recorder.keep_best(self.evaluator(network))
+
+    def _load_best(self, network: SSD) -> bool:
+        try:
+            best = self.best_file()
+            network.load_weights(best.ema_weights or best.weights, best.source)
+        except UserError as error:
+            log.warning(f"{str(error).rpartition('. ')[0]}. The results are those of last.pt instead.")
+            return False
+        return True
