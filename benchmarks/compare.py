@@ -30,9 +30,8 @@ from ssd.data.synthetic import benchmark_set, demo_set
 from ssd.errors import brief
 from ssd.files import write_json
 from ssd.runtime.child import describe_exit, kill_with_descendants
-from ssd.runtime.environment import environment
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.device import environment
+from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import start_runtime
 from ssd.settings.resolution import resolve
 

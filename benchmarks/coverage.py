@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from ssd.boxes import Found, Truth, area
-from ssd.evaluate.coco import score
 from ssd.evaluate.diagnosis import diagnose
+from ssd.evaluate.metrics import score
 from ssd.evaluate.uncertainty import SEED_NOISE, Uncertainty, Z, lead_needed, uncertainty_of, weighted_map
 
 CAP = 100

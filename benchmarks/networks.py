@@ -10,8 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.peers import plain_outputs
 from ssd.model.network import SSD
 from ssd.predict.torch_model import TorchModel
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import start_runtime
 from ssd.settings.resolution import resolve
 from ssd.train.network_setup import new_network, spec_of

@@ -20,19 +20,18 @@ from benchmarks import peer_loaders, peers
 from benchmarks.commands import summarise_rates
 from dali_pipelines.probe import choose_decoder
 from ssd.data.catalog import Catalog
-from ssd.data.loading.caching import training_cache
 from ssd.data.loading.loader import load
 from ssd.data.loading.pixels import Job, to_device
 from ssd.data.loading.plan import Augmentation, Sharing, evaluation_plans, training_plans
-from ssd.evaluate.coco import score
+from ssd.data.loading.setup import training_cache
+from ssd.evaluate.metrics import score
 from ssd.model.heads import Head
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect
 from ssd.predict.model import in_pixels
 from ssd.predict.torch_model import TorchModel, as_found
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import Runtime
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec

@@ -22,8 +22,7 @@ from ssd.model.coder import decode
 from ssd.model.network import SSD
 from ssd.model.published import PUBLISHED, from_other_layout
 from ssd.optim.schedules import StepValues
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings.resolution import resolve
 from ssd.train.step_setup import make_step

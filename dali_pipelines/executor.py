@@ -16,8 +16,7 @@ from torch import Tensor
 
 from dali_pipelines.graph import DetectionPipeline, Finishing, Input, Pieces, Samples
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.draws import keys_of
-from ssd.data.loading.layout import MOSAIC_PIECES
+from ssd.data.loading.layout import MOSAIC_PIECES, keys_of
 from ssd.data.loading.pixels import Faults, Job, apply_colours, load_with_pillow, normalised, render, to_device
 from ssd.data.loading.plan import NO_AUGMENTATION, Plan, make_plan
 from ssd.data.media import jpeg

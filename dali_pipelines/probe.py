@@ -20,7 +20,7 @@ from ssd.data.loading.decoders import PILLOW, Decoding, best_decoder
 from ssd.errors import brief
 from ssd.files import write_json
 from ssd.runtime.child import ChildResult, run_python
-from ssd.runtime.gpus import installed_gpus
+from ssd.runtime.hardware import installed_gpus
 
 log = logging.getLogger(f"ssd.{__name__}")  # the console shows what is logged under "ssd"
 PROBE_SECONDS = 90.0

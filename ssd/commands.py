@@ -13,12 +13,11 @@ from typing import Any
 from ssd.console import logging_to_console
 from ssd.errors import UserError, brief, is_out_of_memory
 from ssd.runtime.host import without_garbage_collection
-from ssd.runtime.launch import Placement, find_placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Placement, Ranks, find_placement
 from ssd.runtime.spin_wait import shorten_spin_on_shared_cores
 from ssd.settings.resolution import resolve
 from ssd.settings.warnings import idle_settings
-from ssd.storage.lock import holding_locks
+from ssd.storage.run_folder import holding_locks
 
 log = logging.getLogger(__name__)
 _MODULES = {
@@ -30,7 +29,7 @@ _MODULES = {
     "compare": "ssd.evaluate.compare_command",
     "benchmark-training": "ssd.benchmark.training",
     "benchmark-inference": "ssd.benchmark.inference",
-    "self-test": "ssd.benchmark.self_test_command",
+    "self-test": "ssd.benchmark.self_test",
     "download-weights": "ssd.train.download_command",
 }
 _ON_ONE_RANK = ("check-data", "export", "download-weights", "self-test", "compare")
@@ -48,7 +47,7 @@ def _joined(placement: Placement) -> AbstractContextManager[Ranks]:
 def _sharing_the_process(mode: str, owns_process: bool) -> AbstractContextManager[None]:
     if owns_process or mode in _WITHOUT_TORCH:
         return nullcontext()
-    from ssd.runtime.guest import as_a_guest
+    from ssd.runtime.runtime import as_a_guest
 
     return as_a_guest()
 

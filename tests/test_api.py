@@ -11,10 +11,8 @@ from helpers import LIGHT, TINY, assert_same_run, load, read_json
 
 import ssd
 from ssd.cli import parse
-from ssd.runtime.guest import as_a_guest
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
-from ssd.runtime.runtime import start_runtime
+from ssd.runtime.ranks import Placement, Ranks
+from ssd.runtime.runtime import as_a_guest, start_runtime
 from ssd.settings.resolution import resolve
 from ssd.train.callbacks import load_callback
 

@@ -16,13 +16,12 @@ from ssd.errors import UserError
 from ssd.model.network import SSD
 from ssd.optim.schedules import StepValues
 from ssd.predict.torch_model import TorchModel
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import Runtime
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
-from ssd.train.runners.eager import Parallelism
-from ssd.train.runners.static import StaticStep
+from ssd.train.eager_runner import Parallelism
+from ssd.train.graph_runner import StaticStep
 from ssd.train.step_setup import make_step
 
 pytestmark = needs_gpu

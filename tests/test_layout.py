@@ -11,23 +11,21 @@ from helpers import ROOT, python
 import ssd
 from ssd.cli import build_parser
 
-PARTS = {"data", "model", "optim", "evaluation", "pages"}
-LEAVES = {
-    "errors",
-    "boxes",
-    "spec",
-    "choices",
-    "files",
-    "child",
-    "gpus",
-    "console",
-    "cores",
-    "arrays",
-    "jit",
-    "host",
-    "outputs",
-}
-ENGINE = ["benchmark", "training", "export", "reports", "inference", "datasets", "storage", "runtime"]  # top down
+LEAVES = {"arrays", "boxes", "choices", "console", "errors", "files", "jit", "spec"}
+# Each package imports only those before it. A command's own module may import any.
+PACKAGES = [
+    "settings",
+    "model",
+    "optim",
+    "data",
+    "runtime",
+    "storage",
+    "predict",
+    "evaluate",
+    "report",
+    "export",
+    "train",
+]
 
 
 def module_name(path):

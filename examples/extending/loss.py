@@ -1,7 +1,7 @@
 # Save this as ssd/model/losses/dense.py
 import torch
 
-from ssd.model.losses.base import Loss, Losses, assign
+from ssd.model.losses import Loss, Losses, assign
 
 
 class Dense(Loss):

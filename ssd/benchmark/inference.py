@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ssd.benchmark.sweep import Benchmark, Result
-from ssd.benchmark.timing import Timing, time_laps
+from ssd.benchmark.sweep import Benchmark, Result, Timing, time_laps
 from ssd.boxes import Found
 from ssd.choices import is_onnx
 from ssd.data.loading.loader import Batch, load

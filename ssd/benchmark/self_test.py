@@ -1,19 +1,25 @@
 """The self-test: which paths this machine offers, and how each one fares. Each is tried in a child process."""
 
 import json
+import logging
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dali_pipelines.probe import dali_import_error, probe
-from ssd.console import track
+from ssd.console import show_table, track
 from ssd.data.loading.decoders import CPU_WINDOW, DECODERS, PILLOW
+from ssd.errors import UserError
 from ssd.runtime.child import ChildResult, run_python
-from ssd.runtime.environment import has_native_bf16
-from ssd.runtime.runtime import Runtime
+from ssd.runtime.device import has_native_bf16
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import Runtime, choose_runtime
 from ssd.settings.recipes import coco_detectors
-from ssd.settings.schema import DeviceSettings
+from ssd.settings.schema import DeviceSettings, Settings
+from ssd.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 TOTAL_SECONDS = 160.0
@@ -110,3 +116,25 @@ def run_checks(settings: DeviceSettings, runtime: Runtime) -> list[Check]:
     if runtime.gpu_problem:
         checks.insert(0, Check("GPU", FAILED, runtime.gpu_problem, True))
     return checks
+
+
+def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    folder, runtime = RunFolder(settings), choose_runtime(settings, ranks)
+    facts = runtime.summary()
+    log.info("Environment: " + ", ".join(f"{name} {value}" for name, value in facts["environment"].items()))
+    checks = run_checks(settings, runtime)
+    show_table(["check", "status", "detail"], [(c.name, c.status, c.detail) for c in checks], text_columns=3)
+    folder.write_config(settings)
+    rows = [{"name": check.name, "status": check.status, "detail": check.detail} for check in checks]
+    summary = folder.write_summary({"checks": rows} | facts)
+    if broken := [check for check in checks if check.status == FAILED and check.is_default]:
+        raise UserError(
+            f"A default path fails on this machine: {'; '.join(f'{c.name} ({c.detail})' for c in broken)}. "
+            f"Attach {folder.file('summary.json')} to a bug report. docs/gpu.md has the flags that avoid each path."
+        )
+    if not any(check.status == PASSED for check in checks):
+        raise UserError("No path could be tried, so nothing is known of this machine. Try again when it is idle.")
+    if untried := [check.name for check in checks if check.status == SKIPPED and check.is_default]:
+        log.warning(f"These default paths could not be tried: {', '.join(untried)}. Try again on an idle machine.")
+    log.info(f"Every default path that could be tried works. See {folder.file('summary.json')}")
+    return summary

@@ -25,14 +25,13 @@ from ssd.errors import UserError, brief
 from ssd.model.network import SSD
 from ssd.optim.schedules import StepValues
 from ssd.predict.torch_model import TorchModel
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import Settings
+from ssd.train.eager_runner import Objective
 from ssd.train.network_setup import new_network, spec_of
-from ssd.train.objective import Objective
-from ssd.train.runners.checks import check_objective, require_close
+from ssd.train.runner_checks import check_objective, require_close
 from ssd.train.step import Step
 from ssd.train.step_setup import criterion_of, make_step
 

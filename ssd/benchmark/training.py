@@ -9,12 +9,10 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from ssd.benchmark.sweep import Benchmark, Result
-from ssd.benchmark.timing import time_laps
-from ssd.data.loading.caching import caching_pays
+from ssd.benchmark.sweep import Benchmark, Result, time_laps
 from ssd.data.loading.loader import Batch, load
 from ssd.data.loading.plan import Sharing, training_plans
-from ssd.data.loading.setup import augmentation_of, training_job
+from ssd.data.loading.setup import augmentation_of, caching_pays, training_job
 from ssd.runtime.ranks import Ranks
 from ssd.settings.resolution import resolve, with_caching
 from ssd.settings.schema import Settings

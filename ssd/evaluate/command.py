@@ -10,12 +10,12 @@ from ssd.data.datasets import (
     crowding,
     for_model,
     further_validation_sets,
+    in_models_range,
     log_caveats,
     read_shared,
     without_model_labels,
 )
 from ssd.data.loading.setup import agree_on_decoder
-from ssd.data.pixel_range import in_models_range
 from ssd.data.splits.for_model import reading_as_trained, reading_to_score
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, without_secrets
@@ -25,15 +25,14 @@ from ssd.predict.loading import load_model
 from ssd.predict.torch_model import TorchModel
 from ssd.predict.tta import with_second_view
 from ssd.report.advice import advice
-from ssd.report.evaluation_page import evaluation_view, score_facts, write_resamples
-from ssd.report.label_errors import write_label_errors
 from ssd.report.page import render_page
+from ssd.report.run_pages import evaluation_view, score_facts, write_label_errors, write_resamples
 from ssd.runtime.memory import check_batch_fits
 from ssd.runtime.ranks import Ranks
 from ssd.settings.migrations import stored_form
 from ssd.settings.resolution import for_crowding, on_data
 from ssd.settings.schema import Settings
-from ssd.storage.dllogger import DLLog
+from ssd.storage.logs import DLLog
 from ssd.storage.run_folder import METRICS, RunFolder
 from ssd.train.step_setup import criterion_of
 

@@ -10,8 +10,8 @@ from ssd.evaluate.comparison import (
     notes_on_gaps,
     read_runs,
     run_summary,
+    verdict,
 )
-from ssd.evaluate.verdict import verdict
 from ssd.report.comparison_page import comparison_view
 from ssd.report.page import render_page
 from ssd.runtime.ranks import Ranks

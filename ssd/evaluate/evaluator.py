@@ -15,24 +15,23 @@ from PIL import Image
 from ssd.boxes import Found, to_xywh
 from ssd.console import track
 from ssd.data.catalog import PLAIN, Catalog
-from ssd.data.loading.caching import open_cache
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.draws import keys_of
 from ssd.data.loading.image_cache import ImageCache
+from ssd.data.loading.layout import keys_of
 from ssd.data.loading.loader import BadImages
 from ssd.data.loading.pixels import Job, to_device
 from ssd.data.loading.plan import NO_AUGMENTATION, make_plan
-from ssd.data.loading.prefetch import ahead
+from ssd.data.loading.setup import open_cache
 from ssd.data.media.images import ImageFault
+from ssd.data.parallel import ahead
 from ssd.data.tiles import Tiling
 from ssd.errors import UserError
-from ssd.evaluate.coco import FIGURES, Scores, score
 from ssd.evaluate.diagnosis import Diagnosis, diagnose
+from ssd.evaluate.metrics import FIGURES, VOC_FIGURES, Scores, devkit_scores, score
 from ssd.evaluate.uncertainty import BOUNDS, Uncertainty, uncertainty_of
-from ssd.evaluate.voc import VOC_FIGURES, devkit_scores
 from ssd.files import stamp_of
-from ssd.model.criterion import Criterion
 from ssd.model.heads import Head
+from ssd.model.losses import Criterion
 from ssd.model.network import SSD
 from ssd.predict.model import Frame, Model, PaddingModel, find_objects, size_of
 from ssd.predict.torch_model import Outputs, TorchModel, finite_images

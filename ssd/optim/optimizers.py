@@ -1,10 +1,10 @@
-"""The optimizer over named groups, and its state by parameter name."""
+"""The optimizer over named parameter groups, and the exponential moving average (EMA) of the weights."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ssd.errors import UserError
@@ -88,3 +88,28 @@ def restore_state(optimizer: Optimizer, groups: list[Group], stored: Mapping[str
     if steps and type(optimizer).__module__.startswith("apex."):
         state["param_groups"] = [group | {"step": max(steps)} for group in state["param_groups"]]
     optimizer.load_state_dict(state)
+
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class Ema(Generic[Network]):
+    """BatchNorm's statistics are averaged too. The average starts as `copy`, and lives in it."""
+
+    def __init__(self, source: Network, copy: Network) -> None:
+        self.network = copy
+        self._averaged, self._followed = (
+            [tensor for tensor in network.state_dict().values() if tensor.is_floating_point()]
+            for network in (self.network, source)
+        )
+
+    @torch.no_grad()
+    def update(self, decay: float) -> None:
+        torch._foreach_lerp_(self._averaged, self._followed, 1 - decay)
+
+    @torch.no_grad()
+    def update_by_tensor(self, weight: torch.Tensor) -> None:
+        """The same with 1 - decay as a tensor, which the batched lerp does not take."""
+        differences = torch._foreach_sub(self._followed, self._averaged)
+        torch._foreach_mul_(differences, weight)
+        torch._foreach_add_(self._averaged, differences)

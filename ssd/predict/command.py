@@ -8,8 +8,7 @@ from itertools import chain
 from typing import Any, cast
 
 from ssd.console import track
-from ssd.data.labels.label_files import write_labels
-from ssd.data.labels.writers import refuse_shared_stems
+from ssd.data.labels.writers import refuse_shared_stems, write_labels
 from ssd.errors import Stopped, UserError
 from ssd.predict.inputs import Inputs
 from ssd.predict.loading import load_model

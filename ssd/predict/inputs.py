@@ -13,13 +13,13 @@ from typing import Literal
 
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.problems import Problem
-from ssd.data.loading.prefetch import ahead
 from ssd.data.media.depth import describe_range
 from ssd.data.media.images import FLATTENED, SUFFIXES, UNREADABLE_SUFFIXES, ImageFault, pixel_count, read_pages
 from ssd.data.media.video import VIDEO_SUFFIXES, Video, VideoFault
+from ssd.data.parallel import ahead
 from ssd.errors import UserError, without_secrets
 from ssd.predict.model import Frame, Model
-from ssd.storage.outputs import without_own_outputs
+from ssd.storage.ledger import without_own_outputs
 
 log = logging.getLogger(__name__)
 _TEXT_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", ".md", ".html")  # labels and notes

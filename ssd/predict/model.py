@@ -13,8 +13,8 @@ from PIL import Image
 
 from ssd.boxes import Found, sides
 from ssd.console import track
-from ssd.data.loading.prefetch import MOST_HELD_PIXELS
 from ssd.data.media.images import cropped, least_scale, resized
+from ssd.data.parallel import MOST_HELD_PIXELS
 from ssd.data.tiles import views
 from ssd.predict.thresholds import Validated
 from ssd.predict.tiles import join_views

@@ -17,7 +17,7 @@ from ssd.arrays import as_number, firsts, rank_in_group
 from ssd.boxes import Found, area, sides
 from ssd.console import show_table
 from ssd.data.catalog import PLAIN, Catalog
-from ssd.data.loading.prefetch import ahead
+from ssd.data.parallel import ahead
 from ssd.data.splits.duplicates import connected, name_order, roboflow_photo, similar_pairs
 from ssd.data.splits.similarity import SIDE
 from ssd.files import MAX_NAME_BYTES

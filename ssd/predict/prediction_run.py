@@ -17,10 +17,10 @@ from PIL import Image
 
 from ssd.boxes import Found
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.prefetch import ahead
 from ssd.data.loading.setup import agree_on_decoder
 from ssd.data.media.images import ImageFault, read_header, read_upright
 from ssd.data.media.video import LONGEST_H264_SIDE, Video, VideoWriter
+from ssd.data.parallel import ahead
 from ssd.data.splits.similarity import thumbnail_of
 from ssd.errors import UserError
 from ssd.files import scratch_for

@@ -5,12 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ssd.console import digits_of, duration, figure, map_text
-from ssd.evaluate.comparison import describe_data, differing_settings
+from ssd.evaluate.comparison import Verdict, describe_data, differing_settings
 from ssd.evaluate.uncertainty import BOUNDS
-from ssd.evaluate.verdict import Verdict
 from ssd.report.page import Cell, ComparisonView
 from ssd.report.plots import Line, line_chart, line_colour
-from ssd.settings.validation import flag_name
+from ssd.settings.config_file import flag_name
 from ssd.spec import size_text
 from ssd.storage.summary import Row, RunRecord
 

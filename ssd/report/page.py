@@ -11,8 +11,7 @@ import numpy as np
 from PIL import Image
 
 from ssd.console import duration, figure
-from ssd.predict.drawing import class_colour
-from ssd.predict.label_layout import SMALLEST_FONT, Mark, Tag, place_tags, visible_marks
+from ssd.predict.drawing import SMALLEST_FONT, Mark, Tag, class_colour, place_tags, visible_marks
 from ssd.report import plots
 
 if TYPE_CHECKING:

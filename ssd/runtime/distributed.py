@@ -14,8 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ssd.errors import Stopped, UserError, brief
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Placement, Ranks
 
 T = TypeVar("T")
 MEETING_TIMEOUT = timedelta(minutes=5)

@@ -1,9 +1,12 @@
-"""How many CPU cores this process may use."""
+"""The CPU cores that this process may use, and the GPUs that NVIDIA's driver reports."""
 
 import math
 import os
+import subprocess
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -43,3 +46,18 @@ def allowed_threads() -> int:
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return int(asked)
     return 0 if usable_cores() == os.cpu_count() else usable_cores()
+
+
+class Gpu(NamedTuple):
+    name: str
+    driver: str
+
+
+@cache
+def installed_gpus() -> tuple[Gpu, ...]:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    try:
+        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    return tuple(Gpu(*line.rsplit(", ", 1)) for line in listing.splitlines() if ", " in line)

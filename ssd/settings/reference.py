@@ -4,9 +4,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from ssd.settings.config_file import choices_of, flag_name
 from ssd.settings.recipes import RECIPES
 from ssd.settings.schema import TOPICS, aliases_of
-from ssd.settings.validation import choices_of, flag_name
 
 _INTRODUCTION = """\
 # Settings

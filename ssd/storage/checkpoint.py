@@ -14,7 +14,7 @@ from ssd.data.splits.record import SplitRecord
 from ssd.errors import UserError
 from ssd.model.network import SSD
 from ssd.optim.groups import tencent_trick
-from ssd.runtime.guest import building_a_network
+from ssd.runtime.runtime import building_a_network
 from ssd.spec import ModelSpec
 from ssd.storage.migrations import FORMAT_VERSION
 from ssd.storage.origin import Origin, from_metadata

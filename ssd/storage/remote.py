@@ -10,8 +10,7 @@ from typing import Any
 
 from ssd.errors import UserError, brief, without_secrets
 from ssd.files import write_whole
-from ssd.storage.ledger import digest_of, format_states
-from ssd.storage.outputs import States, parse_states
+from ssd.storage.ledger import States, digest_of, format_states, parse_states
 from ssd.storage.run_folder import replaced_folder_name
 
 log = logging.getLogger(__name__)

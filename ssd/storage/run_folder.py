@@ -11,20 +11,57 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import yaml
+from filelock import FileLock, Timeout
 
-from ssd.errors import UserError
+from ssd.errors import UserError, brief
 from ssd.files import MAX_YAML_BYTES, as_bytes, finite, flush_to_disk, is_scratch, json_line, read_bytes, scratch_for
 from ssd.settings.migrations import stored_form, written_by_a_run
 from ssd.settings.schema import Settings
 from ssd.storage.ledger import GrowingFile, Ledger, digest_of
-from ssd.storage.lock import FolderLock
 
 log = logging.getLogger(__name__)
+
+_held: ContextVar[ExitStack] = ContextVar("held_locks")
+
+
+@contextmanager
+def holding_locks() -> Iterator[None]:
+    """The locks that are taken inside the block are released at its end."""
+    with ExitStack() as stack:
+        token = _held.set(stack)
+        try:
+            yield
+        finally:
+            _held.reset(token)
+
+
+class FolderLock:
+    def __init__(self, folder: Path, mode: str) -> None:
+        self._folder, self._mode = folder, mode
+        # A marker file in place of a real lock would outlive a killed run, and block its resume.
+        self._lock = FileLock(folder / f".{mode}.lock", blocking=False, thread_local=False, fallback_to_soft=False)
+        if stack := _held.get(None):
+            stack.callback(self._lock.release)
+
+    def acquire(self) -> None:
+        self._lock.release()
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"--save {self._folder} is in use by another run of --mode {self._mode}. Wait for that to end, or "
+                "name another folder."
+            ) from None
+        except OSError as error:
+            log.warning(f"{self._folder} can't be locked ({brief(error)}). Take care that no other run writes there.")
+
+
 LAST, BEST = "last.pt", "best.pt"
 CHECKPOINT_NAME = re.compile(r"(last|best|epoch_\d+)\.pt")
 METRICS = "metrics.jsonl"

@@ -30,9 +30,8 @@ from ssd.model.backbones.pretrained import (
 )
 from ssd.model.folding import adopt_statistics
 from ssd.model.network import SSD
-from ssd.runtime.guest import building_a_network
 from ssd.runtime.ranks import Ranks
-from ssd.runtime.runtime import Runtime
+from ssd.runtime.runtime import Runtime, building_a_network
 from ssd.settings.recipes import WeightsFacts, recipe_of
 from ssd.settings.resolution import SPEC_SETTINGS, for_backbone
 from ssd.settings.schema import ModelSettings, Settings

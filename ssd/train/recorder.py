@@ -15,20 +15,18 @@ from ssd.data.loading.loader import Batch
 from ssd.errors import brief
 from ssd.evaluate.evaluator import Outcome
 from ssd.evaluate.uncertainty import with_intervals
-from ssd.model.losses.base import Losses
+from ssd.model.losses import Losses
 from ssd.optim.schedules import StepValues
 from ssd.report.advice import advice
-from ssd.report.evaluation_page import evaluation_view, score_facts, write_resamples
 from ssd.report.page import Picture, render_page
-from ssd.report.training_page import batch_pictures, run_facts
+from ssd.report.run_pages import batch_pictures, evaluation_view, run_facts, score_facts, write_resamples
 from ssd.settings.migrations import stored_form
 from ssd.settings.schema import Settings
 from ssd.storage.checkpoint import Progress
-from ssd.storage.dllogger import DLLog
-from ssd.storage.metrics_log import MetricsLog
+from ssd.storage.logs import DLLog, MetricsLog
 from ssd.storage.run_folder import BEST, LAST, RunFolder
 from ssd.train.callbacks import Callback, Event, listens, notify
-from ssd.train.divergence import failure_of
+from ssd.train.loop import failure_of
 from ssd.train.state import TrainState
 from ssd.train.trackers import start_trackers
 

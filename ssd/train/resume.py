@@ -9,13 +9,13 @@ from typing import Any
 
 from ssd.errors import UserError, without_secrets
 from ssd.optim.optimizers import restore_state
+from ssd.settings.config_file import flag_name
 from ssd.settings.migrations import stored_form
 from ssd.settings.resolution import NOT_RESTORED
 from ssd.settings.schema import CheckpointSettings, Settings
-from ssd.settings.validation import flag_name
 from ssd.storage.checkpoint import Checkpoint, Progress
 from ssd.storage.checkpoint_reader import DamagedCheckpoint, read_checkpoint
-from ssd.storage.metrics_log import refuse_foreign_log
+from ssd.storage.logs import refuse_foreign_log
 from ssd.storage.mirror import Mirror, RunPosition
 from ssd.storage.remote import is_url
 from ssd.storage.run_folder import BEST, LAST, METRICS, RunFolder, epoch_of

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ssd.model.network import SSD
-from ssd.optim.ema import Ema
 from ssd.optim.groups import Group
-from ssd.optim.optimizers import set_rates
+from ssd.optim.optimizers import Ema, set_rates
 from ssd.optim.schedules import StepValues
 from ssd.runtime.runtime import Runtime
 

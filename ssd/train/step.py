@@ -14,14 +14,11 @@ from torch import Tensor
 from ssd.data.loading.loader import Batch
 from ssd.errors import UserError, brief
 from ssd.model import norm_silu
-from ssd.model.criterion import Criterion
-from ssd.model.losses.base import Losses
+from ssd.model.losses import Criterion, Losses
 from ssd.optim.schedules import StepValues
-from ssd.train.objective import Objective
-from ssd.train.runners.checks import Runner, check_objective, check_same_step, trial_step
-from ssd.train.runners.eager import EagerRunner, Parallelism
-from ssd.train.runners.graph import GraphRunner
-from ssd.train.runners.static import Varying
+from ssd.train.eager_runner import EagerRunner, Objective, Parallelism
+from ssd.train.graph_runner import GraphRunner, Varying
+from ssd.train.runner_checks import Runner, check_objective, check_same_step, trial_step
 from ssd.train.state import TrainState
 
 log = logging.getLogger(__name__)

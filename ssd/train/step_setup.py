@@ -6,20 +6,19 @@ import torch
 
 from ssd.data.loading.plan import Sharing
 from ssd.errors import UserError
-from ssd.model.criterion import Criterion
 from ssd.model.folding import frozen_copy
+from ssd.model.losses import Criterion
 from ssd.model.network import SSD
 from ssd.optim import muon
-from ssd.optim.ema import Ema
 from ssd.optim.groups import Group, Part, Rule, freeze, parameter_groups
-from ssd.optim.optimizers import MUON_PART, make_optimizer
+from ssd.optim.optimizers import MUON_PART, Ema, make_optimizer
 from ssd.optim.schedules import RateSchedule, Schedules
-from ssd.runtime.environment import has_native_bf16
+from ssd.runtime.device import has_native_bf16
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.runtime import Runtime
 from ssd.settings.schema import LossSettings, StepSettings
-from ssd.train.runners.eager import Parallelism
-from ssd.train.runners.static import Varying
+from ssd.train.eager_runner import Parallelism
+from ssd.train.graph_runner import Varying
 from ssd.train.state import TrainState
 from ssd.train.step import Choice, Step, Tuning
 

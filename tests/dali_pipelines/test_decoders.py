@@ -71,7 +71,7 @@ def test_a_decoder_that_crashes_gives_way_to_the_next_and_is_not_tried_again(chi
 
 
 def test_another_driver_is_probed_anew(children, monkeypatch):
-    from ssd.runtime.gpus import Gpu
+    from ssd.runtime.hardware import Gpu
 
     tried = children({})
     probe.probe("gpu-window", GPU)

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ssd.boxes import Found, Truth, area
-from ssd.evaluate.coco import score
 from ssd.evaluate.diagnosis import PLATEAU_DEPTH, diagnose
-from ssd.evaluate.voc import devkit_scores
+from ssd.evaluate.metrics import devkit_scores, score
 
 EVALUATORS = ["faster-coco-eval", "pycocotools"]
 

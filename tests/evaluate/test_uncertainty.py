@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from benchmarks.coverage import simulated_images, trials_on, true_map
 from ssd.console import map_text
-from ssd.evaluate.coco import score
+from ssd.evaluate.metrics import score
 from ssd.evaluate.uncertainty import _students_t, lead_needed, uncertainty_of, weighted_map
 
 

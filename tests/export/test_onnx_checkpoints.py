@@ -11,8 +11,7 @@ from helpers import TINY, load, read_json, table
 
 from ssd.data.splits.for_model import reading_as_trained
 from ssd.predict.loading import load_model
-from ssd.runtime.launch import find_placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Ranks, find_placement
 from ssd.settings.resolution import resolve
 from ssd.storage.origin import Origin, as_metadata, from_metadata
 

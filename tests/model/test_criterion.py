@@ -9,7 +9,7 @@ from torchvision.ops import box_iou, generalized_box_iou
 
 from ssd.model.alignment import align, shortlist
 from ssd.model.coder import corners, decode, iou_and_giou
-from ssd.model.criterion import Criterion
+from ssd.model.losses import Criterion
 from ssd.model.losses.quality import class_weights
 from ssd.model.network import SSD
 from ssd.spec import ModelSpec

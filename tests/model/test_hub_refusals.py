@@ -8,7 +8,7 @@ import huggingface_hub
 import pytest
 
 from ssd.errors import UserError
-from ssd.model.backbones import hub
+from ssd.model.backbones import pretrained
 from ssd.model.backbones.pretrained import describe_weights
 
 ANSWERS = {"gated": (401, "GatedRepo"), "typo": (404, "RepoNotFound"), "bare": (404, "EntryNotFound"), "no": (403, "")}
@@ -32,7 +32,9 @@ def test_a_refusal_is_not_taken_for_a_lack_of_internet(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": "hub", "token": False}
-        monkeypatch.setattr(hub, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **options))
+        monkeypatch.setattr(
+            pretrained, "hf_hub_download", functools.partial(huggingface_hub.hf_hub_download, **options)
+        )
         try:
             for name, cause in expected.items():
                 with pytest.raises(UserError, match=cause) as refusal:

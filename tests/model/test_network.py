@@ -12,8 +12,8 @@ from ssd.data.loading.pixels import normalised
 from ssd.model import matching
 from ssd.model.anchors import NVIDIA_MAP_SIDES, SHAPES_PER_CELL
 from ssd.model.coder import corners, decode, encode
-from ssd.model.criterion import Criterion
 from ssd.model.folding import for_inference
+from ssd.model.losses import Criterion
 from ssd.model.matching import Targets, match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect

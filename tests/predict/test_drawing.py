@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageColor
 
-from ssd.predict.drawing import Mark, class_colour, draw_marks
-from ssd.predict.label_layout import place_tags, visible_marks
+from ssd.predict.drawing import Mark, class_colour, draw_marks, place_tags, visible_marks
 from ssd.report.page import Picture
 
 SIZE = 320, 240

@@ -9,7 +9,7 @@ from ssd.boxes import Found
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.evaluate.evaluator import Evaluation
 from ssd.report.advice import advice
-from ssd.report.evaluation_page import _best_and_worst
+from ssd.report.run_pages import _best_and_worst
 from ssd.settings.schema import Settings
 
 

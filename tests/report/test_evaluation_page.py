@@ -13,9 +13,8 @@ from PIL import Image
 from ssd.boxes import Found
 from ssd.data.labels.reading import Source, read_dataset
 from ssd.evaluate.evaluator import Evaluation
-from ssd.report.evaluation_page import evaluation_view, score_facts, scored_data_digest
-from ssd.report.label_errors import write_label_errors
 from ssd.report.page import render_page
+from ssd.report.run_pages import evaluation_view, score_facts, scored_data_digest, write_label_errors
 from ssd.settings.resolution import resolve
 from ssd.storage.run_folder import RunFolder
 

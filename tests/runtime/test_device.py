@@ -10,7 +10,7 @@ from helpers import LIGHT, ROOT, read_json
 
 import ssd as api
 from ssd.runtime.device import gpu_problem
-from ssd.runtime.gpus import installed_gpus
+from ssd.runtime.hardware import installed_gpus
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from helpers import (
 from ssd.errors import UserError
 from ssd.model.folding import for_inference
 from ssd.model.network import SSD
-from ssd.runtime.launch import Placement, find_placement
+from ssd.runtime.ranks import Placement, find_placement
 from ssd.spec import ModelSpec
 
 SMALL = [*TINY, *LIGHT]

@@ -13,9 +13,8 @@ from helpers import LIGHT, TINY, Process, callback_file, load, read_json, rows, 
 
 from ssd.settings.resolution import resolve
 from ssd.storage.ledger import Ledger
-from ssd.storage.lock import holding_locks
-from ssd.storage.metrics_log import MetricsLog
-from ssd.storage.run_folder import RunFolder
+from ssd.storage.logs import MetricsLog
+from ssd.storage.run_folder import RunFolder, holding_locks
 
 
 def files(folder):

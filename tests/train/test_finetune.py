@@ -9,8 +9,7 @@ from helpers import LIGHT, TINY, load, read_json, rows, write_shapes
 
 from ssd.files import read_yaml
 from ssd.model.network import SSD
-from ssd.runtime.launch import Placement
-from ssd.runtime.ranks import Ranks
+from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import Runtime
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec

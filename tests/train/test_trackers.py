@@ -52,7 +52,7 @@ def rename(self, old, new):
     connection.close()
 def on_run_start(self, event):
     import logging, threading
-    self.failed, self.log = threading.Event(), logging.getLogger('ssd.train.trackers.base')
+    self.failed, self.log = threading.Event(), logging.getLogger('ssd.train.trackers')
     self.log.addFilter(lambda record: self.failed.set() or True)
     self.rename('metrics', 'gone')
 def on_evaluation_start(self, event):

@@ -17,14 +17,14 @@ from ssd.data.labels.reading import Source, read_dataset
 from ssd.data.loading.pixels import Job, render
 from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.model import winograd
-from ssd.model.criterion import Criterion
 from ssd.model.heads.multibox import sparse_conv
+from ssd.model.losses import Criterion
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.winograd import conv3x3
 from ssd.runtime.runtime import Runtime
 from ssd.spec import ModelSpec
-from ssd.train.objective import Objective
+from ssd.train.eager_runner import Objective
 
 CPU = torch.device("cpu")
 

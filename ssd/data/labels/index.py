@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ssd.data.labels.names import IMAGE_ENDINGS, TOOL_PREFIX, folder_of, name_key, split_of
 from ssd.data.media.images import SUFFIXES
 from ssd.errors import UserError
-from ssd.storage.outputs import own_outputs
+from ssd.storage.ledger import own_outputs
 
 MAX_DEPTH = 64
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "node_modules", "lost+found"}

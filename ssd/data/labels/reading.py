@@ -20,8 +20,8 @@ from ssd.data.labels.names import name_key
 from ssd.data.labels.problems import TOLERATED_SHARE, Problem
 from ssd.data.labels.repair import BoxTable, repair
 from ssd.data.media.images import Header, read_header
+from ssd.data.parallel import map_images
 from ssd.data.splits.record import SplitRecord
-from ssd.data.workers import map_images
 from ssd.errors import UserError
 from ssd.runtime.host import without_garbage_collection
 

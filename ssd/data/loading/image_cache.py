@@ -16,8 +16,8 @@ import numpy as np
 from ssd.console import track
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import folder_in_cache
-from ssd.data.loading.prefetch import ahead
 from ssd.data.media.images import ImageFault, resized
+from ssd.data.parallel import ahead
 from ssd.files import Stamp, stamp_of
 
 log = logging.getLogger(__name__)

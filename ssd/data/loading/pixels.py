@@ -13,8 +13,8 @@ from torch import Tensor
 from ssd.data.catalog import Catalog
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.plan import Plan
-from ssd.data.loading.prefetch import ahead
 from ssd.data.media.images import ImageFault, cropped, least_scale, resized
+from ssd.data.parallel import ahead
 from ssd.spec import ModelSpec
 
 PLAIN_COLOURS = (1, 1, 1, 0)

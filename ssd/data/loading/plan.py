@@ -13,8 +13,18 @@ import numpy as np
 from ssd.arrays import spans
 from ssd.boxes import area, intersection, iou
 from ssd.data.catalog import CROWD, Catalog
-from ssd.data.loading.draws import CROP_DRAWS, FLIP_AND_COLOUR_DRAWS, VERTICAL_FLIP_DRAW, epoch_order, keys_of, uniform
-from ssd.data.loading.layout import Layout, OwnShapeLayout, cumulative_box_weights, cumulative_weights
+from ssd.data.loading.layout import (
+    CROP_DRAWS,
+    FLIP_AND_COLOUR_DRAWS,
+    VERTICAL_FLIP_DRAW,
+    Layout,
+    OwnShapeLayout,
+    cumulative_box_weights,
+    cumulative_weights,
+    epoch_order,
+    keys_of,
+    uniform,
+)
 from ssd.spec import ModelSpec
 
 # A crop must overlap every box by one of these; the last draw is "no crop".

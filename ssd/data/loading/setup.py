@@ -1,23 +1,114 @@
-"""From the settings to the views that training sees, a loader's job, and the decoder that all ranks use."""
+"""Setting up a run's loading from its settings: the augmentation, the decoder and the image cache."""
 
 import logging
+import shutil
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from dali_pipelines.probe import choose_decoder
 from ssd.data.catalog import Catalog
+from ssd.data.labels.cache import folder_in_cache
 from ssd.data.labels.names import mirror_images
-from ssd.data.loading.caching import training_cache
 from ssd.data.loading.decoders import DECODERS, Decoding
+from ssd.data.loading.image_cache import Contents, ImageCache
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.plan import Augmentation
 from ssd.data.tiles import Tiling
 from ssd.errors import UserError
+from ssd.runtime.hardware import usable_cores
+from ssd.runtime.memory import available_bytes
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.runtime import Runtime
 from ssd.settings.schema import AugmentationSettings, Settings
 from ssd.spec import ModelSpec, sides_of, window_size
 
 log = logging.getLogger(__name__)
+
+SHARE_OF_FREE_MEMORY = 0.5
+SHARE_OF_FREE_DISK = 0.5
+LARGE_PHOTO = 3  # it has this many times the pixels that training needs
+
+
+class Room(NamedTuple):
+    """Where a cache of some size would go."""
+
+    in_memory: bool
+    bytes: int  # how much of it fits
+
+
+def _free_disk() -> int:
+    folder = folder_in_cache("images")
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+
+
+def find_room(needed: int) -> Room:
+    """Choose memory if all fits there, and otherwise whichever of memory and the cache folder's disk has more room."""
+    memory = int(SHARE_OF_FREE_MEMORY * available_bytes())
+    disk = int(SHARE_OF_FREE_DISK * _free_disk())
+    in_memory = needed <= memory or disk <= memory
+    return Room(in_memory, min(needed, memory if in_memory else disk))
+
+
+def training_sizes(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings) -> np.ndarray:
+    """Return the size (images, 2) at which even the smallest crop of each image needs no enlarging, or its own size."""
+    smallest_crop = settings.crop_min_scale if settings.crop else 1.0
+    views = np.minimum(catalog.sizes, spec.window) if spec.window else catalog.sizes
+    scales = spec.scales(views)[:, None] if spec.keep_aspect else np.array(spec.size) / views
+    return np.minimum(catalog.sizes, np.ceil(catalog.sizes * scales / smallest_crop).astype(int))
+
+
+def caching_pays(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks) -> bool:
+    """Decide for a run that was given neither --cache-images nor its opposite. All ranks get the same answer."""
+    if spec.tile:  # each window would decode its large image anew
+        return True
+    needed = 3 * int(training_sizes(catalog, spec, settings).prod(axis=1).sum())
+    room = find_room(needed)
+    is_jpeg = np.array([name.lower().endswith((b".jpg", b".jpeg")) for name in catalog.files.tolist()])
+    is_slow_format = (catalog.pillow_only | ~is_jpeg).mean() > 0.5
+    is_large = 3 * catalog.sizes.prod(axis=1).sum() >= LARGE_PHOTO * needed
+    if is_large or is_slow_format:
+        pays = room.bytes >= needed / 2
+    else:  # small JPEGs are decoded about as fast as their pixels come from a disk
+        pays = settings.mosaic > 0 and room.in_memory and room.bytes == needed
+    pays = all(ranks.gather(bool(pays)))
+    if not pays:
+        cause = "there is too little room" if is_large or is_slow_format or settings.mosaic else "they are small JPEGs"
+        log.info(f"The images are decoded at each use, since {cause}.")
+    return pays
+
+
+def open_cache(cache: ImageCache, what: str, sharers: int = 1) -> None:
+    """Give a cache its room, and say where that is. `sharers` processes on this node are each opening one."""
+    needed = cache.needed_bytes
+    room = find_room(needed * sharers)
+    room = room._replace(bytes=room.bytes // sharers)
+    place = "memory" if room.in_memory else f"a temporary file in {folder_in_cache('images')}"
+    if room.bytes < needed:
+        log.warning(
+            f"Only {room.bytes / needed:.0%} of the {what} can be kept decoded, in {place}: all would take "
+            f"{needed / 2**30:,.1f} GiB. The others are decoded at each use, which is slower."
+        )
+    else:
+        log.info(f"Keeping the {what} decoded, in {needed / 2**20:,.0f} MiB of {place}.")
+    cache.open(room.bytes, room.in_memory)
+
+
+def training_cache(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks) -> ImageCache:
+    """Decode the training images once on each node. Its ranks share that copy."""
+    cache = ImageCache(catalog, training_sizes(catalog, spec, settings))
+
+    def fill() -> Contents | None:
+        open_cache(cache, "training images")
+        cache.fill(usable_cores())
+        return cache.contents()
+
+    contents = ranks.once_a_node(fill)
+    is_cut_off = bool(contents and not cache.contents() and not cache.share(contents))
+    if ranks.highest(is_cut_off):
+        log.warning("Some ranks can't reach their node's image cache, so they decode images at each use.")
+    return cache
 
 
 def agree_on_decoder(loader: str, runtime: Runtime, ranks: Ranks) -> Decoding:

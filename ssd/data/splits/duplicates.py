@@ -16,6 +16,7 @@ from ssd.arrays import as_number, firsts
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import is_remembered, remembered
 from ssd.data.labels.names import TOOL_PREFIX, name_key, split_of
+from ssd.data.parallel import map_images
 from ssd.data.splits.similarity import (
     FREQUENCIES,
     SIDE,
@@ -28,7 +29,6 @@ from ssd.data.splits.similarity import (
     similarities,
     sketches_of,
 )
-from ssd.data.workers import map_images
 
 # Thumbnails take a decoding of every image. A larger set gets them only where it must be split, or from check-data.
 MOST_DECODED_AT_START = 10_000

@@ -8,8 +8,8 @@ import numpy as np
 
 from ssd.arrays import as_number
 from ssd.data.catalog import Catalog
+from ssd.data.parallel import map_images
 from ssd.data.splits.duplicates import roboflow_photo
-from ssd.data.workers import map_images
 
 _DIGESTED_BYTES = 8192
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ssd.model.heads import Head
-from ssd.model.losses.base import (
+from ssd.model.losses import (
     NEGATIVES_PER_POSITIVE,
     Loss,
     Losses,

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ssd.model.heads import Head
-from ssd.model.losses.base import NEGATIVES_PER_POSITIVE, Loss, Losses, Matched, assign, hardest_negatives
+from ssd.model.losses import NEGATIVES_PER_POSITIVE, Loss, Losses, Matched, assign, hardest_negatives
 
 # The quality loss also mines one anchor in this many, with or without boxes. The rest have next to no loss, and
 # leaving them out keeps the heads' backward pass sparse.

@@ -13,7 +13,7 @@ from helpers import LIGHT, TINY, assert_same_run, filled_cache, python, read_jso
 from PIL import Image, ImageOps
 
 from ssd.data.labels.reading import Source, read_dataset
-from ssd.data.loading import caching
+from ssd.data.loading import setup
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.loader import load
@@ -78,8 +78,8 @@ def test_a_run_decides_for_itself_and_resumes_exactly_where_there_is_less_room(t
     output = train(*CACHED, "--save", "unbroken")
     assert "Keeping the training images" in output and output.count("Keeping the validation images") == 1
     train(*CACHED, *signal_at(3), status=143)
-    monkeypatch.setattr(caching, "available_bytes", lambda: 0)
-    monkeypatch.setattr(caching, "_free_disk", lambda: 10**6)
+    monkeypatch.setattr(setup, "available_bytes", lambda: 0)
+    monkeypatch.setattr(setup, "_free_disk", lambda: 10**6)
     assert "can be kept decoded, in a temporary file" in train(*CACHED, "--resume")
     assert_same_run("run", "unbroken")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ssd.choices import FormatName
 from ssd.data.labels import archives
+from ssd.data.labels.formats import coco
 from ssd.data.labels.formats.base import LabelFormat, Labels, Request, Source
 from ssd.data.labels.formats.sniffing import (
     EXPECTED,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ssd.data.catalog import CROWD, PLAIN
 from ssd.data.labels.formats import lists, set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import NO_BOX, Corners
+from ssd.data.labels.formats.geometry import NO_BOX, Corners
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import folder_of, split_of

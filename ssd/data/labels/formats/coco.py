@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import NO_BOX, polygon_bounds, turned_box
+from ssd.data.labels.formats.geometry import NO_BOX, polygon_bounds, turned_box
 from ssd.data.labels.formats.parsing import as_dict, as_list, clean_name, is_set, number, read_json
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex

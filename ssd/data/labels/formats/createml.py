@@ -6,7 +6,7 @@ from typing import Any
 
 from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import around
+from ssd.data.labels.formats.geometry import around
 from ssd.data.labels.formats.parsing import as_dict, as_list, first_of, number, read_json_list
 from ssd.data.labels.formats.sniffing import head, is_named_after_image, sniffed
 from ssd.data.labels.index import FolderIndex

@@ -11,7 +11,7 @@ from lxml import etree
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import (
+from ssd.data.labels.formats.geometry import (
     Corners,
     corners_of,
     joint_bounds,

@@ -4,7 +4,7 @@ import math
 
 from ssd.data.catalog import DIFFICULT, PLAIN
 from ssd.data.labels.formats.box_lines import Box, BoxLines
-from ssd.data.labels.formats.outlines import polygon_bounds
+from ssd.data.labels.formats.geometry import polygon_bounds
 from ssd.data.labels.formats.parsing import number
 
 

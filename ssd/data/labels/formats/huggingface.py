@@ -1,24 +1,116 @@
-"""Hugging Face's data sets in a local folder: `imagefolder` with its metadata.jsonl, and Parquet files."""
+"""Hugging Face's data sets in a local folder: `imagefolder` with its metadata, or Parquet files."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from ssd.data.catalog import CROWD, PLAIN
-from ssd.data.labels.formats import conventions, parquet, set_files
+from ssd.data.labels.cache import byte_limit, filled_once, safe_name
+from ssd.data.labels.formats import geometry, set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import NO_BOX
-from ssd.data.labels.formats.parquet import BOX_KEYS, CLASS_KEYS
+from ssd.data.labels.formats.geometry import NO_BOX
 from ssd.data.labels.formats.parsing import MAX_LABEL_FILE_BYTES, as_dict, as_list, clean_name, first_of, is_set, number
 from ssd.data.labels.formats.sniffing import head, sniffed, unknown_text
 from ssd.data.labels.index import FolderIndex, Match
 from ssd.data.labels.problems import counts_from_another_number
-from ssd.errors import UserError
+from ssd.errors import UserError, brief
 from ssd.files import parse_yaml, read_text
+
+log = logging.getLogger(__name__)
+
+_IMAGES_AT_ONCE = 32
+BOX_KEYS = ("bbox", "bboxes", "boxes")
+CLASS_KEYS = ("category", "categories", "label", "labels", "category_id", "class", "classes", "class_id")
+_LABEL_COLUMNS = ("objects", *BOX_KEYS, *CLASS_KEYS, "area", "iscrowd", "width", "height", "file_name")
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() == ".parquet"
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f'{path} needs pyarrow. Install it with: pip install "ssd-dali[parquet]"') from None
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
+    except (pyarrow.ArrowException, OSError) as error:
+        raise UserError(
+            f"{path} can't be read as Parquet: {brief(error)} If it was cut short or is a pointer of Git LFS, "
+            "download it again."
+        ) from error
+
+
+def _parquet_has_boxes(path: Path) -> bool:
+    """A file that can't be opened counts too, so that its reader gives the cause."""
+    with suppress(UserError), _opened(path) as file:
+        return not {"objects", *BOX_KEYS}.isdisjoint(file.schema_arrow.names)
+    return True
+
+
+def _parquet_features(path: Path) -> Any:
+    with _opened(path) as file, suppress(ValueError):
+        described = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+        return as_dict(as_dict(described).get("info")).get("features")
+
+
+def _image_column(file: Any) -> tuple[str | None, bool]:
+    """The column of images, and whether it has their paths too."""
+    leaves = [file.schema.column(at).path for at in range(len(file.schema))]
+    columns = [leaf.removesuffix(".bytes") for leaf in leaves if leaf.endswith(".bytes") and leaf.count(".") == 1]
+    column = "image" if "image" in file.schema_arrow.names else next(iter(columns), None)
+    return column, f"{column}.path" in leaves
+
+
+def _parquet_rows(path: Path, with_images: bool = False) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row, with a file name for its image that no other row of the file has. The image is under `image`."""
+    taken: set[str] = set()
+    with _opened(path) as file:
+        image, has_paths = _image_column(file)
+        columns = [name for name in _LABEL_COLUMNS if name in file.schema_arrow.names]
+        if image and (with_images or has_paths or file.schema_arrow.field(image).type == "string"):
+            columns.append(f"{image}.path" if has_paths and not with_images else image)
+        for batch in file.iter_batches(_IMAGES_AT_ONCE if with_images else 1024, columns=columns):
+            for row in batch.to_pylist():
+                row["image"] = row.pop(image, None)
+                written = row["image"] if isinstance(row["image"], str) else as_dict(row["image"]).get("path")
+                row["file_name"] = written or row.get("file_name")
+                name = safe_name(str(row["file_name"] or "")) or f"{safe_name(path.stem)}-{len(taken):06}.jpg"
+                while name.casefold() in taken:
+                    name = f"{len(taken)}-{name}"
+                taken.add(name.casefold())
+                yield name, row
+
+
+def _extracted_images(paths: list[Path]) -> Path:
+    """A folder in the cache, with the images of the first file in `0`, those of the second in `1`, and so on."""
+
+    def fill(folder: Path) -> list[str]:
+        log.info(f"Taking the images of {paths[0].parent} out into {folder.parent}, once.")
+        total, limit = 0, byte_limit(paths)
+        for at, path in enumerate(paths):
+            (folder / str(at)).mkdir()
+            for name, row in _parquet_rows(path, with_images=True):
+                content = row["image"] if isinstance(row["image"], bytes) else as_dict(row["image"]).get("bytes")
+                if isinstance(content, bytes):
+                    if (total := total + len(content)) > limit:
+                        raise UserError(
+                            f"{path}: the images come to over {limit >> 20:,} MiB, which is the limit for these "
+                            "files. If you trust them, save the data set as an `imagefolder`."
+                        )
+                    (folder / str(at) / name).write_bytes(content)
+        return []
+
+    return filled_once("parquet", paths, fill)[0]
+
 
 Record = dict[str, Any]
 _SUFFIXES = (".jsonl", ".parquet")
@@ -27,8 +119,8 @@ _DESCRIPTIONS = ("README.md", "dataset_info.json", "dataset_infos.json")
 
 
 def recognises(path: Path) -> bool:
-    if parquet.is_parquet(path):
-        return parquet.has_boxes(path)
+    if is_parquet(path):
+        return _parquet_has_boxes(path)
     text = head(path)
     return '"file_name"' in text and bool(re.search('"(objects|bbox(es)?|boxes)"', text))
 
@@ -138,14 +230,14 @@ def _name_classes(labels: Labels, names: list[dict[int, str]]) -> None:
 def read(request: Request) -> Labels:
     labels, index = Labels("huggingface", uses_box_format=True), request.index
     files = set_files.files_to_read(request, labels, candidates)
-    tables = {source: at for at, source in enumerate(filter(lambda path: parquet.is_parquet(Path(path)), files))}
-    cache = parquet.extracted([index.root / source for source in tables]) if tables else index.root
+    tables = {source: at for at, source in enumerate(filter(lambda path: is_parquet(Path(path)), files))}
+    cache = _extracted_images([index.root / source for source in tables]) if tables else index.root
     all_names, used, embedded = [], set(), {}
     for source, split in files.items():
         path = index.root / source
-        names = _names_in(parquet.features(path)) if source in tables else {}
+        names = _names_in(_parquet_features(path)) if source in tables else {}
         all_names.append(names := names or _described_names(path.parent, index.root))
-        rows = parquet.rows(path) if source in tables else (("", row) for row in _jsonl_rows(path, source, labels))
+        rows = _parquet_rows(path) if source in tables else (("", row) for row in _jsonl_rows(path, source, labels))
         for stored, row in rows:
             name = str(row["file_name"] or stored)
             if stored and (cache / str(tables[source]) / stored).is_file():
@@ -162,7 +254,7 @@ def read(request: Request) -> Labels:
         labels.move_to_cache(index.root, cache, embedded)
     else:
         set_files.note_unlabelled(labels, request)
-    conventions.to_corners(labels, labels.image_root or index.root, request.box_format)
+    geometry.to_corners(labels, labels.image_root or index.root, request.box_format)
     _name_classes(labels, all_names)
     return labels
 

@@ -13,7 +13,7 @@ from ssd.data.catalog import DIFFICULT, PLAIN
 from ssd.data.labels.cache import folder_in_cache, stored_image
 from ssd.data.labels.formats import lists, set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import NO_BOX, Corners, around, points_bounds
+from ssd.data.labels.formats.geometry import NO_BOX, Corners, around, points_bounds
 from ssd.data.labels.formats.parsing import as_dict, as_list, is_set, number
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex, Match

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import NO_BOX, Corners, points_bounds, turned_box, turned_ellipse
+from ssd.data.labels.formats.geometry import NO_BOX, Corners, points_bounds, turned_box, turned_ellipse
 from ssd.data.labels.formats.parsing import as_dict, as_list, first_of, number, read_json_list, read_table
 from ssd.data.labels.formats.sniffing import head, sniffed
 from ssd.data.labels.index import FolderIndex

@@ -8,7 +8,7 @@ from lxml import etree
 from ssd.data.catalog import DIFFICULT, PLAIN
 from ssd.data.labels.formats import lists, set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.outlines import around, polygon_bounds, turned_box
+from ssd.data.labels.formats.geometry import around, polygon_bounds, turned_box
 from ssd.data.labels.formats.parsing import clean_name, is_set, number, xml_bytes
 from ssd.data.labels.formats.sniffing import unknown_text
 from ssd.data.labels.index import FolderIndex, Match

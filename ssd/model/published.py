@@ -1,16 +1,37 @@
-"""Megvii's YOLOX (Apache 2.0), and any checkpoint that its trainer has written for one of these four sizes."""
+"""Detectors that others have published, NVIDIA's SSD300 and Megvii's YOLOX: their files, and their layouts."""
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from ssd.errors import UserError
+from ssd.model.anchors import SHAPES_PER_CELL
 from ssd.model.backbones.darknet import NORM_EPS, SCALES, Scale
 from ssd.spec import ModelSpec, unnamed_classes
 
-SHA256 = {
+NVIDIA_URL = (
+    "https://api.ngc.nvidia.com/v2/models/nvidia/ssd_pyt_ckpt_amp/versions/20.06.0/files/nvidia_ssdpyt_amp_200703.pt"
+)
+_LAYER3 = "feature_extractor.feature_extractor.6."
+# By the number of blocks in layer3, and whether they are bottlenecks.
+_RESNETS = {
+    (2, False): "resnet18", (6, False): "resnet34", (6, True): "resnet50", (23, True): "resnet101",
+    (36, True): "resnet152",
+}  # fmt: skip
+
+
+def _from_nvidia(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, dict[str, Tensor]] | None:
+    blocks = sum(name.startswith(_LAYER3) and name.endswith("conv1.weight") for name in weights)
+    backbone = _RESNETS.get((blocks, f"{_LAYER3}0.conv3.weight" in weights))
+    if backbone is None or "conf.0.bias" not in weights:
+        return None
+    classes = len(weights["conf.0.bias"]) // SHAPES_PER_CELL[0] - 1
+    return ModelSpec(backbone, classes=unnamed_classes(classes)), dict(weights)
+
+
+YOLOX_SHA256 = {
     "yolox-nano": "cd28f55fbbc1829f99d9ac9b38a16d259a22889739c8728ea877610201feff7b",
     "yolox-tiny": "9de513de589ac98bb92d3bca53b5af7b9acfa9b0bacb831f7999d0f7afaee8f0",
     "yolox-s": "f55ded7181e1b0c13285c56e7790b8f0e8f8db590fe4edb37f0b7f345c913a30",
@@ -41,11 +62,11 @@ _NAMES = {
 }
 
 
-def url_of(name: str) -> str:
+def _yolox_url(name: str) -> str:
     return f"https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0/{name.replace('-', '_')}.pth"
 
 
-def spec_of(name: str) -> ModelSpec:
+def _yolox_spec(name: str) -> ModelSpec:
     """Its input runs from 0 to 1. The thresholds are those with which it was published."""
     size = 416 if name in ("yolox-nano", "yolox-tiny") else 640
     parts = ModelSpec(name, size, neck="pan", head="yolox", mean=(0, 0, 0), std=(1, 1, 1))
@@ -82,7 +103,7 @@ def _rescale_filters(weights: dict[str, Tensor]) -> None:
         weights.update(zip(names, (tensor.float() for tensor in rescaled)))
 
 
-def adapt(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, dict[str, Tensor]] | None:
+def _from_yolox(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, dict[str, Tensor]] | None:
     if "head.obj_preds.0.bias" not in weights:
         return None
     ours = {_our_name(name): tensor for name, tensor in weights.items()}
@@ -92,6 +113,34 @@ def adapt(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, dict[s
         name = {known: name for name, known in SCALES.items()}[scale]
         ours[_STEM] = _whole_stem(ours[_STEM].float())
         _rescale_filters(ours)
-        return replace(spec_of(name), classes=unnamed_classes(len(ours["head.conf.0.bias"]), first=0)), ours
+        return replace(_yolox_spec(name), classes=unnamed_classes(len(ours["head.conf.0.bias"]), first=0)), ours
     except (KeyError, RuntimeError):
         raise UserError(f"{source} is damaged, or its YOLOX is none of {', '.join(SCALES)}. Give another.") from None
+
+
+@dataclass(frozen=True)
+class Published:
+    url: str
+    sha256: str | None  # None where the maker's file has no known hash
+    spec: ModelSpec
+
+    @property
+    def file_name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+PUBLISHED = {
+    **{name: Published(_yolox_url(name), sha256, _yolox_spec(name)) for name, sha256 in YOLOX_SHA256.items()},
+    "nvidia-ssd300": Published(NVIDIA_URL, None, ModelSpec()),
+}
+
+
+def from_other_layout(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, dict[str, Tensor]]:
+    """The model of a file that does not describe it, as its tensors tell; and these under our names."""
+    for adapt in (_from_nvidia, _from_yolox):
+        if adapted := adapt(weights, source):
+            return adapted
+    raise UserError(
+        f"{source} does not hold an SSD on a ResNet, or a YOLOX. Give a checkpoint of this trainer, of NVIDIA's SSD300 "
+        "or of YOLOX; a ResNet's own weights go to --backbone-path."
+    )

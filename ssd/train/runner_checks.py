@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ssd.data.loading.loader import Batch
 from ssd.optim.schedules import StepValues
-from ssd.train.objective import Objective
+from ssd.train.eager_runner import Objective
 from ssd.train.state import TrainState
 
 # These are loose, since half precision reorders the hardest negatives. A wrong graph is off by far more.

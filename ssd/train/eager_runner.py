@@ -1,9 +1,10 @@
-"""The step as ordinary Python. Its objective may be compiled."""
+"""The training step as ordinary Python, and the module that computes its loss, which may be compiled."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,58 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ssd.data.loading.loader import Batch
-from ssd.model.losses.base import Losses, Matched
+from ssd.data.loading.pixels import to_device
+from ssd.data.loading.plan import Plan
+from ssd.model.losses import Criterion, Losses, Matched
+from ssd.model.network import SSD
 from ssd.optim.schedules import StepValues
 from ssd.runtime.ranks import Ranks
-from ssd.train.objective import Objective
+from ssd.runtime.runtime import Runtime
 from ssd.train.state import TrainState
+
+
+class Objective(nn.Module):
+    """No shape in `forward` depends on the data, and nothing is read back to the host."""
+
+    def __init__(self, network: SSD, runtime: Runtime, criterion: Criterion) -> None:
+        super().__init__()
+        self.network, self.runtime, self.criterion = network, runtime, criterion
+        self._regions: tuple[Callable[..., list[Tensor]], Callable[..., Losses]] | None = None
+
+    def compile_regions(self, backend: str = "inductor") -> None:
+        """Compile the backbone apart from the rest.
+
+        A compiled region hands over its gradients only when its whole backward pass is done. With two regions, DDP
+        all-reduces the gradients of the neck and the heads while the backbone's backward pass runs. DDP's own
+        splitting stays off, so that the graphs that train are the ones that the start-up check has tried.
+        """
+        torch._dynamo.config.optimize_ddp = False
+        compile_region = partial(torch.compile, backend=backend, dynamic=False)
+        self._regions = compile_region(self._features), compile_region(self._loss)
+
+    @property
+    def compiled(self) -> bool:
+        return self._regions is not None
+
+    def _features(self, images: Tensor) -> list[Tensor]:
+        with self.runtime.autocast():
+            return self.network.feature_extractor.maps(images)
+
+    def _loss(self, features: list[Tensor], matched: Matched) -> Losses:
+        with self.runtime.autocast():
+            offsets, logits = self.network.head(self.network.levels(features))
+        return self.criterion.batch_losses(offsets, logits, matched, self.network.head)
+
+    def match(self, plan: Plan) -> Matched:
+        """The only part of a step whose work depends on the number of boxes. It is never captured or compiled."""
+        boxes, labels = (to_device(array, self.runtime.device) for array in (plan.boxes, plan.labels))
+        unlabelled = None if plan.unlabelled is None else to_device(plan.unlabelled, self.runtime.device)
+        return self.criterion.match(boxes, labels, self.network.anchors, unlabelled)
+
+    def forward(self, images: Tensor, matched: Matched) -> Losses:
+        features_of, loss_of = self._regions or (self._features, self._loss)
+        return loss_of(features_of(images.contiguous(memory_format=self.runtime.layout)), matched)
+
 
 # torch renamed the argument.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters

@@ -1,9 +1,10 @@
-"""Going through many image files in parallel."""
+"""Working on many images in parallel."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_all_start_methods, get_context, get_start_method
-from typing import Any
+from typing import Any, TypeVar
 
 from ssd.console import track
 from ssd.runtime.hardware import usable_cores
@@ -28,5 +29,32 @@ def map_images(
     pool = ProcessPoolExecutor(cores, get_context("fork")) if uses_processes else ThreadPoolExecutor(cores)
     try:
         return list(track(pool.map(work, images, chunksize=256), len(images), description))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+T = TypeVar("T")
+R = TypeVar("R")
+MOST_HELD_PIXELS = 50_000_000  # 200 MB in Pillow
+ITEMS_PER_WORKER = 4
+
+
+def ahead(
+    work: Callable[[T], R], items: Iterable[T], pixels: Callable[[T], int], workers: int
+) -> Generator[R, None, None]:
+    """Like a pool's map, but it holds few results. After a huge picture, nothing is begun until that has been used."""
+    workers = max(workers, 1)
+    pending: deque[Future[R]] = deque()
+    held: deque[int] = deque()
+    pool = ThreadPoolExecutor(workers)
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            held.append(pixels(item))
+            while len(pending) > ITEMS_PER_WORKER * workers or sum(held) > MOST_HELD_PIXELS:
+                held.popleft()
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

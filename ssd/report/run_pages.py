@@ -1,24 +1,97 @@
-"""What the report and the summary say of an evaluation: the classes, their confusion, and telling images."""
+"""What the reports of an evaluation and of a training run show."""
 
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from ssd.console import digits_of
+from ssd.boxes import to_xywh
+from ssd.console import digits_of, headline
 from ssd.data.catalog import PLAIN, Catalog
+from ssd.data.loading.loader import Batch
+from ssd.data.loading.pixels import as_pictures
 from ssd.evaluate.diagnosis import FALSE
 from ssd.evaluate.evaluator import Evaluation
+from ssd.evaluate.label_errors import LabelError, likely_label_errors
+from ssd.predict.drawing import Mark
 from ssd.predict.output_files import found_marks
-from ssd.report.label_errors import label_error_groups
-from ssd.report.page import ClassRow, EvaluationView, Picture
-from ssd.report.pictures import truth_picture
-from ssd.storage.run_folder import RESAMPLES, RunFolder
+from ssd.report.page import ClassRow, EvaluationView, LabelErrorGroup, Picture
+from ssd.report.pictures import SAMPLES, close_ups, truth_picture
+from ssd.settings.schema import Settings
+from ssd.spec import ModelSpec
+from ssd.storage.checkpoint import Progress
+from ssd.storage.run_folder import BEST, RESAMPLES, RunFolder
 
-BEST, WORST = 4, 6  # images
+PICTURES = 12  # of each kind
+LISTED = 200
+_HEADINGS = {
+    "missing_box": "Confident detections without a box",
+    "wrong_class": "Boxes that the model calls another class",
+}
+
+
+def _errors_of(evaluation: Evaluation) -> list[LabelError]:
+    truth = [evaluation.catalog.truth(image) for image in range(len(evaluation.catalog))]
+    return likely_label_errors(truth, evaluation.found, evaluation.diagnosis)
+
+
+def _row(error: LabelError, catalog: Catalog) -> dict[str, Any]:
+    return {
+        "kind": error.kind,
+        "file": catalog.name(error.image),
+        "image_id": catalog.image_id(error.image),
+        "bbox": to_xywh(np.array(error.box)).round(3).tolist(),
+        "labelled": catalog.classes[error.labelled - 1] if error.labelled else None,
+        "predicted": catalog.classes[error.predicted - 1],
+        "score": error.score,
+    }
+
+
+def write_label_errors(evaluation: Evaluation, folder: RunFolder) -> dict[str, Any]:
+    """Write label_errors.json, and return the summary's count of each kind."""
+    rows = [_row(error, evaluation.catalog) for error in _errors_of(evaluation)]
+    folder.write_json("label_errors.json", rows, indent=1)
+    return {"label_errors": {kind: sum(row["kind"] == kind for row in rows) for kind in _HEADINGS}}
+
+
+def _close_up(error: LabelError, catalog: Catalog) -> tuple[Mark, str]:
+    row = _row(error, catalog)
+    labelled = f"labelled {row['labelled']}" if error.labelled else "no box"
+    mark = Mark(error.box, error.predicted, f"{row['predicted']}? {error.score:.2f}")
+    return mark, f"{row['file']}: {labelled}, and the model sees {row['predicted']}"
+
+
+def _from_many_images(errors: list[LabelError]) -> list[LabelError]:
+    """Each image's surest error goes first, since one image that nobody labelled could fill the section."""
+    surest = {error.image: error for error in reversed(errors)}
+    return sorted(errors, key=lambda error: surest[error.image] is not error)[:PICTURES]
+
+
+def _pictures(errors: list[LabelError], catalog: Catalog) -> list[Picture]:
+    """Each image is decoded once, however many errors it has."""
+    pictures: dict[int, Picture] = {}
+    by_image = sorted(range(len(errors)), key=lambda at: errors[at].image)
+    for image, group in groupby(by_image, key=lambda at: errors[at].image):
+        own = list(group)
+        pictures.update(zip(own, close_ups(catalog, image, [_close_up(errors[at], catalog) for at in own])))
+    return [pictures[at] for at in range(len(errors))]
+
+
+def label_error_groups(evaluation: Evaluation) -> list[LabelErrorGroup]:
+    catalog, errors, groups = evaluation.catalog, _errors_of(evaluation), []
+    for kind, heading in _HEADINGS.items():
+        own = [error for error in errors if error.kind == kind]
+        rows = [_row(error, catalog) for error in own[:LISTED]]
+        groups.append(LabelErrorGroup(heading, len(own), _pictures(_from_many_images(own), catalog), rows))
+    return groups
+
+
+BEST_IMAGES, WORST_IMAGES = 4, 6
 CONFUSION_CLASSES = 30
 
 
@@ -62,7 +135,9 @@ def _best_and_worst(evaluation: Evaluation) -> tuple[list[int], list[int]]:
     judged = sorted(np.flatnonzero(~np.isnan(f1)).tolist(), key=lambda image: (-f1[image], -counts[image]))
     better, worse = judged[: (len(judged) + 1) // 2], judged[(len(judged) + 1) // 2 :]
     worse = sorted((image for image in worse if f1[image] < 1), key=f1.__getitem__)
-    return _spread(better, BEST, catalog.groups, commonest), _spread(worse, WORST, catalog.groups, most_often_wrong)
+    return _spread(better, BEST_IMAGES, catalog.groups, commonest), _spread(
+        worse, WORST_IMAGES, catalog.groups, most_often_wrong
+    )
 
 
 def evaluation_view(evaluation: Evaluation, with_label_errors: bool = True) -> EvaluationView:
@@ -120,3 +195,27 @@ def score_facts(evaluation: Evaluation) -> dict[str, Any]:
         "class_thresholds": dict.fromkeys(catalog.classes) | evaluation.class_thresholds,
         "scored_data": {"images": len(catalog), "boxes": len(catalog.boxes), "digest": scored_data_digest(catalog)},
     } | catalog.caveat_counts()
+
+
+def run_facts(
+    settings: Settings, spec: ModelSpec, progress: Progress, scored_file: str, metrics: Mapping[str, float]
+) -> dict[str, Any]:
+    facts = {
+        "Model": spec.describe(),
+        "Data": " + ".join(settings.data_paths) or "the demo set",
+        "Recipe": f"{settings.recipe}, seed {settings.seed}",
+        "Progress": f"{progress.epoch} of {settings.epochs} epochs, {progress.iteration:,} steps",
+    }
+    if metrics:
+        chosen = f", from epoch {progress.best_epoch}, chosen by {settings.best_metric}" if scored_file == BEST else ""
+        facts |= {"Checkpoint": scored_file + chosen, "Score": headline(metrics)}
+    return facts
+
+
+def batch_pictures(batch: Batch, spec: ModelSpec) -> list[Picture]:
+    pictures = []
+    for pixels, boxes, labels in zip(as_pictures(batch.images[:SAMPLES], spec), batch.plan.boxes, batch.plan.labels):
+        pairs = zip((boxes * (spec.size * 2)).tolist(), labels.tolist())
+        marks = [Mark(box, label, spec.classes[label - 1]) for box, label in pairs if label]
+        pictures.append(Picture.of(Image.fromarray(pixels), spec.size, marks))
+    return pictures
