@@ -18,6 +18,18 @@ def rank_in_group(keys: np.ndarray) -> np.ndarray:
     return ranks
 
 
+def varied_order(priorities: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Order items by falling priority, alternating between classes and between groups of duplicates.
+
+    No group gets a second turn before all have had one. Within a round, the priority of a class's Nth item is divided
+    by N. All arrays are (items,), and priorities are not negative.
+    """
+    order = np.argsort(-priorities, kind="stable")
+    rounds = rank_in_group(groups[order])
+    rank_in_class = rank_in_group(rounds * (labels.max(initial=0) + 1) + labels[order])
+    return order[np.lexsort((-priorities[order] / (1 + rank_in_class), rounds))]
+
+
 def firsts(keys: np.ndarray) -> np.ndarray:
     """Return for each key the position of the first that equals it. 0 is no key, and equals nothing."""
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)

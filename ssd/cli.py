@@ -13,9 +13,9 @@ from pydantic.fields import FieldInfo
 
 from ssd import __version__
 from ssd.errors import UserError, without_secrets
-from ssd.settings.config_file import choices_of, flag_name
 from ssd.settings.resolution import given_values
 from ssd.settings.schema import TOPICS, aliases_of
+from ssd.settings.validation import choices_of, flag_name
 
 DEFAULT_EMA = 0.999
 COMMON_SETTINGS = (

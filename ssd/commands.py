@@ -12,9 +12,8 @@ from typing import Any
 
 from ssd.console import logging_to_console
 from ssd.errors import UserError, brief, is_out_of_memory
-from ssd.runtime.host import without_garbage_collection
+from ssd.runtime.host import shorten_spin_on_shared_cores, without_garbage_collection
 from ssd.runtime.ranks import Placement, Ranks, find_placement
-from ssd.runtime.spin_wait import shorten_spin_on_shared_cores
 from ssd.settings.resolution import resolve
 from ssd.settings.warnings import idle_settings
 from ssd.storage.run_folder import holding_locks

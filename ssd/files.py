@@ -11,13 +11,10 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import yaml
+from typing import Any, NamedTuple
 
 from ssd.errors import UserError, brief
 
-Stamp = tuple[int, int, int]
 MAX_NAME_BYTES = 255
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 4 * 2**20
@@ -25,6 +22,15 @@ _WIDE_ENCODINGS = {
     "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-16": rb"\xff\xfe|\xfe\xff",
     "utf-32-be": rb"\0\0", "utf-16-be": rb"\0", "utf-32-le": rb".\0\0\0", "utf-16-le": rb".\0",
 }  # fmt: skip
+
+
+class Stamp(NamedTuple):
+    """What the file system says of a file, by which a change shows without reading it."""
+
+    size: int
+    modified: int
+    changed: int  # unlike the time of modification, no tool can set it back
+    inode: int
 
 
 @contextmanager
@@ -44,16 +50,13 @@ def scratch_for(path: Path, writer: str = "ssd") -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def stamp_of(path: str | os.PathLike[str]) -> Stamp | None:
-    """Return a value that changes when the file does, or None if it can't be reached.
-
-    Besides the size and the time of modification, it has the time of the last change, which no tool can set back.
-    """
+def stamp_of(path: str | os.PathLike[str], follows_links: bool = True) -> Stamp | None:
+    """Return a value that changes when the file does, or None if it can't be reached."""
     try:
-        status = os.stat(path)
+        status = os.stat(path, follow_symlinks=follows_links)
     except (OSError, ValueError):
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
 
 def is_scratch(path: Path, writer: str) -> bool:
@@ -151,24 +154,25 @@ def split_lines(text: str) -> list[str]:
     return re.split(r"\r*\n|[\r\x85\u2028\u2029]", text.replace("\ufeff", ""))
 
 
-class _TextLoader(yaml.BaseLoader):
-    """Leaves every scalar as text, so that `no`, `007` and `1e3` are not retyped."""
-
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
-            raise yaml.MarkedYAMLError(problem=f"the tag {node.tag} is not allowed", problem_mark=node.start_mark)
-        if isinstance(node, yaml.MappingNode):
-            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-            if len(set(keys)) < len(keys):
-                twice = next(key for at, key in enumerate(keys) if key in keys[:at])
-                raise yaml.MarkedYAMLError(problem=f"the key {twice} is given twice", problem_mark=node.start_mark)
-        return super().construct_object(node, deep)
-
-
 def parse_yaml(text: str, source: object) -> Any:
     """Lists, mappings and strings only: whoever knows what a value should be gives it its type."""
+    import yaml  # late, since an exported model runs without it
+
+    class TextLoader(yaml.BaseLoader):
+        """Leaves every scalar as text, so that `no`, `007` and `1e3` are not retyped."""
+
+        def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+            if not node.tag.startswith("tag:yaml.org,2002:") or "python/" in node.tag:
+                raise yaml.MarkedYAMLError(problem=f"the tag {node.tag} is not allowed", problem_mark=node.start_mark)
+            if isinstance(node, yaml.MappingNode):
+                keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+                if len(set(keys)) < len(keys):
+                    twice = next(key for at, key in enumerate(keys) if key in keys[:at])
+                    raise yaml.MarkedYAMLError(problem=f"the key {twice} is given twice", problem_mark=node.start_mark)
+            return super().construct_object(node, deep)
+
     try:
-        return yaml.load(text, _TextLoader)
+        return yaml.load(text, TextLoader)
     except yaml.MarkedYAMLError as error:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{source}{place}: not usable YAML: {error.problem}. Correct it.") from error

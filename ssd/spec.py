@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -37,6 +38,28 @@ COCO_CLASSES = (
     "microwave", "oven", "toaster", "sink", "refrigerator", "book", "clock", "vase", "scissors", "teddy bear",
     "hair drier", "toothbrush",
 )  # fmt: skip
+
+
+# Pascal VOC and Darknet have other names for some of COCO's classes.
+COCO_NAMES_FOR_VOC = {
+    "motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "pottedplant": "potted plant",
+    "diningtable": "dining table", "tvmonitor": "tv",
+}  # fmt: skip
+
+
+def namesakes(names: Sequence[str], classes: Sequence[str]) -> list[int]:
+    """Return for each name the label (from 1) of the same class among `classes`, or 0.
+
+    A name with no exact match also takes one that is spelt otherwise, as "Traffic_Light" for "traffic light".
+    """
+
+    def simplified(name: str) -> str:
+        name = re.sub(r"[\s_-]", "", name.casefold())
+        return COCO_NAMES_FOR_VOC.get(name, name).replace(" ", "")
+
+    exact = {name: label for label, name in enumerate(classes, 1)}
+    alike = {simplified(name): label for name, label in exact.items()}
+    return [exact.get(name) or alike.get(simplified(name), 0) for name in names]
 
 
 def unnamed_classes(count: int, first: int = 1) -> tuple[str, ...]:

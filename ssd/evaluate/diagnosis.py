@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ssd.boxes import Found, Truth, area, intersection, iou
+from ssd.boxes import Found, Truth
+from ssd.evaluate.metrics import FALSE, IGNORED, by_image, match_detections, overlaps_of_any_class
 from ssd.spec import USUAL_THRESHOLD
 
-HIT_IOU = 0.5
 PLATEAU_DEPTH = 0.25  # over the root of the number of boxes, it is about half of the standard error of F1
 BOXES_WORTH_THE_USUAL = 10
-FALSE, IGNORED = -1, -2
-PAIRS_AT_ONCE = 2**18  # all pairs of an image with thousands of boxes would take gigabytes
 
 
 class OperatingPoint(NamedTuple):
@@ -40,32 +38,13 @@ class Diagnosis:
     matches: list[np.ndarray]  # by image: each detection's box, or FALSE, or IGNORED
 
 
-def _assign(truth: Truth, found: Found, any_class: bool = False) -> np.ndarray:
-    """Match detections greedily, best first. Each gets the index of its ground-truth box, or FALSE, or IGNORED."""
-    result, is_free = np.full(len(found.boxes), FALSE), ~truth.ignored
-    rows = PAIRS_AT_ONCE // (len(truth.boxes) + 1) + 1
-    for start in range(0, len(result), rows):
-        boxes, labels, own = (column[start : start + rows] for column in (found.boxes, found.labels, result))
-        same_class = labels[:, None] == truth.labels
-        inside = intersection(boxes[:, None], truth.boxes) >= HIT_IOU * area(boxes)[:, None]
-        overlap = iou(boxes[:, None], truth.boxes)
-        excused = np.where(truth.crowds, inside, overlap >= HIT_IOU) & same_class & truth.ignored
-        own[excused.any(axis=1)] = IGNORED
-        overlap = overlap * ((same_class | any_class) & is_free)
-        for at in np.flatnonzero((overlap >= HIT_IOU).any(axis=1)):
-            box = overlap[at].argmax()
-            if overlap[at, box] >= HIT_IOU:
-                own[at], overlap[:, box], is_free[box] = box, 0, False
-    return result
-
-
 def _confusions(truth: Truth, found: Found, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pair true and predicted labels. A box without a correct detection may match a detection of another class."""
     missed = ~truth.ignored
     missed[taken[taken >= 0]] = False
     left = Truth(*(column[missed] for column in truth))
     wrong = Found(*(column[taken == FALSE] for column in found))
-    confused = _assign(left, wrong, any_class=True)
+    (confused,) = match_detections([left], [wrong], overlaps_of=overlaps_of_any_class)
     unseen = np.delete(left.labels, confused[confused >= 0])
     right = found.labels[taken >= 0]
     true_of_wrong = np.append(left.labels, 0)[confused]  # FALSE is -1, so it picks the appended background label
@@ -122,7 +101,7 @@ def _class_points(
 
 
 def diagnose(truth: Sequence[Truth], found: Sequence[Found], classes: int, floor: float = 0.0) -> Diagnosis:
-    taken = [_assign(*image) for image in zip(truth, found)]
+    taken = by_image(match_detections(truth, found)[0], found)
     wanted = np.array([(~image.ignored).sum() for image in truth])
     scores, outcomes = np.concatenate([image.scores for image in found]), np.concatenate(taken)
     order = np.argsort(-scores, kind="stable")

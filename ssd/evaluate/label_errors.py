@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ssd.boxes import Found, Truth, area, intersection, iou
-from ssd.evaluate.diagnosis import FALSE, HIT_IOU, Diagnosis
+from ssd.evaluate.diagnosis import Diagnosis
+from ssd.evaluate.metrics import FALSE, HIT_IOU
 
 # Scores differ by loss and by class. So a detection is confident if it beats this share of its class's correct ones.
 CONFIDENT_QUANTILE = 0.25

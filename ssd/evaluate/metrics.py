@@ -2,13 +2,14 @@
 
 import contextlib
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ssd.boxes import Found, Truth, area, iou, to_xywh
+from ssd.arrays import rank_in_group
+from ssd.boxes import Found, Truth, area, intersection, iou, to_xywh
 
 FIGURES = (
     "mAP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large", "AR1", "AR10", "AR100", "AR_small", "AR_medium",
@@ -123,19 +124,85 @@ def score(
 
 VOC_FIGURES = ("VOC_AP_11point", "VOC_AP_area")  # the form of 2007, and that of 2010 and later
 HIT_IOU = 0.5
-_INCLUSIVE = np.array([0, 0, 1, 1])  # the devkit counts a box's last row and column as inside it
+FALSE, IGNORED = -1, -2  # in place of a box's number, for a detection that is wrong, or that does not count
+PAIRS_AT_ONCE = 2**18  # all pairs of an image with thousands of boxes would take gigabytes
+# Gives the overlaps (detections, boxes) of some of an image's detections. 0 rules a pair out.
+Overlaps = Callable[[Truth, Found], np.ndarray]
 
 
-def _judge(truth: Truth, found: Found) -> tuple[np.ndarray, np.ndarray]:
-    """For each detection: whether it is a hit, and whether it counts. It can only match the box it overlaps most."""
-    if not len(truth.boxes):
-        return np.zeros(len(found.boxes), bool), np.ones(len(found.boxes), bool)
-    overlap = iou(found.boxes[:, None] + _INCLUSIVE, truth.boxes + _INCLUSIVE) * (found.labels[:, None] == truth.labels)
-    box, matches = overlap.argmax(axis=1), overlap.max(axis=1) >= HIT_IOU
-    _, first_of_box = np.unique(box[matches], return_index=True)
-    hits = np.zeros(len(box), bool)
-    hits[np.flatnonzero(matches)[first_of_box]] = True
-    return hits, ~(matches & truth.ignored[box])
+def overlaps_of_any_class(truth: Truth, found: Found) -> np.ndarray:
+    """Return IoUs as COCO computes them: for a crowd, the share of the detection that lies inside it."""
+    detected, boxes = found.boxes[:, None].astype(float), truth.boxes.astype(float)
+    overlaps = iou(detected, boxes)
+    if truth.crowds.any():
+        overlaps = np.where(truth.crowds, intersection(detected, boxes) / area(detected).clip(min=1e-12), overlaps)
+    return overlaps
+
+
+def _coco_overlaps(truth: Truth, found: Found) -> np.ndarray:
+    return overlaps_of_any_class(truth, found) * (found.labels[:, None] == truth.labels)
+
+
+def _devkit_overlaps(truth: Truth, found: Found) -> np.ndarray:
+    """Pascal VOC's devkit counts a box's last row and column, and lets a detection match only its closest box."""
+    inclusive = np.array([0, 0, 1, 1])
+    overlaps = iou(found.boxes[:, None] + inclusive, truth.boxes + inclusive) * (found.labels[:, None] == truth.labels)
+    return overlaps * (np.arange(len(truth.boxes)) == overlaps.argmax(axis=1)[:, None])
+
+
+def _close_pairs(
+    truth: Sequence[Truth], found: Sequence[Found], overlaps_of: Overlaps, least: float
+) -> list[np.ndarray]:
+    """Return the detection, box, overlap and image of each pair that could match. Numbers run through all images."""
+    pairs = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros(0, int))]
+    first_detection = first_box = 0
+    for image, (labelled, detected) in enumerate(zip(truth, found)):
+        rows = PAIRS_AT_ONCE // (len(labelled.boxes) + 1) + 1
+        for start in range(0, len(detected.boxes) if len(labelled.boxes) else 0, rows):
+            overlaps = overlaps_of(labelled, detected.rows(slice(start, start + rows)))
+            detections, boxes = np.nonzero(overlaps >= least)
+            close = overlaps[detections, boxes]
+            pairs.append((first_detection + start + detections, first_box + boxes, close, np.full(len(boxes), image)))
+        first_detection += len(detected.boxes)
+        first_box += len(labelled.boxes)
+    return [np.concatenate(column) for column in zip(*pairs)]
+
+
+def match_detections(
+    truth: Sequence[Truth],
+    found: Sequence[Found],
+    thresholds: Sequence[float] | np.ndarray = (HIT_IOU,),
+    overlaps_of: Overlaps = _coco_overlaps,
+) -> np.ndarray:
+    """Match each image's detections, best first, to the closest box that is still free, as COCO's metric does.
+
+    Returns:
+        (thresholds, detections of all images): the number of the matched box in its image, or FALSE, or IGNORED.
+    """
+    least_overlaps = np.asarray(thresholds)[:, None]
+    detections, boxes, overlaps, images = _close_pairs(truth, found, overlaps_of, least_overlaps.min())
+    ignored = np.concatenate([image.ignored for image in truth])
+    number_in_image = np.concatenate([np.arange(len(image.boxes)) for image in truth])
+    matches = np.full((len(least_overlaps), sum(len(image.boxes) for image in found)), FALSE, np.int32)
+    is_free = np.ones((len(least_overlaps), len(ignored)), bool)
+
+    # Detections compete only within their image, so the Nth of every image are matched in one round.
+    _, first_pair, of_pair = np.unique(detections, return_index=True, return_inverse=True)
+    rounds = rank_in_group(images[first_pair])[of_pair]
+    order = np.lexsort((-boxes, -overlaps, ignored[boxes], detections, rounds))
+    for pairs in np.split(order, np.flatnonzero(np.diff(rounds[order])) + 1):
+        rows, places = np.nonzero((overlaps[pairs] >= least_overlaps) & is_free[:, boxes[pairs]])
+        _, closest = np.unique(rows * matches.shape[1] + detections[pairs][places], return_index=True)
+        row, pair = rows[closest], pairs[places[closest]]
+        is_ignored = ignored[boxes[pair]]
+        matches[row, detections[pair]] = np.where(is_ignored, IGNORED, number_in_image[boxes[pair]])
+        is_free[row, boxes[pair]] = is_ignored  # an ignored box excuses any number of detections
+    return matches
+
+
+def by_image(values: np.ndarray, found: Sequence[Found]) -> list[np.ndarray]:
+    """Split an array over all images' detections into one for each image."""
+    return np.split(values, np.cumsum([len(image.scores) for image in found])[:-1])
 
 
 def _average_precisions(hits: np.ndarray, boxes: int) -> tuple[float, float]:
@@ -147,7 +214,8 @@ def _average_precisions(hits: np.ndarray, boxes: int) -> tuple[float, float]:
 
 
 def devkit_scores(truth: Sequence[Truth], found: Sequence[Found]) -> dict[str, float]:
-    hits, counted = (np.concatenate(column) for column in zip(*map(_judge, truth, found)))
+    (matches,) = match_detections(truth, found, overlaps_of=_devkit_overlaps)
+    hits, counted = matches >= 0, matches != IGNORED
     scores, labels = (np.concatenate([getattr(image, name) for image in found]) for name in ("scores", "labels"))
     order = np.lexsort((-scores, labels))
     order = order[counted[order]]

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssd.boxes import Found, Truth, area, intersection, iou
+from ssd.arrays import rank_in_group
+from ssd.boxes import Found, Truth
+from ssd.evaluate.metrics import IGNORED, match_detections
 
 RESAMPLES = 200  # only their spread is used, and this many give that to 5%
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
@@ -27,52 +29,6 @@ class Uncertainty(NamedTuple):
     resamples: np.ndarray  # the mAP of each
     units: int  # the images, or groups of nearly identical ones, that have a box
     draws: str  # a digest: resamples with the same one are paired
-
-
-def _rank_among_equals(keys: np.ndarray) -> np.ndarray:
-    order, ranks = np.argsort(keys, kind="stable"), np.empty(len(keys), int)
-    ranks[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return ranks
-
-
-def _close_pairs(truth: Sequence[Truth], found: Sequence[Found], counted: np.ndarray) -> list[np.ndarray]:
-    """Each detection and box that could match, numbered through all images, with their overlap."""
-    pairs, first_detection, first_box = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0))], 0, 0
-    for true, own in zip(truth, found):
-        rows = CELLS_AT_ONCE // 16 // (len(true.boxes) + 1) + 1
-        for start in range(0, len(own.boxes), rows):
-            detections, boxes = np.nonzero(own.labels[start : start + rows, None] == true.labels)
-            a, b = own.boxes[start + detections].astype(float), true.boxes[boxes].astype(float)
-            overlaps = iou(a, b)
-            if true.crowds.any():
-                overlaps = np.where(true.crowds[boxes], intersection(a, b) / area(a).clip(min=1e-12), overlaps)
-            detections += first_detection + start
-            close = (overlaps >= IOU_THRESHOLDS[0]) & counted[detections]
-            pairs.append((detections[close], first_box + boxes[close], overlaps[close]))
-        first_detection, first_box = first_detection + len(own.boxes), first_box + len(true.boxes)
-    return [np.concatenate(column) for column in zip(*pairs)]
-
-
-def _match(pairs: list[np.ndarray], contests: np.ndarray, ignored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """COCO's greedy matching: for each threshold and detection, whether it is a hit, and whether it is excused.
-
-    Detections compete only within their image and class, a `contest`. So all contests take their turns together.
-    """
-    detections, boxes, overlaps = pairs
-    hits, excused = np.zeros((2, len(IOU_THRESHOLDS), len(contests)), bool)
-    is_free = np.ones((len(IOU_THRESHOLDS), len(ignored)), bool)
-    contenders, of_pair = np.unique(detections, return_inverse=True)
-    turns = _rank_among_equals(contests[contenders])[of_pair]
-    order = np.lexsort((-boxes, -overlaps, ignored[boxes], detections, turns))
-    for turn in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1) if len(order) else ():
-        is_usable = (overlaps[turn] >= IOU_THRESHOLDS[:, None]) & is_free[:, boxes[turn]]
-        thresholds, places = np.nonzero(is_usable)
-        _, firsts = np.unique(thresholds * len(contests) + detections[turn][places], return_index=True)
-        threshold, pair = thresholds[firsts], turn[places[firsts]]
-        is_hit = ~ignored[boxes[pair]]
-        hits[threshold, detections[pair]], excused[threshold, detections[pair]] = is_hit, ~is_hit
-        is_free[threshold, boxes[pair]] = ~is_hit
-    return hits, excused
 
 
 def _class_ap(
@@ -100,16 +56,15 @@ def _class_ap(
 
 def weighted_map(truth: Sequence[Truth], found: Sequence[Found], cap: int, weights: np.ndarray) -> np.ndarray:
     """COCO's mAP for each column of `weights`, which says how often each image counts. It is NaN without a box."""
+    found = [image.best_of_each_class(cap) for image in found]
     scores, labels = (np.concatenate([getattr(image, name) for image in found]) for name in ("scores", "labels"))
     true_labels, ignored = (np.concatenate([getattr(image, name) for image in truth]) for name in ("labels", "ignored"))
     images = np.repeat(np.arange(len(found)), [len(image.labels) for image in found])
     true_images = np.repeat(np.arange(len(truth)), [len(image.labels) for image in truth])
-    contests = images * (labels.max(initial=0) + 1) + labels
-    counted = _rank_among_equals(contests) < cap
-    hits, excused = _match(_close_pairs(truth, found, counted), contests, ignored)
+    matches = match_detections(truth, found, IOU_THRESHOLDS)
+    hits, excused = matches >= 0, matches == IGNORED
 
-    order = np.flatnonzero(counted)
-    order = order[np.lexsort((-scores[order], labels[order]))]
+    order = np.lexsort((-scores, labels))
     sorted_labels, total, classes = labels[order], *np.zeros((2, weights.shape[1]))
     for label in np.unique(true_labels[~ignored]):
         own = order[slice(*np.searchsorted(sorted_labels, [label, label + 1]))]
@@ -126,7 +81,7 @@ def _units(groups: np.ndarray, order: np.ndarray) -> np.ndarray:
 
     A large group, such as a fixed camera's, is cut into stretches. The units are numbered as `order` meets them.
     """
-    stretches = _rank_among_equals(groups) // max(len(groups) // FEWEST_UNITS, 1)
+    stretches = rank_in_group(groups) // max(len(groups) // FEWEST_UNITS, 1)
     numbers: dict[tuple[int, int], int] = {}
     units = np.empty(len(groups), int)
     for image in order:

@@ -17,7 +17,7 @@ from ssd.data.tiles import Tiling
 from ssd.errors import UserError
 from ssd.evaluate.evaluator import Evaluator
 from ssd.export.base import ExportOptions, exported_spec
-from ssd.export.command import exporter_of, options_for
+from ssd.export.exporting import exporter_of, options_for
 from ssd.model.network import SSD
 from ssd.predict.exported_model import ExportedModel
 from ssd.predict.model import padded_batch

@@ -3,7 +3,6 @@
 With a ResNet, the extra blocks and the multibox head, its parameters have the names, shapes and order of NVIDIA's.
 """
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -15,15 +14,7 @@ from ssd.model.backbones import make_backbone
 from ssd.model.backbones.base import ParameterPlace
 from ssd.model.heads import Head, make_head
 from ssd.model.necks import make_neck
-from ssd.spec import ModelSpec
-
-# Pascal VOC's and Darknet's names for some of COCO's classes.
-_SYNONYMS = {"aeroplane": "airplane", "motorbike": "motorcycle", "sofa": "couch", "tvmonitor": "tv"}
-
-
-def _plain_name(name: str) -> str:
-    name = re.sub(r"[\s_-]", "", name.casefold())
-    return _SYNONYMS.get(name, name)
+from ssd.spec import ModelSpec, namesakes
 
 
 def may_fit(weights: Mapping[str, Tensor], spec: ModelSpec) -> bool:
@@ -83,13 +74,8 @@ class SSD(nn.Module):
     def load_with_other_classes(
         self, weights: Mapping[str, Tensor], classes: tuple[str, ...], source: str
     ) -> list[str]:
-        """Load all but the head's rows of the classes that `classes` lacks. Returns the classes that kept their rows.
-
-        A class with no exact namesake also takes one that is spelt otherwise, as "Traffic_Light" for "traffic light".
-        """
-        exact = {name: label for label, name in enumerate(classes, 1)}
-        alike = {_plain_name(name): label for name, label in exact.items()}
-        found = [exact.get(name) or alike.get(_plain_name(name)) for name in self.spec.classes]
+        """Load all but the head's rows of the classes that `classes` lacks, and name the classes that kept theirs."""
+        found = namesakes(self.spec.classes, classes)
         kept = {label: stored for label, stored in enumerate(found, 1) if stored}
         fitted, of_classes = dict(weights), set(self.head.conf.parameters())
         for name, own in self.named_parameters():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssd.arrays import as_number, firsts, rank_in_group
+from ssd.arrays import as_number, firsts, varied_order
 from ssd.boxes import Found, area, sides
 from ssd.console import show_table
 from ssd.data.catalog import PLAIN, Catalog
@@ -171,14 +171,6 @@ def doubts(scores: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
     return np.where(scores < thresholds, below, above) ** 3
 
 
-def review_order(uncertainties: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """No group gets a second turn before all had one. The Nth image that doubts a class counts for an Nth."""
-    order = np.argsort(-uncertainties, kind="stable")
-    in_group = rank_in_group(groups[order])
-    in_class = rank_in_group(in_group * (labels.max(initial=0) + 1) + labels[order])
-    return order[np.lexsort((-uncertainties[order] / (1 + in_class), in_group))]
-
-
 class Prelabels:
     """The columns are flat arrays, so that an image costs little more than its boxes."""
 
@@ -230,7 +222,7 @@ class Prelabels:
             np.array([as_number(os.fsencode(name)) if name else 0 for name in map(roboflow_photo, self.files)])
         )
         groups = connected(len(photos), [(np.arange(len(photos)), photos), (pairs[:, 0], pairs[:, 1])])
-        order = review_order(np.array(self._uncertainties), np.array(self._doubted_labels), groups)
+        order = varied_order(np.array(self._uncertainties), np.array(self._doubted_labels), groups)
         return [
             {
                 "file": self.files[image],

@@ -11,6 +11,7 @@ from PIL import Image
 
 from ssd.data.media.images import ImageFault, Source, read_pages, upright_rgb
 from ssd.errors import UserError, without_secrets
+from ssd.files import stamp_of
 from ssd.spec import PixelRange
 
 log = logging.getLogger(__name__)
@@ -115,16 +116,9 @@ class FileAgain:
 
     def __init__(self, path: str | os.PathLike[str], pixel_range: PixelRange) -> None:
         self._path, self._pixel_range = os.path.abspath(os.path.expanduser(path)), pixel_range
-        self._first_stamp = self._stamp()
-
-    def _stamp(self) -> tuple[int, int] | None:
-        try:
-            status = os.stat(self._path)
-        except (OSError, ValueError):
-            return None
-        return status.st_size, status.st_mtime_ns
+        self._first_stamp = stamp_of(self._path)
 
     def __call__(self) -> Image.Image:
-        if self._stamp() != self._first_stamp:
+        if stamp_of(self._path) != self._first_stamp:
             raise UserError(f"{self._path} has changed or gone since the detection. Give the detector its bytes.")
         return picture_of(self._path, self._pixel_range)

@@ -18,7 +18,7 @@ from ssd.model.heads import Head
 from ssd.model.network import SSD
 from ssd.model.postprocess import Detections, detect
 from ssd.predict.model import PaddingModel, in_pixels, padded_batch, size_of
-from ssd.runtime.cuda_graphs import GraphPool
+from ssd.runtime.cuda_graphs import GraphPool, require_close
 from ssd.runtime.runtime import Runtime
 from ssd.spec import PADDING_GREY
 
@@ -26,13 +26,13 @@ log = logging.getLogger(__name__)
 BATCHES_WORTH_A_GRAPH = 8  # capturing one costs about as much as a few batches
 MOST_LOGITS_ON_A_CPU = 2**25  # 47 images at 300 px with COCO's classes
 MOST_TILE_PIXELS_ON_A_CPU = 4 * 300 * 300
+OUTPUT_TOLERANCE = 0.05
 Outputs = tuple[Tensor, Tensor]  # offsets and logits
 
 
 def _require_same_outputs(got: Outputs, expected: Outputs) -> None:
     for part, plain in zip(got, expected):
-        if not (part.float() - plain).norm().item() <= 0.05 * plain.float().norm().item():
-            raise RuntimeError("its outputs differ from the eager network's")
+        require_close("outputs", part, plain, OUTPUT_TOLERANCE)
 
 
 @contextmanager
@@ -124,10 +124,7 @@ class TorchModel(PaddingModel):
         static_images = torch.zeros_like(images, memory_format=self.runtime.layout)
 
         try:
-            pool = GraphPool(self.runtime.device)
-            with pool.own_stream():
-                self.outputs(static_images)
-            replay = pool.capture(lambda: self.outputs(static_images))
+            replay = GraphPool(self.runtime.device).capture(lambda: self.outputs(static_images))
             static_images.copy_(images)
             _require_same_outputs(replay(), expected)
             self._graph = static_images, replay

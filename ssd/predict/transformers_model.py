@@ -15,22 +15,18 @@ from ssd.boxes import Found
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, brief, is_out_of_memory
 from ssd.predict.model import Model
 from ssd.predict.thresholds import Validated
-from ssd.spec import COCO_CLASSES, ModelSpec
+from ssd.spec import COCO_CLASSES, COCO_NAMES_FOR_VOC, ModelSpec
 
 MOST_IMAGES_ON_A_GPU = 8  # attention over a large image takes much memory
 # As in the examples of transformers. These kinds score by a softmax, which is sure even of wrong boxes.
 _USUAL_THRESHOLDS = dict.fromkeys(("detr", "yolos", "table-transformer"), 0.9)
 PIPELINE_THRESHOLD = 0.5
-# Some repositories list COCO's classes under Pascal VOC's names, and would score 0 on those.
-_COCO_NAMES = {
-    "motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "pottedplant": "potted plant",
-    "diningtable": "dining table", "tvmonitor": "tv",
-}  # fmt: skip
 
 
 def _class_names(id2label: dict[int, str]) -> list[str]:
     names = [str(id2label.get(number, "N/A")) for number in range(max(id2label) + 1)]
-    as_coco = [_COCO_NAMES.get(name, name) for name in names]
+    # Some repositories list COCO's classes under Pascal VOC's names, and would score 0 on those.
+    as_coco = [COCO_NAMES_FOR_VOC.get(name, name) for name in names]
     return as_coco if set(as_coco) >= set(COCO_CLASSES) else names
 
 

@@ -9,7 +9,7 @@ from ssd.evaluate.comparison import Verdict, describe_data, differing_settings
 from ssd.evaluate.uncertainty import BOUNDS
 from ssd.report.page import Cell, ComparisonView
 from ssd.report.plots import Line, line_chart, line_colour
-from ssd.settings.config_file import flag_name
+from ssd.settings.validation import flag_name
 from ssd.spec import size_text
 from ssd.storage.summary import Row, RunRecord
 

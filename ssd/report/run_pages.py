@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
@@ -10,14 +9,15 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ssd.arrays import varied_order
 from ssd.boxes import to_xywh
 from ssd.console import digits_of, headline
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import as_pictures
-from ssd.evaluate.diagnosis import FALSE
 from ssd.evaluate.evaluator import Evaluation
 from ssd.evaluate.label_errors import LabelError, likely_label_errors
+from ssd.evaluate.metrics import FALSE
 from ssd.predict.drawing import Mark
 from ssd.predict.output_files import found_marks
 from ssd.report.page import ClassRow, EvaluationView, LabelErrorGroup, Picture
@@ -106,15 +106,10 @@ def _shortened(confusion: np.ndarray, classes: tuple[str, ...]) -> tuple[list[st
 
 
 def _spread(ranked: list[int], count: int, groups: np.ndarray, class_of: Callable[[int], int]) -> list[int]:
-    """The first `count` images, except that no group, and then no class, gets a second turn before all had one."""
-    kinds = {image: (groups[image], class_of(image)) for image in ranked}
-    by_group, by_class, chosen = Counter[int](), Counter[int](), list[int]()
-    while kinds and len(chosen) < count:
-        chosen.append(min(kinds, key=lambda image: (by_group[kinds[image][0]], by_class[kinds[image][1]])))
-        group, label = kinds.pop(chosen[-1])
-        by_group[group] += 1
-        by_class[label] += 1
-    return chosen
+    """Choose `count` of the ranked images, alternating between groups of duplicates and between classes."""
+    priorities = np.linspace(1, 0.99, len(ranked))  # so close that every class gets a turn before any gets a second
+    labels = np.array(list(map(class_of, ranked)), int)
+    return [ranked[place] for place in varied_order(priorities, labels, groups[ranked])[:count]]
 
 
 def _best_and_worst(evaluation: Evaluation) -> tuple[list[int], list[int]]:

@@ -1,4 +1,4 @@
-"""Capturing CUDA graphs."""
+"""Capturing CUDA graphs, and checking a graph or compiled code against the plain path."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +7,13 @@ from typing import TypeVar
 import torch
 
 T = TypeVar("T")
+
+
+def require_close(what: str, got: torch.Tensor, expected: torch.Tensor, tolerance: float) -> None:
+    """Raise a RuntimeError if two tensors differ by more than `tolerance` of the expected one's norm."""
+    difference, size = (got.float() - expected.float()).norm().item(), expected.float().norm().item()
+    if not difference <= tolerance * size:
+        raise RuntimeError(f"it differs from the plain path in its {what}")
 
 
 class GraphPool:
@@ -25,8 +32,14 @@ class GraphPool:
             yield
         torch.cuda.current_stream().wait_stream(self._stream)
 
-    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
-        """Returns a function that repeats `work` on what its input tensors hold by then. Capturing runs nothing."""
+    def capture(self, work: Callable[[], T], warmups: int = 1) -> Callable[[], T]:
+        """Return a function that repeats `work` on what its input tensors hold by then.
+
+        `work` first runs `warmups` times, so that the libraries do what they do only once. Capturing runs nothing.
+        """
+        with self.own_stream():
+            for _ in range(warmups):
+                work()
         graph = torch.cuda.CUDAGraph()
         # DALI's threads allocate memory meanwhile, which would break a capture in the global error mode.
         capturing = torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local")

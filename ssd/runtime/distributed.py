@@ -1,6 +1,7 @@
 """Several ranks, over torch.distributed. No shared disk is assumed."""
 
 import contextlib
+import gc
 import pickle
 import socket
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # if imported later, its default arguments would keep the default group alive for good
 
 from ssd.errors import Stopped, UserError, brief
 from ssd.runtime.ranks import Placement, Ranks
@@ -120,6 +122,16 @@ class ManyRanks(Ranks):
         if failures := [failure for failure in self.gather("") if failure]:
             raise _PeerFailed(failures[0])
 
+    def release(self) -> None:
+        """Destroy the process groups, and wait for their threads.
+
+        A group's threads end only with the last reference to it. One that is still freeing a tensor when Python begins
+        to exit aborts the process.
+        """
+        dist.destroy_process_group()
+        self.tensor_group = self._step_group = self._node_group = None
+        gc.collect()  # DDP's wrapper holds a group, and is part of a reference cycle
+
     def describe(self, error: BaseException) -> str:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
         return f"Rank {self.rank} on {socket.gethostname()} failed: {cause}"
@@ -193,6 +205,4 @@ def join(placement: Placement) -> Iterator[Ranks]:
     finally:
         if not in_step and ranks.tensor_group and dist.get_backend(ranks.tensor_group) == "nccl":
             ranks.tensor_group.abort()  # an orderly end would wait for an exchange that can't finish
-        # gloo's threads need Python's lock to free the last exchange, and abort the process if it has begun to exit.
-        time.sleep(0.2)
-        dist.destroy_process_group()
+        ranks.release()

@@ -1,9 +1,19 @@
-"""Changing a setting of the whole process for a moment, and leaving it as the host program had it."""
+"""Settings of the whole process: changing one for a moment, and how long OpenMP's idle threads spin.
+
+The spin must be settled before torch is imported. Spinning is faster on free cores, but beside another busy process,
+spinning threads can hold the cores that the working threads need. docs/performance.md has the figures.
+"""
 
 import gc
 import logging
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from ssd.runtime.hardware import core_numbers
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -28,3 +38,26 @@ def logging_only_errors(name: str) -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+SHORT_SPIN = "3000"  # the default is 300,000
+WATCHED_SECONDS = 0.1
+
+
+def _cores_are_shared() -> bool:
+    """Whether other processes leave fewer cores free than torch will have threads."""
+    import psutil
+
+    mine = core_numbers()
+    percents = psutil.cpu_percent(WATCHED_SECONDS, percpu=True)
+    busy = sum(percent for core, percent in enumerate(percents) if core in mine) / 100
+    threads = min(len(mine), psutil.cpu_count(logical=False) or 1)
+    return len(mine) - busy < threads - 0.5
+
+
+def shorten_spin_on_shared_cores() -> None:
+    user_chose = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
+    has_one_thread = os.environ.get("OMP_NUM_THREADS") == "1" or len(core_numbers()) == 1
+    if "torch" not in sys.modules and not user_chose and not has_one_thread and _cores_are_shared():
+        os.environ["GOMP_SPINCOUNT"] = SHORT_SPIN
+        log.info(f"Other processes are using the cores, so idle threads sleep sooner (GOMP_SPINCOUNT={SHORT_SPIN}).")

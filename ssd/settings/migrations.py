@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ssd.errors import UserError, without_secrets
-from ssd.settings.config_file import validate
 from ssd.settings.schema import REFERENCE_BATCH, Settings
+from ssd.settings.validation import validate
 
 Values = dict[str, Any]
 VERSION_KEY = "settings_version"  # version 1 had no such key

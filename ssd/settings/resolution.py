@@ -19,9 +19,10 @@ from typing import Any
 
 from ssd.choices import is_onnx
 from ssd.errors import UserError
-from ssd.settings.config_file import flag_name, read_config, validate
+from ssd.settings.config_file import read_config
 from ssd.settings.recipes import RECIPES, Crowding, recipe_of
 from ssd.settings.schema import ModelSettings, Settings
+from ssd.settings.validation import flag_name, validate
 from ssd.spec import DETECTION_COUNTS, NVIDIA_RESNETS, YOLOX_NAMES, ModelSpec, size_text
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """Warnings about settings that can have no effect."""
 
 from ssd.choices import is_onnx, is_repository
-from ssd.settings.config_file import flag_name
 from ssd.settings.migrations import written_by_a_run
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import (
@@ -13,6 +12,7 @@ from ssd.settings.schema import (
     StepSettings,
     Strict,
 )
+from ssd.settings.validation import flag_name
 from ssd.spec import NVIDIA_RESNETS
 
 

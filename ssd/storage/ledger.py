@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from ssd.files import as_bytes, write_whole
+from ssd.files import as_bytes, stamp_of, write_whole
 
 LEDGER_SUFFIX = ".files"  # a mode's ledger is named .MODE.files
 # A change is noted before it is made, with the state before it. After a kill, one of the two is true.
@@ -69,11 +69,6 @@ def digest_of(content: Path | bytes) -> str:
         while block := file.read(2**20):
             digest.update(block)
     return digest.hexdigest()
-
-
-def stamp_of(path: Path) -> tuple[int, int, int]:
-    stat = path.stat()
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def format_states(states: States) -> str:

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssd.errors import UserError, brief
-from ssd.files import scratch_for
-from ssd.storage.ledger import stamp_of
+from ssd.files import scratch_for, stamp_of
 from ssd.storage.remote import LEDGER, RemoteFolder, unreachable
 from ssd.storage.run_folder import (
     BEST,

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ssd.data.splits.record import SplitRecord, record_of_version_3
-from ssd.settings.config_file import validate
 from ssd.settings.migrations import READING_OF_VERSION_2, VERSION_KEY, current_version, migrate
 from ssd.settings.resolution import RESTORED_FOR_SCORING
+from ssd.settings.validation import validate
 
 PATH_SETTINGS = ("images", "train_split", "val_split", "test_split")
 READING_SETTINGS = ("format", "box_format", "unlabelled_images", "unlabelled_classes", "split_by", *PATH_SETTINGS)

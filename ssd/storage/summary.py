@@ -13,9 +13,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from ssd.errors import UserError
 from ssd.evaluate.uncertainty import BOUNDS
 from ssd.files import read_bytes
-from ssd.settings.config_file import read_config, validate
+from ssd.settings.config_file import read_config
 from ssd.settings.migrations import written_by_a_run
 from ssd.settings.schema import Settings
+from ssd.settings.validation import validate
 from ssd.storage.run_folder import BEST, LAST, METRICS, RESAMPLES
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from ssd.errors import UserError
 from ssd.export.base import ExportOptions
-from ssd.export.command import export, exporter_of
+from ssd.export.exporting import export, exporter_of
 from ssd.optim.optimizers import parameter_names
 from ssd.settings.schema import CheckpointSettings, DeploymentSettings
 from ssd.storage.checkpoint import Checkpoint, Progress, describe_model, serialised

@@ -15,7 +15,7 @@ from ssd.data.loading.plan import training_plans
 from ssd.data.loading.setup import agree_on_decoder, augmentation_of, training_job
 from ssd.errors import Stopped, UserError
 from ssd.evaluate.evaluator import Evaluator
-from ssd.export.command import check_exportable
+from ssd.export.exporting import check_exportable
 from ssd.model.folding import copy_of
 from ssd.model.network import SSD
 from ssd.report.advice import HOPELESS_MAP

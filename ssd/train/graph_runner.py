@@ -130,10 +130,8 @@ class GraphRunner:
             StepInput(images.clone(memory_format=layout), self.objective.match(plan)) for plan, images in batches
         ]
         self._static_step.set_scheduled_values(values)
-        with self._pool.own_stream():
-            for _ in range(DDP_WARMUP_STEPS if self.parallelism.ranks.size > 1 else WARMUP_STEPS):
-                self._static_step(self._inputs)
-        self._replay = self._pool.capture(lambda: self._static_step(self._inputs))
+        warmups = DDP_WARMUP_STEPS if self.parallelism.ranks.size > 1 else WARMUP_STEPS
+        self._replay = self._pool.capture(lambda: self._static_step(self._inputs), warmups)
 
     def step(self, batches: Iterator[Batch], values: StepValues) -> Tensor:
         assert self._replay

@@ -1,7 +1,6 @@
 """The training loop, and noticing that a run has diverged."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -10,21 +9,18 @@ from torch import Tensor
 
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.plan import Sharing
-from ssd.errors import NON_FINITE_OUTPUTS, Stopped, UserError
-from ssd.evaluate.evaluator import Outcome
+from ssd.errors import Stopped, UserError
 from ssd.optim.schedules import Schedules
 from ssd.runtime.signals import StopRequest
 from ssd.storage.checkpoint import Progress
 from ssd.train.checkpointer import Checkpointer
 from ssd.train.recorder import Recorder
-from ssd.train.state import TrainState
 from ssd.train.step import Step
 from ssd.train.validator import Validator
 
-STEPS_TO_FIND_THE_SCALE = 16  # fp16's loss scale starts at 2**16, and halves with each step that it skips
-# Of the final loss over the first step's. Until BatchNorm's statistics have caught up, their lag alone can give 40,000.
-DIVERGED_RISE, DIVERGED_RISE_AT_FIRST = 1e3, 1e6
-STEPS_FOR_STATISTICS = 30
+MAX_NON_FINITE_STEPS = 10
+# Scoring a set of this size can outlast the grace that a signal gives, so the run is saved before it.
+IMAGES_WORTH_SAVING_FIRST = 1000
 
 
 class DivergenceGuard:
@@ -44,34 +40,6 @@ class DivergenceGuard:
                 f"The loss has not been finite for {steps} steps, at step {iteration}. No checkpoint was "
                 "overwritten meanwhile. Lower --learning-rate, or add --warmup or --clip-grad-norm."
             )
-
-
-def failure_of(outcome: Outcome | None, rows: Sequence[Mapping[str, float]], state: TrainState, steps: int) -> str:
-    """Why a run that reached its end has no usable model, if it has none. `rows` are those of its log."""
-    skipped = int(state.skipped_steps)
-    if skipped - (STEPS_TO_FIND_THE_SCALE if state.scales_loss else 0) > steps / 2:
-        return (
-            f"{skipped:,} of the run's {steps:,} steps were skipped, because their gradients were not finite. Train "
-            "again with a lower --learning-rate, with --warmup or --clip-grad-norm, or with --precision fp32."
-        )
-    if outcome and not outcome.is_finite:
-        return NON_FINITE_OUTPUTS
-    losses = [loss for row in rows if (loss := row.get("loss")) and math.isfinite(loss)]
-    if not losses:
-        return ""
-    kind, final = ("validation", outcome.metrics["val_loss"]) if outcome else ("training", losses[-1])
-    rise = DIVERGED_RISE if steps >= STEPS_FOR_STATISTICS or not outcome else DIVERGED_RISE_AT_FIRST
-    if final > rise * max(losses[0], 1):
-        return (
-            f"The run has diverged: its {kind} loss ends at {final:.3g}, and the first step's loss was "
-            f"{losses[0]:.3g}. Train again with a lower --learning-rate, or with --warmup or --clip-grad-norm."
-        )
-    return ""
-
-
-MAX_NON_FINITE_STEPS = 10
-# Scoring a set of this size can outlast the grace that a signal gives, so the run is saved before it.
-IMAGES_WORTH_SAVING_FIRST = 1000
 
 
 @dataclass

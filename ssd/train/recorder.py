@@ -1,8 +1,9 @@
 """Recording a training run: the logs, the progress bar, the report and the callbacks' events."""
 
 import logging
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any
 from ssd.console import TrainingBar, headline
 from ssd.data.catalog import Catalog
 from ssd.data.loading.loader import Batch
-from ssd.errors import brief
+from ssd.errors import NON_FINITE_OUTPUTS, brief
 from ssd.evaluate.evaluator import Outcome
 from ssd.evaluate.uncertainty import with_intervals
 from ssd.model.losses import Losses
@@ -26,12 +27,38 @@ from ssd.storage.checkpoint import Progress
 from ssd.storage.logs import DLLog, MetricsLog
 from ssd.storage.run_folder import BEST, LAST, RunFolder
 from ssd.train.callbacks import Callback, Event, listens, notify
-from ssd.train.loop import failure_of
 from ssd.train.state import TrainState
 from ssd.train.trackers import start_trackers
 
 log = logging.getLogger(__name__)
 REPORT_PERIOD = 60.0
+STEPS_TO_FIND_THE_SCALE = 16  # fp16's loss scale starts at 2**16, and halves with each step that it skips
+# Of the final loss over the first step's. Until BatchNorm's statistics have caught up, their lag alone can give 40,000.
+DIVERGED_RISE, DIVERGED_RISE_AT_FIRST = 1e3, 1e6
+STEPS_FOR_STATISTICS = 30
+
+
+def failure_of(outcome: Outcome | None, rows: Sequence[Mapping[str, float]], state: TrainState, steps: int) -> str:
+    """Why a run that reached its end has no usable model, if it has none. `rows` are those of its log."""
+    skipped = int(state.skipped_steps)
+    if skipped - (STEPS_TO_FIND_THE_SCALE if state.scales_loss else 0) > steps / 2:
+        return (
+            f"{skipped:,} of the run's {steps:,} steps were skipped, because their gradients were not finite. Train "
+            "again with a lower --learning-rate, with --warmup or --clip-grad-norm, or with --precision fp32."
+        )
+    if outcome and not outcome.is_finite:
+        return NON_FINITE_OUTPUTS
+    losses = [loss for row in rows if (loss := row.get("loss")) and math.isfinite(loss)]
+    if not losses:
+        return ""
+    kind, final = ("validation", outcome.metrics["val_loss"]) if outcome else ("training", losses[-1])
+    rise = DIVERGED_RISE if steps >= STEPS_FOR_STATISTICS or not outcome else DIVERGED_RISE_AT_FIRST
+    if final > rise * max(losses[0], 1):
+        return (
+            f"The run has diverged: its {kind} loss ends at {final:.3g}, and the first step's loss was "
+            f"{losses[0]:.3g}. Train again with a lower --learning-rate, or with --warmup or --clip-grad-norm."
+        )
+    return ""
 
 
 class Recorder:

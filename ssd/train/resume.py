@@ -9,10 +9,10 @@ from typing import Any
 
 from ssd.errors import UserError, without_secrets
 from ssd.optim.optimizers import restore_state
-from ssd.settings.config_file import flag_name
 from ssd.settings.migrations import stored_form
 from ssd.settings.resolution import NOT_RESTORED
 from ssd.settings.schema import CheckpointSettings, Settings
+from ssd.settings.validation import flag_name
 from ssd.storage.checkpoint import Checkpoint, Progress
 from ssd.storage.checkpoint_reader import DamagedCheckpoint, read_checkpoint
 from ssd.storage.logs import refuse_foreign_log

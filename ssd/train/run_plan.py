@@ -1,13 +1,9 @@
 """Everything about a training run that is settled before it begins."""
 
 import logging
-import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from ssd.data.catalog import Catalog
 from ssd.data.datasets import crowding, data_facts, further_validation_sets, read_shared
@@ -21,13 +17,13 @@ from ssd.data.synthetic import demo_set
 from ssd.data.tiles import Tiling
 from ssd.errors import UserError
 from ssd.model.network import SSD
-from ssd.runtime.memory import check_batch_fits
+from ssd.runtime.memory import check_batch_fits, most_pixels_a_batch
 from ssd.runtime.ranks import Ranks
-from ssd.runtime.runtime import Runtime, building_a_network, start_runtime
+from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings import resolution
-from ssd.settings.config_file import flag_name
 from ssd.settings.recipes import Hardware, recipe_of
 from ssd.settings.schema import Settings
+from ssd.settings.validation import flag_name
 from ssd.settings.warnings import idle_settings
 from ssd.spec import ModelSpec, size_text
 from ssd.storage.checkpoint import Progress
@@ -46,40 +42,6 @@ from ssd.train.network_setup import (
 from ssd.train.resume import StartingPoint, check_same_run, comparable_progress
 
 log = logging.getLogger(__name__)
-
-LEFT_FOR_LIBRARIES = 2 * 2**30  # DALI's buffers, cuDNN's workspaces and the kernels' code
-# torch's peak over the activations that the backward pass needs. It covers gradients, the allocator's gaps, and a
-# validation at half the batch size beside the CUDA graph's pool.
-PEAK_PER_SAVED_BYTE = 1.7
-BYTES_PER_PARAMETER = 40  # weights, gradients, two moments, the EMA, and the copies that checks and validation make
-
-
-def _saved_values(network: SSD) -> int:
-    """Count the values that a forward pass on one image keeps for the backward pass."""
-    weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
-    saved: dict[int, Tensor] = {}
-
-    def note(tensor: Tensor) -> None:
-        if (address := tensor.untyped_storage().data_ptr()) not in weights:
-            saved[address] = tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        _, logits = network.eval()(network.blank_images(1))
-    in_the_loss = 8 * logits.numel()  # a few copies in fp32
-    return sum(tensor.numel() for tensor in saved.values()) + in_the_loss
-
-
-def most_pixels_a_batch(spec: ModelSpec, runtime: Runtime) -> int:
-    """Estimate the largest batch, in pixels, that trains and validates in the GPU's free memory."""
-    with building_a_network, torch.random.fork_rng(devices=[]):
-        network = SSD(spec)
-    bytes_per_value = 4 if runtime.precision == "fp32" else 2
-    bytes_per_pixel = PEAK_PER_SAVED_BYTE * bytes_per_value * _saved_values(network) / math.prod(spec.size)
-    for_weights = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in network.parameters())
-    torch.cuda.empty_cache()
-    free, _ = torch.cuda.mem_get_info(runtime.device)
-    return max(int((free - LEFT_FOR_LIBRARIES - for_weights) / bytes_per_pixel), 0)
-
 
 MAY_DIFFER_BY_NODE = resolution.NOT_RESTORED | {
     "data", "images", "train_split", "val_split", "test_split", "backbone_path", "loader", "tensorboard",

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ssd.data.loading.loader import Batch
 from ssd.optim.schedules import StepValues
+from ssd.runtime.cuda_graphs import require_close
 from ssd.train.eager_runner import Objective
 from ssd.train.state import TrainState
 
@@ -30,12 +31,6 @@ class Runner(Protocol):
     def name(self) -> str: ...
     def step(self, batches: Iterator[Batch], values: StepValues) -> Tensor: ...
     def close(self) -> None: ...
-
-
-def require_close(what: str, got: Tensor, expected: Tensor, tolerance: float) -> None:
-    difference, size = (got.float() - expected.float()).norm().item(), expected.float().norm().item()
-    if not difference <= tolerance * size:
-        raise RuntimeError(f"it differs from the plain path in its {what}")
 
 
 def _loss_and_gradients(objective: Objective, batch: Batch, scale: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ from PIL import Image
 import ssd as package
 from ssd.export import pt2
 from ssd.export.base import Exporter, ExportOptions
-from ssd.export.command import export
+from ssd.export.exporting import export
 from ssd.model.deployable import Deployable, suppress_in_torch
 from ssd.model.network import SSD
 from ssd.settings.resolution import resolve

@@ -14,7 +14,7 @@ from PIL import Image
 import ssd as package
 from ssd.data.loading.pixels import normalised
 from ssd.export.base import ExportOptions
-from ssd.export.command import exporter_of
+from ssd.export.exporting import exporter_of
 from ssd.model.coder import decode
 from ssd.model.network import SSD
 from ssd.spec import ModelSpec

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import box_iou, generalized_box_iou
 
-from ssd.model.alignment import align, shortlist
 from ssd.model.coder import corners, decode, iou_and_giou
 from ssd.model.losses import Criterion
 from ssd.model.losses.quality import class_weights
+from ssd.model.matching import align, shortlist
 from ssd.model.network import SSD
 from ssd.spec import ModelSpec
 

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from pycocotools.coco import COCO
 
-from ssd.predict.output_files import doubts, review_order
+from ssd.arrays import varied_order
+from ssd.predict.output_files import doubts
 
 
 @pytest.mark.parametrize("format", ["coco", "yolo", "voc"])
@@ -69,11 +70,11 @@ def test_scores_near_the_threshold_make_an_image_uncertain():
 @given(st.lists(st.tuples(st.floats(0, 9), st.integers(1, 3), st.integers(0, 5)), min_size=1))
 def test_every_group_is_reviewed_once_before_any_is_twice(images):
     uncertainties, labels, groups = map(np.array, zip(*images))
-    order = review_order(uncertainties, labels, groups)
+    order = varied_order(uncertainties, labels, groups)
     assert sorted(order) == list(range(len(images))) and uncertainties[order[0]] == uncertainties.max()
     assert set(groups[order[: len(set(groups))]]) == set(groups)
 
 
 def test_a_rare_class_is_reviewed_early_unless_it_is_hardly_doubted():
-    order = review_order(np.array([3, 2.9, 2.8, 2, 0.01]), np.array([1, 1, 1, 2, 3]), np.arange(5))
+    order = varied_order(np.array([3, 2.9, 2.8, 2, 0.01]), np.array([1, 1, 1, 2, 3]), np.arange(5))
     assert order.tolist() == [0, 3, 1, 2, 4]

@@ -8,7 +8,7 @@ from ssd.runtime.hardware import core_numbers
 pytestmark = pytest.mark.skipif(len(core_numbers()) < 2, reason="needs two cores")
 TWO_CORES = f"import os; os.sched_setaffinity(0, {sorted(core_numbers())[:2]})\n"
 CHOOSE = (
-    "from ssd.runtime.spin_wait import shorten_spin_on_shared_cores\n"
+    "from ssd.runtime.host import shorten_spin_on_shared_cores\n"
     "shorten_spin_on_shared_cores()\n"
     "print(os.environ.get('GOMP_SPINCOUNT'))"
 )

@@ -8,6 +8,7 @@ import torch
 import yaml
 from helpers import ROOT, load, python
 
+from scripts.settings_page import reference_page
 from ssd import __version__
 from ssd.cli import build_parser, parse
 from ssd.errors import UserError
@@ -15,7 +16,6 @@ from ssd.model.published import PUBLISHED
 from ssd.settings import migrations
 from ssd.settings.migrations import stored_form
 from ssd.settings.recipes import RECIPES, DataFacts, Hardware, WeightsFacts, recipe_of
-from ssd.settings.reference import reference_page
 from ssd.settings.resolution import for_resumed_run, for_run_from_weights, resolve
 from ssd.settings.schema import Mode
 from ssd.settings.warnings import idle_settings
@@ -294,7 +294,7 @@ def test_help_fits_two_screens_and_help_all_has_every_flag(capsys, monkeypatch):
 
 
 def test_the_reference_page_is_current():
-    assert (ROOT / "docs/settings.md").read_text() == reference_page(), "see ssd/settings/reference.py to renew it"
+    assert (ROOT / "docs/settings.md").read_text() == reference_page(), "see scripts/settings_page.py to renew it"
 
 
 @pytest.mark.parametrize(("scaling", "factor"), [("linear", 4), ("sqrt", 2), ("none", 1)])

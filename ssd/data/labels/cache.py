@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from ssd.errors import UserError
-from ssd.files import filling, write_json, write_whole
+from ssd.files import filling, stamp_of, write_json, write_whole
 
 MAX_BYTES = 512 * 2**30
 # Photos hardly shrink, and labels by about twenty times. Small files may have shrunk by any factor.
@@ -67,22 +67,19 @@ def _content_digest(path: Path, start: int = 0) -> str:
     return digest.hexdigest()
 
 
-def _stamp(path: Path) -> tuple[object, ...]:
-    """Cheap facts that change with a file's content. Tools restore the modification time, but can't set the others."""
+def _source_stamp(path: Path) -> tuple[object, ...]:
+    """Return cheap facts that change with an archive's content."""
     try:
-        status = path.stat()
-        ending = _content_digest(path, max(status.st_size - _CHUNK, 0))  # zip and gzip keep their checksums there
+        ending = _content_digest(path, max(path.stat().st_size - _CHUNK, 0))  # zip and gzip keep their checksums there
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}. Check its permissions.") from error
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, ending
+    return *(stamp_of(path) or ()), ending
 
 
 def _file_facts(path: str) -> list[int]:
-    try:
-        status = os.lstat(path)
-    except OSError:
-        return []
-    return [status.st_size, status.st_mtime_ns]
+    """Return the parts of a cached file's stamp that survive copying the cache."""
+    stamp = stamp_of(path, follows_links=False)
+    return [stamp.size, stamp.modified] if stamp else []
 
 
 def _listing(folder: Path) -> dict[str, list[int]]:
@@ -124,7 +121,7 @@ def filled_once(kind: str, sources: Sequence[Path], fill: Callable[[Path], list[
 
     The folder appears only when whole. It is made anew if the sources change, or if one of its files does.
     """
-    origins, stamp = [str(path.resolve()) for path in sources], _digest(list(map(_stamp, sources)))
+    origins, stamp = [str(path.resolve()) for path in sources], _digest(list(map(_source_stamp, sources)))
     stem = re.sub(r"[\[\]]", "_", safe_name(sources[0].name)[-40:]) + "-" + _digest(origins)[:8]
     with _writing(kind) as home, FileLock(home / f".{stem}.lock"):
         known = (path.stem[1:] for path in home.glob(f".{stem}-*.json") if _read_record(path).get("stamp") == stamp)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ssd.arrays import spans
+from ssd.arrays import rank_in_group, spans
 from ssd.boxes import area, intersection, iou
 from ssd.data.catalog import CROWD, Catalog
 from ssd.data.loading.layout import (
@@ -199,7 +199,7 @@ def _boxes_in_pieces(
 
 
 def _padded(boxes: np.ndarray, labels: np.ndarray, owners: np.ndarray, samples: int) -> tuple[np.ndarray, np.ndarray]:
-    slots = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    slots = rank_in_group(owners)
     padded_labels = np.zeros((samples, slots.max(initial=0) + 1), np.int64)
     padded_boxes = np.zeros((*padded_labels.shape, 4), np.float32)
     padded_boxes[owners, slots], padded_labels[owners, slots] = boxes, labels

@@ -10,9 +10,9 @@ from ssd.data.labels.reading import DataSet
 from ssd.data.splits.make_splits import Purpose
 from ssd.data.splits.record import SplitRecord
 from ssd.errors import UserError
-from ssd.settings.config_file import flag_name
 from ssd.settings.resolution import on_data, with_stored
 from ssd.settings.schema import DataSettings, Settings
+from ssd.settings.validation import flag_name
 from ssd.storage.origin import READING_SETTINGS, Origin
 
 log = logging.getLogger(__name__)

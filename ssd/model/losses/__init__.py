@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ssd.model.alignment import Shortlist, align, shortlist
 from ssd.model.coder import decode, iou_and_giou
 from ssd.model.heads import Head
-from ssd.model.matching import Targets, match
+from ssd.model.matching import Shortlist, Targets, align, match, shortlist
 
 NEGATIVES_PER_POSITIVE = 3
 Matched = Targets | Shortlist  # what matching knows before the network has run
