@@ -30,9 +30,8 @@ from ssd.data.synthetic import benchmark_set, demo_set
 from ssd.errors import brief
 from ssd.files import write_json
 from ssd.runtime.child import describe_exit, kill_with_descendants
-from ssd.runtime.device import environment
 from ssd.runtime.ranks import Placement, Ranks
-from ssd.runtime.runtime import start_runtime
+from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings.resolution import resolve
 
 SECONDS_ON_A_GPU = 510.0
@@ -215,7 +214,7 @@ def main() -> int:
     rows = _rows(arguments)
     if unknown := set(arguments.only or ()) - set(rows):
         parser.error(f"there is no comparison {unknown.pop()!r}. Choose from: {'; '.join(rows)}")
-    machine = environment(torch.device("cuda" if arguments.on_gpu else "cpu"))
+    machine = Runtime(torch.device("cuda" if arguments.on_gpu else "cpu")).summary()["environment"]
     results: dict[str, Result] = {}
     arguments.save.mkdir(parents=True, exist_ok=True)
     for name in arguments.only or rows:

@@ -13,7 +13,8 @@ from ssd.predict.torch_model import TorchModel
 from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import start_runtime
 from ssd.settings.resolution import resolve
-from ssd.train.network_setup import new_network, spec_of
+from ssd.train.network_setup import new_network
+from ssd.train.run_plan import spec_of
 
 
 def _network(text: str, classes: int) -> SSD:

@@ -35,7 +35,8 @@ from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import Runtime
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
-from ssd.train.network_setup import new_network, spec_of
+from ssd.train.network_setup import new_network
+from ssd.train.run_plan import spec_of
 from ssd.train.step import Step
 from ssd.train.step_setup import make_schedules, make_step
 

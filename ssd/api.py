@@ -2,19 +2,15 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ssd.choices import is_onnx
 from ssd.errors import UserError, needing_the_trainer, require_count, suggesting_keywords, without_secrets
 from ssd.predict.detector import Detector
-from ssd.predict.exported_model import OnnxModel
-from ssd.predict.model import Model
-from ssd.predict.onnx_file import parse_onnx
+from ssd.predict.export_file import ExportFile
+from ssd.predict.loading import load_model, read_model
 from ssd.predict.thresholds import Threshold
 from ssd.predict.tta import with_second_view
-from ssd.runtime.hardware import allowed_threads
+from ssd.runtime.hardware import BareRuntime, allowed_threads
 from ssd.spec import DETECTION_COUNTS, TILE_SIDES, parse_image_size
 
 if TYPE_CHECKING:
@@ -34,7 +30,7 @@ def _plain(value: Any) -> Any:
 
 def _run_mode(mode: str, config: Config, settings: dict[str, Any]) -> dict[str, Any]:
     with needing_the_trainer(f"--mode {mode}"):  # late, since load_detector must work without it
-        from ssd.commands import run
+        from ssd.launch import run
         from ssd.settings.resolution import given_values
 
     def read_values() -> dict[str, Any]:
@@ -114,20 +110,16 @@ def compare(runs: Iterable[str | os.PathLike[str]] = (), config: Config = None, 
     return _run_mode("compare", config, settings | ({"runs": folders} if folders else {}))
 
 
-def _exported_model(location: str, device: object, changes: dict[str, Any]) -> Model:
-    if device and str(device).partition(":")[0] != "cpu":
-        raise UserError(f"An ONNX model runs on the CPU, and not on {device}. Leave the device out.")
-    if "://" in location:
-        from ssd.storage.remote import read_location
+def _runtime_for(file: object, device: "str | torch.device | None") -> BareRuntime:
+    """Choose where a program's model runs: in fp32, and with the process's switches left alone."""
+    if isinstance(file, ExportFile):
+        if device and str(device).partition(":")[0] != "cpu":
+            raise UserError(f"An exported model runs on the CPU, and not on {device}. Leave the device out.")
+        return BareRuntime(threads=allowed_threads())
+    from ssd.runtime.device import default_device, named_device
+    from ssd.runtime.runtime import Runtime
 
-        content = read_location(location, "The checkpoint")
-    else:
-        try:
-            content = Path(location).expanduser().read_bytes()
-        except OSError as error:
-            raise UserError(f"The checkpoint {location} can't be read: {error.strerror}. Check the path.") from None
-    file = parse_onnx(content, without_secrets(location))
-    return OnnxModel(file, replace(file.spec, **changes), allowed_threads())
+    return Runtime(named_device(device) if device else default_device())
 
 
 @suggesting_keywords
@@ -144,12 +136,12 @@ def load_detector(
     agnostic_nms: bool | None = None,
     tta: bool = False,
 ) -> Detector:
-    """Load a model for your own program. An ONNX export needs only NumPy, Pillow and ONNX Runtime.
+    """Load a model for your own program. An ONNX or ncnn export needs only NumPy, Pillow and its runtime.
 
     Args:
-        checkpoint: The path or URL of a checkpoint, or of an ONNX or weights export; or the name of a published
-            detector or of a Hugging Face repository.
-        device: Where a checkpoint runs, in fp32. By default that is a GPU, if there is one. ONNX runs on the CPU.
+        checkpoint: The path or URL of a checkpoint, or of an ONNX, ncnn or weights export; or the name of a
+            published detector or of a Hugging Face repository.
+        device: Where a checkpoint runs, in fp32. By default that is a GPU, if there is one. An export runs on the CPU.
         score_threshold: The least score of a detection: a number, a mapping by class name, or "per-class" for each
             class's validated one. By default it is the one with the best F1 in validation, or else 0.3.
         max_detections: The most detections in an image, or in a tile.
@@ -182,10 +174,6 @@ def load_detector(
     changes |= {name: bool(value) for name, value in switches.items() if value is not None}
     location = os.fspath(checkpoint)
     with needing_the_trainer(f"Loading {without_secrets(location)}"):
-        if is_onnx(location):
-            model = _exported_model(location, device, changes)
-        else:
-            from ssd.predict.loading import model_for_program
-
-            model = model_for_program(location, device, changes)
+        file = read_model(location, "The checkpoint")
+        model = load_model(file, changes, _runtime_for(file, device))
     return Detector(with_second_view(model) if tta else model, int(batch_size), score_threshold)

@@ -17,8 +17,9 @@ NeckName = Literal["extras", "fpn", "pan"]  # ssd/model/necks/NAME.py defines NE
 HeadName = Literal["multibox", "yolox"]  # ssd/model/heads/NAME.py defines HEAD
 LossName = Literal["multibox", "quality"]  # ssd/model/losses/NAME.py defines LOSS
 # ssd/export/NAME.py, with _ for -, defines EXPORTER
-ExportName = Literal["onnx", "onnx-plain", "pt2", "nvidia", "weights"]
+ExportName = Literal["onnx", "onnx-plain", "ncnn", "pt2", "nvidia", "weights"]
 ExportPrecision = Literal["fp32", "fp16", "int8"]
+NCNN_SUFFIXES = (".ncnn.param", ".ncnn.bin")  # the graph, and the weights
 
 
 def is_repository(location: str) -> bool:
@@ -30,6 +31,6 @@ def is_repository(location: str) -> bool:
     return bool(name and not names_a_file and name[1] != "runs" and not os.path.exists(name[1]))
 
 
-def is_onnx(location: str) -> bool:
-    """By its name. A URL may have a query after that."""
-    return (location.partition("?")[0] if "://" in location else location).lower().endswith(".onnx")
+def is_export(location: str) -> bool:
+    """Tell by its name whether a file is an ONNX or ncnn export, which runs without torch. A URL may have a query."""
+    return (location.partition("?")[0] if "://" in location else location).lower().endswith((".onnx", *NCNN_SUFFIXES))

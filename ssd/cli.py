@@ -12,51 +12,18 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from ssd import __version__
-from ssd.errors import UserError, without_secrets
-from ssd.settings.resolution import given_values
-from ssd.settings.schema import TOPICS, aliases_of
+from ssd.errors import UserError, name_elsewhere, without_secrets
+from ssd.settings.commands import COMMANDS, settings_of
+from ssd.settings.recipes import coco_detectors, recipe_of
+from ssd.settings.resolution import RESTORED_FOR_SCORING, SPEC_SETTINGS, given_values, resolve
+from ssd.settings.schema import TOPICS, Settings, aliases_of
 from ssd.settings.validation import choices_of, flag_name
 
 DEFAULT_EMA = 0.999
-COMMON_SETTINGS = (
-    "recipe", "save", "seed", "data", "backbone", "image_size", "epochs", "batch_size", "learning_rate", "checkpoint",
-    "resume", "load_from", "input", "export_format",
-)  # fmt: skip
 _SWITCHED_OFF = {"ema": "use the raw weights", "tile": "use whole images, whatever the checkpoint says"}
-_COMMANDS = {"train": "training", "evaluate": "evaluation"} | {mode: mode for mode in choices_of("mode")}
-_PLAIN_ARGUMENTS = {"predict": "input", "compare": "runs"}
-# What other trainers call our settings.
-_OURS_FOR = {
-    "conf": "--score-threshold, or --draw-threshold for what predict draws and counts",
-    "iou": "--nms-iou", "imgsz": "--image-size", "img": "--image-size",
-    "source": "--input", "batch": "--batch-size", "workers": "--num-workers", "lr0": "--learning-rate",
-    "project": "--save", "name": "--save", "output": "--save",
-    **dict.fromkeys(("weights", "model"), "--checkpoint, or --load-from to train from it"),
-    "device": "--no-cuda, or the variable CUDA_VISIBLE_DEVICES to choose a GPU",
-}  # fmt: skip
-_INTRODUCTION = """\
-Train, evaluate, benchmark and export SSD object detectors.
-
-modes, as the first word or with --mode:
-  training             train a model (also: train); this is the default, and a demo without --data
-  evaluation           score a checkpoint on labelled data (also: evaluate)
-  predict              find objects in pictures and videos, or pre-label them
-  export               write a checkpoint as ONNX or in another format
-  check-data           say what a data set holds, and what is wrong with it
-  compare              put several runs side by side on one page
-  benchmark-training   measure this machine's training speed
-  benchmark-inference  measure its inference speed
-  self-test            try each decoder, precision and runner of this machine
-  download-weights     fetch pretrained weights for a machine without internet
-
-examples:
-  ssd predict photo.jpg
-  ssd train --data my-photos --save runs/mine
-  ssd train --resume --save runs/mine
-  ssd predict new-photos --checkpoint runs/mine/best.pt
-  torchrun --nproc-per-node 8 -m ssd.main --data /data/coco"""
-_DEFAULTS = "The defaults shown are those of --recipe reference."
-_MORE = "--help-all lists the other flags."
+_MODES = {command.short_name: mode for mode, command in COMMANDS.items() if command.short_name}
+_MODES |= {mode: mode for mode in COMMANDS}
+_OVERVIEW_SETTINGS = "data save time checkpoint resume"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -74,6 +41,8 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
         return {"nargs": "*", "action": "extend", "metavar": "X"}
     if name in ("data", "input", "class_thresholds"):
         return {"nargs": "+", "metavar": "NAME=SCORE" if name == "class_thresholds" else "PATH"}
+    if name == "time":
+        return {"metavar": "DURATION"}
     if name == "image_size":
         return {"metavar": "N|WxH"}
     if name == "ema":
@@ -81,12 +50,50 @@ def _options(name: str, field: FieldInfo) -> dict[str, Any]:
     return {"metavar": "TEXT" if field.annotation in (str, str | None) else "N"}
 
 
-def build_parser(show_all: bool = True) -> argparse.ArgumentParser:
+def _overview() -> str:
+    """Return the top of `ssd --help`."""
+    lines = ["Train, evaluate, benchmark and export SSD object detectors.", ""]
+    lines += ["commands, as the first word or with --mode:"]
+    for mode, command in COMMANDS.items():
+        lines.append(f"  {mode:21}{command.summary}" + f" (also: {command.short_name})" * bool(command.short_name))
+    lines += ["", "examples:", *(f"  {COMMANDS[mode].examples[0]}" for mode in ("predict", "check-data", "training"))]
+    return "\n".join(lines)
+
+
+def _default_texts(mode: str | None) -> dict[str, str]:
+    """Say for each setting which value a command gives it, if the user gives none."""
+    values: dict[str, Any] = {name: field.default for name, field in Settings.model_fields.items()}
+    if mode in ("training", "check-data"):  # on the user's own data
+        s = resolve({"data": "DATA", "backbone": coco_detectors(on_gpu=False)[0]})
+        values = dict(s) | dict.fromkeys(recipe_of(s).decided_later, "chosen from the data and the device")
+        values |= {"data": None, "backbone": "yolox-nano, or yolox-s on a GPU"}
+    elif mode in ("evaluation", "predict", "export"):
+        values |= dict.fromkeys((*SPEC_SETTINGS, *RESTORED_FOR_SCORING, "draw_threshold"), "the model's")
+        values["classes"] = None
+    texts = {name: "on" if value is True else "off" if value is False else value for name, value in values.items()}
+    return {name: f" (default: {text})" for name, text in texts.items() if text not in (None, [], {})}
+
+
+def build_parser(show_all: bool = True, mode: str | None = None) -> argparse.ArgumentParser:
+    """Build a parser that takes every flag. Its help is that of one `mode`, or else an overview."""
+    if mode:
+        command = COMMANDS[mode]
+        name = command.short_name or mode
+        usage = f"%(prog)s {name} {'PATH... ' * bool(command.plain_argument)}[options]"
+        examples = "\n  ".join(command.examples)
+        description = f"{command.summary[0].upper()}{command.summary[1:]}.\n\nexamples:\n  {examples}"
+        shown = settings_of(mode) if show_all else set(command.common.split())
+        epilog = "" if show_all else f"`ssd {name} --help-all` lists its other flags."
+    else:
+        usage, description = "%(prog)s [COMMAND] [options]", _overview()
+        shown = set(Settings.model_fields if show_all else _OVERVIEW_SETTINGS.split())
+        epilog = "The defaults shown are those of --recipe reference.\n" if show_all else ""
+        epilog += "`ssd COMMAND --help` shows a command's own flags, and --help-all the rest."
     parser = _Parser(
         prog="ssd",
-        usage="%(prog)s [MODE] [--data FOLDER] [options]",
-        description=_INTRODUCTION,
-        epilog=_DEFAULTS if show_all else f"{_DEFAULTS}\n{_MORE}",
+        usage=usage,
+        description=description,
+        epilog=epilog,
         formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=32),
         argument_default=argparse.SUPPRESS,
         add_help=False,
@@ -96,18 +103,26 @@ def build_parser(show_all: bool = True) -> argparse.ArgumentParser:
     parser.add_argument("--help-all", action="help", help="show every flag, in groups")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}", help="show the version")
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; a flag beats the file")
+    defaults = _default_texts(mode)
     for topic in TOPICS:
         group = parser.add_argument_group(topic.__doc__) if show_all else parser
         for name, field in topic.model_fields.items():
-            default = "" if field.default in (None, [], {}) else f" (default: {field.default})"
-            shown = show_all or name in COMMON_SETTINGS
-            text = f"{field.description}{default}" if shown else argparse.SUPPRESS
+            text = f"{field.description}{defaults.get(name, '')}" if name in shown else argparse.SUPPRESS
             aliases = ["--local_rank"] if name == "local_rank" else aliases_of(field)  # as torch's launcher spells it
             group.add_argument(flag_name(name), *aliases, help=text, **_options(name, field))
             if name in _SWITCHED_OFF:
-                text = _SWITCHED_OFF[name] if shown else argparse.SUPPRESS
+                text = _SWITCHED_OFF[name] if name in shown else argparse.SUPPRESS
                 group.add_argument(f"--no-{name}", dest=name, action="store_const", const=None, help=text)
     return parser
+
+
+def _mode_for_help(arguments: Sequence[str]) -> str | None:
+    """Return the mode whose help the arguments ask for, if they do."""
+    if {"-h", "--help", "--help-all"}.isdisjoint(arguments):
+        return None
+    words = [word for argument in arguments for word in argument.split("=")]
+    named = [word for before, word in zip(["--mode", *words], words) if before == "--mode" and word in _MODES]
+    return _MODES[named[0]] if named else None
 
 
 def _hint(word: str, flags: list[str]) -> str:
@@ -115,27 +130,27 @@ def _hint(word: str, flags: list[str]) -> str:
     key = word.partition("=")[0].lstrip("-").replace("_", "-").lower()
     completed = sorted((flag for flag in flags if flag.startswith(f"--{key}")), key=len)
     nearest = completed or difflib.get_close_matches(f"--{key}", flags, n=1, cutoff=0.7)
-    ours = _OURS_FOR.get(key) or next(iter(nearest), None)
+    ours = name_elsewhere(key, as_flag=True) or next(iter(nearest), None)
     return f"Did you mean {ours}?" if ours and key else "See --help-all."
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
     """What the user gave: by flag, in the config file, or as plain words."""
-    parser = build_parser(show_all="--help-all" in arguments)
+    parser = build_parser("--help-all" in arguments, _mode_for_help(arguments))
     namespace, words = parser.parse_known_args(arguments)
     flags, known = vars(namespace), list(parser._option_string_actions)
     for word in words:
         if re.match(r"-|\w+=", word) and not os.path.exists(word):
             raise UserError(f"{word.partition('=')[0]} is no flag. {_hint(word, known)}")
-    if words and words[0] in _COMMANDS and ("mode" not in flags or words[0] == arguments[0]):
+    if words and words[0] in _MODES and ("mode" not in flags or words[0] == arguments[0]):
         command = words.pop(0)
-        if flags.setdefault("mode", _COMMANDS[command]) != _COMMANDS[command]:
+        if flags.setdefault("mode", _MODES[command]) != _MODES[command]:
             raise UserError(f"{command} and --mode {flags['mode']} are two modes. Give one.")
     values = given_values(flags.pop("config", None), flags)
     if not words:
         return values
-    if name := _PLAIN_ARGUMENTS.get(values.get("mode", "")):
+    if (mode := values.get("mode")) in tuple(COMMANDS) and (name := COMMANDS[str(mode)].plain_argument):
         return values | {name: words + flags.get(name, [])}
-    close = [] if "mode" in flags else difflib.get_close_matches(words[0], _COMMANDS, n=1, cutoff=0.5)
+    close = [] if "mode" in flags else difflib.get_close_matches(words[0], _MODES, n=1, cutoff=0.5)
     remedy = f"Did you mean {close[0]}?" if close else "Put its flag before it, such as --data. See --help."
     raise UserError(f"{without_secrets(words[0])} is no mode, and belongs to no flag. {remedy}")

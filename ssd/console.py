@@ -7,9 +7,12 @@ import math
 import os
 import random
 import re
+import shutil
 import sys
+import textwrap
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TextIO, TypeVar
@@ -20,6 +23,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 PLAIN_LINE_PERIOD = 10.0
+LINE_WIDTH = 100
+DETAIL = logging.INFO - 5  # the level of what goes only into a training's log.txt
+_transcript: deque[str] = deque(maxlen=10_000)
 _READERS = (
     "data.loading.loader", "dali_pipelines.executor", "data.loading.decoders", "predict.inputs",
     "predict.prediction_run",
@@ -55,7 +61,21 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         text = printable(("Warning: " if warning else "") + record.getMessage())
-        say(text + "\n", sys.stderr if warning else sys.stdout)
+        _transcript.append(text + "\n")
+        if record.levelno > DETAIL:
+            say(text + "\n", sys.stderr if warning else sys.stdout)
+
+
+def take_transcript() -> str:
+    """Return what the running command has logged since the last call, with the details that it did not show."""
+    return "".join(_transcript.popleft() for _ in range(len(_transcript)))
+
+
+def wrapped(sentences: Iterable[str]) -> str:
+    """Set each sentence on lines of its own that fit the terminal."""
+    width = min(shutil.get_terminal_size((LINE_WIDTH, 0)).columns, LINE_WIDTH)
+    wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, sentences))
 
 
 _handler, _configuring = _Handler(), threading.Lock()  # calls in several threads share the one handler
@@ -70,8 +90,10 @@ def logging_to_console(speaks: bool) -> Iterator[None]:
         numbers = random.getstate()
         importlib.import_module("rich.style")  # whose import draws from the calling program's random numbers
         random.setstate(numbers)
+        if not _earlier:
+            _transcript.clear()
         _earlier.append((logger.level, logger.propagate))
-        logger.setLevel(logging.INFO if speaks else logging.ERROR)
+        logger.setLevel(DETAIL if speaks else logging.ERROR)
         for reader in _READERS:
             logging.getLogger(f"ssd.{reader}").setLevel(logging.NOTSET if speaks else logging.WARNING)
         logger.addHandler(_handler)
@@ -137,16 +159,21 @@ def track(items: Iterable[T], total: int, description: str) -> Iterator[T]:
             log.info(f"{description}: {done:,} of {total:,}")
 
 
+def listed(names: Sequence[str]) -> str:
+    """Join the first few names, and say how many more there are."""
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
 def duration(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
 class TrainingBar:
-    """Loss, images per second and time left. Progress is in epochs."""
+    """Shows a run's loss, its images per second and the time left."""
 
-    def __init__(self, epochs: int, done: float) -> None:
-        self._epochs, self._first_done, self._images, self._note = epochs, done, 0, ""
-        self._context = _bar("Training", epochs) if _has_terminal() else None
+    def __init__(self) -> None:
+        self._steps, self._images, self._note = 0, 0, ""
+        self._context = _bar("Training", 1) if _has_terminal() else None
 
     def __enter__(self) -> "TrainingBar":
         self._began = time.perf_counter()
@@ -157,20 +184,24 @@ class TrainingBar:
         if self._context:
             self._context.__exit__(None, None, None)
 
-    def advance(self, done: float, epoch: int, iteration: int, loss: float | None, images: int, logged: bool) -> None:
-        self._images += images
+    def advance(self, epoch: int, step: int, steps: int, loss: float | None, images: int, logged: bool) -> None:
+        """Note that step number `step`, of `steps` in all, has trained on so many images."""
+        self._steps, self._images = self._steps + 1, self._images + images
         if loss is not None:
             elapsed = time.perf_counter() - self._began
-            left = elapsed * (self._epochs - done) / max(done - self._first_done, 1e-9)
-            self._note = f"loss {loss:.3f}, {self._images / elapsed:.1f} images/s, {duration(left)} left"
+            self._note = f"loss {loss:.3f}, {self._images / elapsed:.1f} images/s"
+            if self._steps > 1:  # the first step is far slower than the others
+                self._note += f", {duration(elapsed / self._steps * (steps - step - 1))} left"
         if self._display:
             display, task = self._display
-            display.update(task, description=f"Epoch {epoch}", completed=done, note=self._note)  # type: ignore[arg-type]
+            display.update(task, description=f"Epoch {epoch}", completed=(step + 1) / steps, note=self._note)  # type: ignore[arg-type]
         elif logged:
-            log.info(f"Epoch {epoch}, step {iteration}: {self._note}")
+            log.info(f"Epoch {epoch}, step {step}: {self._note}")
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
+def show_table(
+    header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1, level: int = logging.INFO
+) -> None:
     """The first `text_columns` are aligned to the left, and the others, which hold numbers, to the right."""
     from rich.console import Console
     from rich.table import Table
@@ -183,7 +214,7 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], text_col
     # Never cut or wrapped, and sent through the log, which the other ranks keep silent.
     console = Console(width=10**6, markup=False, emoji=False, highlight=False)
     for line in console.render_lines(table, pad=False):
-        log.info("".join(segment.text for segment in line).rstrip())
+        log.log(level, "".join(segment.text for segment in line).rstrip())
 
 
 def digits_of(metrics: Mapping[str, float], name: str = "mAP") -> int:

@@ -18,6 +18,26 @@ NON_FINITE_OUTPUTS = (
 )
 
 
+# What other trainers call our settings.
+_OUR_NAMES = {
+    "conf": "--score-threshold, or --draw-threshold for what predict draws and counts",
+    "iou": "--nms-iou", "imgsz": "--image-size", "img": "--image-size", "max-det": "--max-detections",
+    "source": "--input", "batch": "--batch-size", "workers": "--num-workers", "lr0": "--learning-rate",
+    "project": "--save", "name": "--save", "output": "--save", "augment": "--tta", "vid-stride": "--frame-stride",
+    "lr": "--learning-rate", "bs": "--batch-size", "wd": "--weight-decay",
+    **dict.fromkeys(("weights", "model"), "--checkpoint, or --load-from to train from it"),
+    "device": "--no-cuda, or the variable CUDA_VISIBLE_DEVICES to choose a GPU",
+}  # fmt: skip
+
+
+def name_elsewhere(name: str, as_flag: bool) -> str:
+    """Return our flag or keyword for what another trainer calls `name`, or nothing."""
+    ours = _OUR_NAMES.get(name.lower().replace("_", "-"), "")
+    if as_flag:
+        return ours
+    return re.sub(r"--[\w-]+", lambda flag: flag[0][2:].replace("-", "_"), ours.replace("--no-cuda", "cuda=False"))
+
+
 class UserError(Exception):
     """A mistake that the user can mend. The message names the file or flag, the cause and the remedy."""
 
@@ -44,7 +64,7 @@ def needing_the_trainer(what: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise UserError(
             f"{what} needs {error.name}, which is not installed. Without its dependencies, ssd-dali only runs local "
-            "ONNX files through ssd.load_detector. For the rest, run pip install ssd-dali."
+            "ONNX and ncnn files through ssd.load_detector. For the rest, run pip install ssd-dali."
         ) from error
 
 
@@ -74,7 +94,8 @@ def suggesting_keywords(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
         for name in sorted(keywords.keys() - set(known)):
-            (nearest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+            ours = name_elsewhere(name, as_flag=False).partition(",")[0]
+            (nearest,) = difflib.get_close_matches(ours if ours in known else name, known, n=1, cutoff=0)
             raise UserError(
                 f"{function.__qualname__.removesuffix('.__call__')} has no keyword {name}. Did you mean {nearest}?"
             )

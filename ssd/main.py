@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with needing_the_trainer("The command line"):
             from ssd.cli import parse
-            from ssd.commands import run
+            from ssd.launch import run
         run(lambda: parse(sys.argv[1:] if arguments is None else arguments), owns_process=arguments is None)
     except UserError as error:
         say(f"Error: {printable(str(error))}\n", sys.stderr)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -120,6 +120,7 @@ class ModelSpec:
     box_voting: bool = False
     agnostic_nms: bool = False
     mirror_invariant: bool = True  # it has learnt that a mirrored object is of the same class
+    kept_thresholds: tuple[tuple[str, float], ...] = ()  # the classes of --keep-classes, with their default thresholds
 
     @property
     def size(self) -> tuple[int, int]:
@@ -178,3 +179,17 @@ class ModelSpec:
         network = self.backbone if is_usual else f"{self.backbone} + {self.neck}"
         tiles = f" on tiles of {self.tile} px" if self.tile else ""
         return f"{network} at {size_text(self.image_size)} px{tiles} with {len(self.classes)} classes"
+
+
+COCO_ASPECT = 1.333
+
+
+def yolox_spec(name: str) -> ModelSpec:
+    """Describe a published YOLOX. Its input runs from 0 to 1, and the thresholds are its makers'."""
+    size = 416 if name in ("yolox-nano", "yolox-tiny") else 640
+    parts = ModelSpec(name, size, neck="pan", head="yolox", mean=(0, 0, 0), std=(1, 1, 1))
+    shaped = replace(parts, keep_aspect=True, any_shape=True, trained_aspect=COCO_ASPECT)
+    return replace(
+        shaped, score_threshold=0.01, nms_iou=0.65, clip_boxes=True, limits_candidates=False, box_voting=True,
+        agnostic_nms=True,
+    )  # fmt: skip

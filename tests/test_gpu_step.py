@@ -40,7 +40,7 @@ def new_step(recipe="reference", precision="fp32", ranks=None, **more):
     torch.manual_seed(0)
     network = SSD(SPEC)
     network.head.start_as_background(0.01)
-    return make_step(settings, network, Runtime(GPU, precision), ranks or Ranks(Placement()), 0)
+    return make_step(settings, network, Runtime(GPU, precision=precision), ranks or Ranks(Placement()), 0)
 
 
 def batch(seed=0, boxes=3, overflows=False, merged=False):

@@ -11,22 +11,6 @@ from helpers import ROOT, python
 import ssd
 from ssd.cli import build_parser
 
-LEAVES = {"arrays", "boxes", "choices", "console", "errors", "files", "jit", "spec"}
-# Each package imports only those before it. A command's own module may import any.
-PACKAGES = [
-    "settings",
-    "model",
-    "optim",
-    "data",
-    "runtime",
-    "storage",
-    "predict",
-    "evaluate",
-    "report",
-    "export",
-    "train",
-]
-
 
 def module_name(path):
     return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
@@ -46,22 +30,16 @@ def imports(folder, walk=ast.walk):
     return graph
 
 
-def layer_of(module):
-    _, first, second, *_ = [*module.split("."), "", ""]
-    return second if first == "engine" else first
-
-
-def test_imports_point_down():
-    allowed = {name: LEAVES | {name} for name in PARTS | LEAVES | {"settings"}}
-    allowed["detection"] = LEAVES | {"data", "pages", "detection"}
-    for place, name in enumerate(ENGINE):
-        allowed[name] = LEAVES | PARTS | {"settings", "detection", *ENGINE[place:]}
-    allowed["modes"] = allowed[ENGINE[0]] | {"modes"}
+def test_the_inner_packages_know_nothing_of_the_commands():
+    leaves = {path.stem for path in (ROOT / "ssd").glob("*.py")} - {"api", "cli", "launch", "main"}
     for module, targets in imports("ssd").items():
         assert not {target.split(".")[0] for target in targets} & {"nvidia", "benchmarks"}, module
-        if layer_of(module) not in ("", "main", "cli", "api"):
-            used = {layer_of(target) for target in targets if target.startswith("ssd.")}
-            assert used <= allowed[layer_of(module)], module
+        package = [*module.split("."), ""][1]
+        used = {target.split(".")[1] for target in targets if target.startswith("ssd.")}
+        if package in {"model", "optim", "settings"} | leaves:
+            assert used <= leaves | {package}, module
+        if package in ("data", "predict", "runtime", "storage") and not module.endswith("command"):
+            assert not used & {"train", "benchmark", "export", "report"}, module
 
 
 def test_only_the_settings_package_changes_settings_or_knows_a_recipe_by_name():
@@ -73,29 +51,27 @@ def test_only_the_settings_package_changes_settings_or_knows_a_recipe_by_name():
 
 
 def test_no_imports_form_a_cycle():
-    graph = imports("ssd")
+    graph = imports("ssd") | imports("dali_pipelines")
     del graph["ssd"]  # it names the public interface, and imports it only when that is used
     assert len(list(TopologicalSorter(graph).static_order())) > len(graph)
 
 
 def test_a_model_in_use_needs_only_numpy_and_pillow():
     """Follows the imports at the top of each module. Those inside functions are for extras."""
-    needed, reached = set(), ["ssd.api", *map(module_name, (ROOT / "ssd/detection").glob("*.py"))]
+    needed, reached = set(), ["ssd.api"]
     graph = imports("ssd", walk=ast.iter_child_nodes)
     for module in reached:
         reached += [target for target in graph[module] if target in graph and target not in reached]
         needed |= {target.split(".")[0] for target in graph[module]}
     assert needed - sys.stdlib_module_names == {"ssd", "numpy", "PIL"}
-    assert "torch" not in {target.split(".")[0] for targets in imports("ssd/detection").values() for target in targets}
-
-
-def test_the_dali_graphs_import_nothing_from_ssd():
-    assert "ssd" not in {target.split(".")[0] for targets in imports("dali_pipelines").values() for target in targets}
 
 
 def test_every_folder_of_tests_mirrors_one_of_the_source():
     for folder in {path.parent.relative_to(ROOT / "tests") for path in (ROOT / "tests").rglob("test_*.py")}:
-        assert str(folder) in ("release", "benchmarks", "simulated_gpu") or (ROOT / "ssd" / folder).is_dir()
+        assert (
+            str(folder) in ("release", "benchmarks", "dali_pipelines", "simulated_gpu")
+            or (ROOT / "ssd" / folder).is_dir()
+        )
 
 
 def test_a_test_that_skips_although_the_shared_folder_is_there_fails():

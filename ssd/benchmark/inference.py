@@ -12,19 +12,19 @@ import torch
 
 from ssd.benchmark.sweep import Benchmark, Result, Timing, time_laps
 from ssd.boxes import Found
-from ssd.choices import is_onnx
+from ssd.choices import is_export
 from ssd.data.loading.loader import Batch, load
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
 from ssd.data.media.images import resized
 from ssd.model.network import SSD
 from ssd.predict.exported_model import ExportedModel
-from ssd.predict.loading import load_model, trained_checkpoint, trained_network
+from ssd.predict.loading import load_for_command, trained_network
 from ssd.predict.model import Model
 from ssd.predict.torch_model import BATCHES_WORTH_A_GRAPH, TorchModel
 from ssd.runtime.ranks import Ranks
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
-from ssd.train.network_setup import spec_of
+from ssd.train.run_plan import spec_of
 
 log = logging.getLogger(__name__)
 
@@ -106,13 +106,13 @@ def _sweep_network(settings: Settings, network: SSD | None, ranks: Ranks) -> tup
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    if is_onnx(settings.checkpoint or ""):
-        model, runtime, settings, _ = load_model(settings, ranks)
+    if is_export(settings.checkpoint or ""):
+        model, runtime, settings, _ = load_for_command(settings, ranks)
         assert isinstance(model, ExportedModel)
         benchmark = Benchmark(settings, ranks, training=False, runtime=runtime)
         best, summary = benchmark.sweep(partial(_measure_export, benchmark, model))
     elif settings.checkpoint:
-        network, settings = trained_network(settings, trained_checkpoint(settings, ranks))
+        network, settings, _ = trained_network(settings, ranks)
         best, summary = _sweep_network(settings, network, ranks)
     else:
         best, summary = _sweep_network(settings, None, ranks)

@@ -30,7 +30,8 @@ from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import Settings
 from ssd.train.eager_runner import Objective
-from ssd.train.network_setup import new_network, spec_of
+from ssd.train.network_setup import new_network
+from ssd.train.run_plan import spec_of
 from ssd.train.runner_checks import check_objective, require_close
 from ssd.train.step import Step
 from ssd.train.step_setup import criterion_of, make_step

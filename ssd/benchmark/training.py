@@ -16,7 +16,8 @@ from ssd.data.loading.setup import augmentation_of, caching_pays, training_job
 from ssd.runtime.ranks import Ranks
 from ssd.settings.resolution import resolve, with_caching
 from ssd.settings.schema import Settings
-from ssd.train.network_setup import new_network, spec_of
+from ssd.train.network_setup import new_network
+from ssd.train.run_plan import spec_of
 from ssd.train.step_setup import make_schedules, make_step
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ssd.console import show_table
+from ssd.console import listed, show_table
 from ssd.data.catalog import CROWD, Catalog
 from ssd.data.datasets import read_shared, reading_of
 from ssd.data.labels.formats.base import SPLITS
@@ -14,14 +14,18 @@ from ssd.data.labels.writers import write_labels
 from ssd.errors import UserError
 from ssd.model.anchors import anchor_shapes
 from ssd.report import data_warnings
-from ssd.report.data_warnings import Sizes, boxes_drawn_twice, small_objects
+from ssd.report.data_warnings import FEWEST_SCORED_BOXES, Sizes, boxes_drawn_twice, small_objects
 from ssd.report.page import DataView, render_page
 from ssd.report.pictures import SAMPLES, truth_picture
 from ssd.report.plots import box_sizes
+from ssd.runtime.hardware import installed_gpus
 from ssd.runtime.ranks import Ranks
+from ssd.settings.recipes import Hardware, recipe_of
+from ssd.settings.resolution import for_detector, for_run_from_weights
 from ssd.settings.schema import Settings
-from ssd.spec import ModelSpec, size_text
+from ssd.spec import YOLOX_NAMES, ModelSpec, size_text, yolox_spec
 from ssd.storage.run_folder import RunFolder
+from ssd.train.run_plan import Start, plan_run
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +42,8 @@ def class_counts(data: DataSet) -> dict[str, list[int]]:
 
 def _balance(data: DataSet) -> list[str]:
     counts = {name: dict(zip(data.splits, row)) for name, row in class_counts(data).items()}
-    totals = {name: sum(row.values()) for name, row in counts.items() if any(row.values())}
+    split = next(iter(data.splits))  # the training split, if there is one
+    totals = {name: row[split] for name, row in counts.items() if row[split]}
     most, least = max(totals, key=totals.__getitem__), min(totals, key=totals.__getitem__)
     ratio = totals[most] / totals[least]
     findings = []
@@ -46,12 +51,15 @@ def _balance(data: DataSet) -> list[str]:
         advice = " More pictures of the rare classes will help most." if ratio > IMBALANCE else ""
         findings.append(f"Class balance: {most} has {ratio:.1f} times the boxes of {least}.{advice}")
     groups = {
-        "Classes without a box, which keep their place": [name for name in counts if name not in totals],
+        "Classes without a box, which keep their place": [name for name in counts if not any(counts[name].values())],
         f"Classes with under {RARE_CLASS_BOXES} training boxes, too few to learn well": [
             name for name in totals if 0 < counts[name].get("train", 0) < RARE_CLASS_BOXES
         ],
+        f"Classes with under {FEWEST_SCORED_BOXES} validation boxes, too few to score": [
+            name for name in counts if 0 < counts[name].get("val", 0) < FEWEST_SCORED_BOXES
+        ],
     }
-    return findings + [f"{what}: {data_warnings.listed(names)}." for what, names in groups.items() if names]
+    return findings + [f"{what}: {listed(names)}." for what, names in groups.items() if names]
 
 
 def findings(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec) -> list[str]:
@@ -63,8 +71,7 @@ def findings(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec) -> 
         f"Boxes per image: median {np.median(counts):g}, most {counts.max():,}; "
         f"images without a box: {(counts == 0).sum():,}.",
         f"Box sizes at {image_size} px: median {median:.0f} px, and nine in ten between {low:.0f} and {high:.0f}.",
-        f"{sizes.too_small:.1%} of the boxes are too small for the anchors at {image_size} px, so that only one anchor "
-        "learns each.",
+        f"{sizes.too_small:.1%} of the boxes are too small to learn well at {image_size} px.",
         f"{sizes.under_a_cell:.1%} are narrower than one cell of the finest map.",
     ]
 
@@ -92,6 +99,21 @@ def data_view(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec, wa
     )
 
 
+def _training_plan(s: Settings, data: DataSet, training: Catalog) -> tuple[Settings, ModelSpec]:
+    """Return the settings and the model that a training with these flags would have on this machine."""
+    on_gpu, spec = s.cuda and bool(installed_gpus()), ModelSpec()
+    if s.load_from and s.load_from not in YOLOX_NAMES:
+        from ssd.storage.checkpoint_reader import read_checkpoint  # only this case needs torch
+
+        start = read_checkpoint(s.load_from, "--load-from")
+        s, spec = for_run_from_weights(s, start.settings, start.spec, start.source), start.spec
+    elif names := [s.load_from] if s.load_from else list(recipe_of(s).detectors(s, on_gpu)):
+        s, spec = for_detector(s, names[0]), yolox_spec(names[0])
+    scored = [data.splits["val"]] if "val" in data.splits else []
+    plan = plan_run(s, Start(spec, keeps_classes=bool(s.keep_classes)), training, scored, Hardware(on_gpu))
+    return plan.settings, plan.spec
+
+
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     if not settings.data:
         raise UserError("--mode check-data needs a data set. Name its folder with --data.")
@@ -102,12 +124,13 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         missing = f"There is no {split} split, which training needs. Name one with --{split}-split, or add images."
         log.warning(data.lacking.get(split, missing))
     folder = RunFolder(settings)
-    spec = ModelSpec(image_size=settings.image_size, neck=settings.neck, head=settings.head, tile=settings.tile)
+    planned, spec = _training_plan(settings, data, catalog)
+    log.info(f"Training would take {spec.describe()}, by the {planned.recipe} recipe.")
     sizes = Sizes.of(catalog, spec)
-    for problem in boxes_drawn_twice(data):
+    for problem in boxes_drawn_twice(data) + data_warnings.oversized_boxes(data):
         data.problems.append(problem)
         log.warning(str(problem))
-    warnings = run_warnings(data, catalog, sizes, spec, settings)
+    warnings = run_warnings(data, catalog, sizes, spec, planned)
     view = data_view(data, catalog, sizes, spec, warnings)
     show_table(["class", *view.splits], [[name, *counts] for name, counts in view.class_counts.items()])
     for finding in view.findings:
@@ -126,4 +149,5 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     log.info(f"See {folder.write(folder.file('report.html'), page)}")
     folder.write_config(settings)
     summary = {"format": data.format, "splits": counts, "classes": view.class_counts, "too_small": sizes.too_small}
+    summary |= {"recipe": planned.recipe, "backbone": spec.backbone, "image_size": spec.image_size}
     return folder.write_summary(summary)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ssd.arrays import rank_in_group
 from ssd.boxes import sides
+from ssd.console import listed
 from ssd.data.catalog import CROWD, Catalog
 from ssd.data.labels.formats.base import SPLITS
 from ssd.data.labels.merging import ClassChoice, merged
@@ -239,24 +240,20 @@ def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thoroug
     return data
 
 
-def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
-
-
 def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog:
     """Classes are matched by name, so their order and ids may differ from the model's."""
     boxed = {catalog.classes[label - 1] for label in set(catalog.labels.tolist())}
     if unknown := sorted(boxed - set(classes)):
-        listed = _first_few(unknown)
+        names = listed(unknown)
         are_numbers = all(name.isdecimal() for name in (*classes, *catalog.classes))
         counts_from_another_number = are_numbers and len(classes) == len(catalog.classes)
         if len(unknown) == len(boxed) or counts_from_another_number:
             raise UserError(
-                f"The model's classes ({_first_few(classes)}) are not those of "
-                f"{where} ({listed}). Give the data that it is for, match the names with --rename-classes, or train on "
+                f"The model's classes ({listed(classes)}) are not those of "
+                f"{where} ({names}). Give the data that it is for, match the names with --rename-classes, or train on "
                 "this with --load-from."
             )
-        log.warning(f"{where} has classes that the model lacks, and they score 0: {listed}")
+        log.warning(f"{where} has classes that the model lacks, and they score 0: {names}")
     return catalog.with_classes(classes)
 
 
@@ -302,3 +299,10 @@ def data_facts(catalog: Catalog) -> DataFacts:
     longer_sides, shorter_sides = catalog.sizes.max(axis=1), catalog.sizes.min(axis=1)
     elongation = float(np.median(longer_sides / shorter_sides))
     return DataFacts(len(catalog), float(aspect), small_box, median_box, float(np.median(longer_sides)), elongation)
+
+
+def without_unlabelled(catalog: Catalog, classes: Iterable[str]) -> Catalog:
+    """Mark those of these classes that have no box in a catalog as unlabelled, so that finding them is no error."""
+    lacking = frozenset(classes) - {catalog.classes[label - 1] for label in np.unique(catalog.labels)}
+    by_set = catalog.unlabelled or (frozenset(),) * (int(catalog.sets.max()) + 1)
+    return replace(catalog, unlabelled=tuple(names | lacking for names in by_set)) if lacking else catalog

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from ssd.console import headline, show_scores
+from ssd.console import headline, show_scores, wrapped
 from ssd.data.datasets import (
     crowding,
     for_model,
@@ -14,19 +14,19 @@ from ssd.data.datasets import (
     log_caveats,
     read_shared,
     without_model_labels,
+    without_unlabelled,
 )
 from ssd.data.loading.setup import agree_on_decoder
 from ssd.data.splits.for_model import reading_as_trained, reading_to_score
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, without_secrets
 from ssd.evaluate.evaluator import Evaluator
-from ssd.evaluate.uncertainty import with_intervals
-from ssd.predict.loading import load_model
+from ssd.predict.loading import load_for_command
 from ssd.predict.torch_model import TorchModel
 from ssd.predict.tta import with_second_view
 from ssd.report.advice import advice
 from ssd.report.page import render_page
-from ssd.report.run_pages import evaluation_view, score_facts, write_label_errors, write_resamples
+from ssd.report.run_pages import evaluation_view, score_summary, write_label_errors, write_resamples
 from ssd.runtime.memory import check_batch_fits
 from ssd.runtime.ranks import Ranks
 from ssd.settings.migrations import stored_form
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    model, runtime, s, origin = load_model(settings, ranks)
+    model, runtime, s, origin = load_for_command(settings, ranks)
     spec, source = model.spec, without_secrets(s.checkpoint or "")
     if not s.data and (trained_on := origin.settings.get("data")):
         log.info("Without --data, the model is scored on the data set that it was trained with.")
@@ -56,6 +56,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     sets = {"": for_model(catalog, spec.classes, str(reading))}
     sets |= further_validation_sets(s, spec.classes, ranks, reading.rule.record)
     sets = {name: in_models_range(scored, spec.pixel_range) for name, scored in sets.items()}
+    sets = {name: without_unlabelled(scored, dict(spec.kept_thresholds)) for name, scored in sets.items()}
     crowded = crowding(sets.values())
     s = for_crowding(s, crowded, crowded if isinstance(model, TorchModel) and not s.tile else None)
     model.spec = replace(spec, max_detections=s.max_detections)
@@ -81,15 +82,16 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     folder.write_config(s)
     folder.write_json(METRICS, metrics)
     folder.write_json("detections.json", outcome.main.coco_results())
-    facts = {"Checkpoint": source, "Model": spec.describe(), "Data": f"{reading} ({s.split})"}
+    heading = {"Checkpoint": source, "Model": spec.describe(), "Data": f"{reading} ({s.split})"}
     write_resamples(outcome.main, folder)
     advised = advice(outcome.main)
     view = evaluation_view(outcome.main)
-    page = render_page("Evaluation", facts | {"Score": headline(metrics)}, evaluation=view, advice=advised)
+    page = render_page("Evaluation", heading | {"Score": headline(metrics)}, evaluation=view, advice=advised)
     report = folder.write(folder.file("report.html"), page)
     log_caveats(sets | {"": outcome.main.catalog})
+    log.info(wrapped(advised))
     log.info(f"{headline(metrics)}. See {report}")
     speed = {"images": len(catalog), "seconds": seconds, "images_per_second": len(catalog) / seconds}
-    results = {"world_size": ranks.size} | with_intervals(metrics) | score_facts(outcome.main) | {"advice": advised}
-    results |= write_label_errors(outcome.main, folder)
-    return folder.write_summary(decoding.summary() | speed | results | model.summary() | runtime.summary())
+    facts = decoding.summary() | speed | write_label_errors(outcome.main, folder) | model.summary() | runtime.summary()
+    summary = score_summary(outcome.main, metrics, advised).with_keys(world_size=ranks.size, **facts)
+    return folder.write_summary(summary.as_json())

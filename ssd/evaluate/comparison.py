@@ -14,9 +14,9 @@ import numpy as np
 
 from ssd.console import digits_of, figure
 from ssd.errors import UserError
-from ssd.evaluate.uncertainty import SEED_NOISE, SEED_NOISE_FROM_SCRATCH, Z, lead_needed, with_intervals
-from ssd.settings.warnings import USED_IN_MODE
-from ssd.storage.summary import RunRecord, read_run
+from ssd.evaluate.uncertainty import SEED_NOISE, SEED_NOISE_FROM_SCRATCH, Z, lead_needed
+from ssd.settings.commands import COMMANDS
+from ssd.storage.summary import RunRecord, Summary, read_run
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def differing_settings(runs: Sequence[RunRecord]) -> dict[str, dict[str, Any]]:
     for run in runs:
         for setting, value in run.settings.plain().items():
             by_run = values.setdefault(setting, {})
-            if setting in USED_IN_MODE[run.settings.mode] and setting not in _ALWAYS_DIFFER:
+            if setting in COMMANDS[run.settings.mode].reads and setting not in _ALWAYS_DIFFER:
                 by_run[run.name] = value
     return {
         setting: by_run
@@ -113,7 +113,7 @@ def notes_on_gaps(runs: Sequence[RunRecord]) -> list[str]:
 def run_summary(run: RunRecord) -> dict[str, Any]:
     """A run's row in the comparison's summary.json."""
     facts = {"folder": run.name, "mode": run.settings.mode, "status": run.status}
-    scores = {name: with_intervals(run.metrics).get(name) for name in ("mAP", "mAP_interval", "AP50")}
+    scores = {name: Summary.of_metrics(run.metrics).as_json().get(name) for name in ("mAP", "mAP_interval", "AP50")}
     speed = {"images_per_second": run.summary.images_per_second, "parameters": run.summary.parameters}
     return facts | scores | speed | {"model_bytes": run.model_bytes}
 

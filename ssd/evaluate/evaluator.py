@@ -2,9 +2,11 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain, repeat, takewhile
 from typing import Any, NamedTuple
 
@@ -27,6 +29,7 @@ from ssd.data.parallel import ahead
 from ssd.data.tiles import Tiling
 from ssd.errors import UserError
 from ssd.evaluate.diagnosis import Diagnosis, diagnose
+from ssd.evaluate.errors import ErrorAnalysis, analyse_errors
 from ssd.evaluate.metrics import FIGURES, VOC_FIGURES, Scores, devkit_scores, score
 from ssd.evaluate.uncertainty import BOUNDS, Uncertainty, uncertainty_of
 from ssd.files import stamp_of
@@ -41,6 +44,8 @@ from ssd.settings.schema import EvaluationSettings
 
 log = logging.getLogger(__name__)
 METRICS = (*FIGURES, "F1", "val_loss")
+TIMED_IMAGES = 6
+SCORING_SECONDS_PER_IMAGE = 0.003
 # By image: its detections, its loss, and whether it could not be read. The loss is NaN if the outputs are not finite,
 # and None if it is unknown.
 ImageResults = dict[int, tuple[Found, float | None, bool]]
@@ -73,6 +78,12 @@ class Evaluation:
     def metrics(self) -> dict[str, float]:
         best_f1 = {"F1": self.diagnosis.best_f1, "F1_threshold": self.diagnosis.threshold}
         return self.scores.figures | dict(zip(BOUNDS, self.uncertainty.interval)) | best_f1
+
+    @cached_property
+    def errors(self) -> ErrorAnalysis:
+        """The kinds of errors. Only a report needs them."""
+        truth = [self.catalog.truth(image) for image in range(len(self.catalog))]
+        return analyse_errors(truth, self.found, self.diagnosis, self.scores)
 
     @property
     def class_thresholds(self) -> dict[str, float]:
@@ -192,13 +203,14 @@ class Evaluator:
     criterion: Criterion | None  # without one there is no val_loss, nor is there for an export
     cuda_graph: bool | None = False
     keeps_images: bool = False  # for one model that is scored again and again
+    warns: bool = True
     _caches: dict[str, ImageCache] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         cap = self.settings.eval_max_detections
         for name, catalog in self.sets.items():
             counts = catalog.with_boxes(catalog.kinds == PLAIN).most_of_one_class
-            if crowded := int((counts > cap).sum()):
+            if self.warns and (crowded := int((counts > cap).sum())):
                 log.warning(
                     f"{crowded:,} images of {name or 'the validation split'} hold more than {cap} boxes of a class (up "
                     f"to {counts.max():,}), and the metric counts only {cap} detections an image and class. Raise "
@@ -233,7 +245,7 @@ class Evaluator:
             shapes = [spec.padded_size(spec.resized_size(size)) for size in job.catalog.sizes[share].tolist()]
             share = share[np.lexsort(np.transpose(shapes))]
         decoding = self.decoding if takes_dali(model, self.runtime) else None
-        if self.criterion and isinstance(model, TorchModel):
+        if self.criterion and isinstance(model, TorchModel) and not spec.kept_thresholds:
             model = _WithLosses(model, self.criterion, job.catalog, share)
 
         results: ImageResults = {}
@@ -262,6 +274,20 @@ class Evaluator:
                 return None
             results[name] = {image: result for share in self.ranks.collect(own) for image, result in share.items()}
         return Detected(results, model.spec.score_threshold)
+
+    def estimate_seconds(self, network: SSD) -> float:
+        """Estimate how long scoring a network takes, by timing it on a few images. All ranks must call it."""
+        if not self.sets:
+            return 0.0
+        model, catalog = TorchModel(network, self.runtime), self.sets[""]
+        count = min(TIMED_IMAGES * self.ranks.size * (8 if self.runtime.on_gpu else 1), len(catalog))
+        sample = catalog.with_images(np.linspace(0, len(catalog) - 1, 1 if model.spec.tile else count).astype(int))
+        trial, times = replace(self, sets={"": sample}, keeps_images=False, warns=False), []
+        for _ in range(2):  # the first pass also prepares the kernels
+            began = time.perf_counter()
+            trial.detect(model)
+            times.append(time.perf_counter() - began)
+        return sum(map(len, self.sets.values())) * (min(times) / len(sample) + SCORING_SECONDS_PER_IMAGE)
 
     def score(self, detected: Detected) -> Outcome:
         """For the first rank. It uses neither the device nor the other ranks."""

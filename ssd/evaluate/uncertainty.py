@@ -2,9 +2,9 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -139,15 +139,3 @@ def lead_needed(one: np.ndarray, other: np.ndarray, units: int) -> float | None:
     It is None if the units are too few for their resamples to show it.
     """
     return _students_t(units) * math.sqrt(_variance(one - other, units)) if units >= FEWEST_UNITS else None
-
-
-def with_intervals(metrics: Mapping[str, float]) -> dict[str, Any]:
-    """As a summary holds them: each `mAP` has an `mAP_interval`, in place of the log's two numbers."""
-    summary: dict[str, Any] = {}
-    for name, value in metrics.items():
-        if not name.endswith(BOUNDS):
-            summary[name] = value
-        if name.endswith("mAP"):
-            bounds = [metrics.get(f"{name}_{side}") for side in ("low", "high")]
-            summary[f"{name}_interval"] = None if None in bounds else bounds
-    return summary

@@ -36,6 +36,10 @@ class Exporter:
     precisions: tuple[ExportPrecision, ...] = ("fp32",)
     score_tolerance: float = 2e-3
     box_tolerance: float = 2e-3  # on the corners, as fractions of the image
+    # What model.json says of the written file.
+    describe: Callable[[SSD, ExportOptions, Path], dict[str, object]] = lambda network, options, _: metadata(
+        network.spec, options
+    )
 
 
 def exported_spec(spec: ModelSpec, options: ExportOptions) -> ModelSpec:

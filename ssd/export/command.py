@@ -3,22 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ssd.errors import UserError
 from ssd.export.base import ExportOptions
 from ssd.export.exporting import check_exportable, export, exporter_of
 from ssd.export.labelled_data import calibration_pictures, read_splits, score_both, with_calibration_data
-from ssd.predict.loading import trained_checkpoint, trained_network
-from ssd.runtime.environment import environment
+from ssd.predict.loading import trained_network
+from ssd.runtime.hardware import environment
 from ssd.runtime.ranks import Ranks
 from ssd.settings.schema import Settings
 from ssd.storage.run_folder import RunFolder
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    checkpoint = trained_checkpoint(settings, ranks)
-    network, s = trained_network(settings, checkpoint)
+    network, s, checkpoint = trained_network(settings, ranks)
     spec, origin = network.spec, checkpoint.origin
     check_exportable(s, spec)
     s = with_calibration_data(s, origin, spec)
@@ -30,11 +27,13 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     calibration = calibration_pictures(training, spec) if training else None
 
     options = ExportOptions(s.export_nms, origin, s.export_precision, calibration, any_shape=not s.chosen("image_size"))
-    path = export(network, s.export_format, options, folder)
+    path = export(network, s.export_format, options, folder, is_scored=bool(validation))
     folder.write_config(s)
     facts: dict[str, Any] = {"model": str(path), "precision": s.export_precision, "bytes": path.stat().st_size}
+    if s.export_format == "ncnn":
+        facts["bytes"] += path.with_suffix(".bin").stat().st_size
     if calibration is not None:
         facts["calibration_images"] = len(calibration)
     if validation:
         facts |= score_both(network, path, options, validation, s, ranks)
-    return folder.write_summary(facts | {"environment": environment(torch.device("cpu"))})
+    return folder.write_summary(facts | {"environment": environment()})

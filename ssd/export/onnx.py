@@ -14,8 +14,8 @@ from ssd.export.base import Exporter, ExportOptions, example_batch, metadata
 from ssd.export.quantisation import quantised
 from ssd.model.deployable import Deployable, suppress_in_torch
 from ssd.model.network import SSD
+from ssd.predict.export_file import CHECKSUM_KEY, require_libraries, weights_checksum
 from ssd.predict.exported_model import LoadedModel, OnnxSession
-from ssd.predict.onnx_file import CHECKSUM_KEY, require_onnx_libraries, weights_checksum
 from ssd.runtime.host import logging_only_errors
 from ssd.spec import ModelSpec
 
@@ -23,7 +23,7 @@ PRECISIONS: tuple[ExportPrecision, ...] = get_args(ExportPrecision)
 
 
 def check_libraries(spec: ModelSpec) -> None:
-    require_onnx_libraries("An ONNX export", ("onnx", "onnxscript", "onnxruntime"))
+    require_libraries("An ONNX export", "onnx", ("onnx", "onnxscript", "onnxruntime"))
 
 
 def network_dtype(options: ExportOptions) -> torch.dtype:

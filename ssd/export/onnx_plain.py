@@ -29,11 +29,17 @@ def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     graph = traced(model, (example,), {torch.ops.aten.hardsigmoid.default: _hard_sigmoid})
     if options.calibration is not None:
         graph = quantised(graph, (channels_first(picture[None]) for picture in options.calibration))
+    save(graph, _describe(network, options, path), path)
+
+
+def _describe(network: SSD, options: ExportOptions, path: Path) -> dict[str, object]:
     width, height = network.spec.size
-    pixels = (
-        f"float32 RGB from 0 to 255, (1, 3, {height}, {width}), {describe_input(exported_spec(network.spec, options))}"
-    )
-    save(graph, metadata(network.spec, options) | {"input": pixels}, path)
+    resizing = describe_input(exported_spec(network.spec, options))
+    return metadata(network.spec, options) | {
+        "input": f"float32 RGB from 0 to 255, (1, 3, {height}, {width}), {resizing}"
+    }
 
 
-EXPORTER = Exporter("model.onnx", _write, load, check_libraries, can_hold_nms=False, precisions=PRECISIONS)
+EXPORTER = Exporter(
+    "model.onnx", _write, load, check_libraries, can_hold_nms=False, precisions=PRECISIONS, describe=_describe
+)

@@ -119,11 +119,12 @@ def _compare(
 
 
 def check_export(
-    network: SSD, runner: LoadedModel, exporter: Exporter, options: ExportOptions, path: Path
+    network: SSD, runner: LoadedModel, exporter: Exporter, options: ExportOptions, path: Path, may_differ: bool = False
 ) -> str | None:
     """Runs batches of one and of three, neither of which it was traced with. Returns what was found.
 
-    It returns None if there are too few detections to prove anything.
+    It returns None if there are too few detections to prove anything. Unless it `may_differ`, a file that disagrees
+    is refused.
     """
     network = frozen_copy(network).to(_CPU)  # unfolded, so that a fault in the folding shows
     spec, calibration = network.spec, options.calibration
@@ -139,7 +140,7 @@ def check_export(
     boxes, *others = (np.concatenate(parts) for parts in zip(runner(pictures[:1]), runner(pictures)))
     got = [boxes / np.tile(spec.size, 2), *others]
     agrees, verdict = _compare(network, (offsets, logits), got, size, exporter, options)
-    if not agrees:
+    if not agrees and not (may_differ and all(np.isfinite(part).all() for part in got)):
         remedy = "Try another format." if options.precision == "fp32" else "Try a higher --export-precision."
         raise UserError(f"{path} was not written, for it disagrees with the checkpoint: {verdict}. {remedy}")
     return verdict

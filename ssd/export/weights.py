@@ -6,19 +6,22 @@ from pathlib import Path
 import safetensors.torch
 
 from ssd.export.base import Exporter, ExportOptions, load_as_checkpoint
+from ssd.model.joined import JoinedSSD
 from ssd.model.network import SSD
-from ssd.storage.checkpoint import Progress, describe_model
+from ssd.storage.checkpoint import Progress, describe_model, kept_as_keys
 from ssd.storage.checkpoint_reader import tensors_checksum
 from ssd.storage.origin import as_metadata
 
 
 def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     """Its metadata has a checkpoint's keys, so a checkpoint's migrations serve it too."""
-    weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}
-    model, origin = describe_model(network.spec, Progress()), as_metadata(options.origin)
+    trained, kept = network.branches()[0], kept_as_keys(network.kept if isinstance(network, JoinedSSD) else ())
+    tensors = trained.state_dict() | kept.pop("kept_weights", {})
+    weights = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    model, origin = describe_model(trained.spec, Progress()), as_metadata(options.origin)
     content = {
         "format_version": model["format_version"], "spec": model["spec"], "origin": origin,
-        "weights_crc32": tensors_checksum(weights),
+        "weights_crc32": tensors_checksum(weights), **kept,
     }  # fmt: skip
     path.write_bytes(safetensors.torch.save(weights, {key: json.dumps(value) for key, value in content.items()}))
 

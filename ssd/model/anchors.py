@@ -20,6 +20,12 @@ PYRAMID_CELLS = 3
 PYRAMID_RATIOS = (1, 2, 1 / 2)
 YOLOX_CELLS = 4  # its one anchor is a square of this many cells
 
+# A box is coded as its offsets from an anchor, in these units.
+CENTRE_UNIT = 0.1
+SIZE_UNIT = 0.2
+# Keeps exp() from overflowing on an untrained network's outputs. No real box is 20,000 times its anchor's size.
+MAX_LOG_RATIO = 10.0
+
 FITTING_ROUNDS = 20
 PRIOR_SHARE = 0.005  # each default shape counts as this share of the boxes, so one without boxes stays where it is
 
@@ -93,3 +99,10 @@ def stretched_grid(spec: ModelSpec, map_sizes: Sequence[tuple[int, int]]) -> np.
     if spec.image_size == NVIDIA_IMAGE_SIZE and [*map_sizes] == [(side, side) for side in NVIDIA_MAP_SIDES]:
         steps = [(step / NVIDIA_IMAGE_SIZE,) * 2 for step in NVIDIA_STEPS]
     return np.concatenate(list(map(anchor_grid, map_sizes, steps, anchor_shapes(spec)))).clip(0, 1)
+
+
+def decode_in_numpy(offsets: np.ndarray, anchors: np.ndarray) -> np.ndarray:
+    """Turn offsets (..., anchors, 4) into corners, as `coder.decode` does, for a runtime without torch."""
+    centres = anchors[:, :2] + offsets[..., :2] * CENTRE_UNIT * anchors[:, 2:]
+    halves = anchors[:, 2:] * np.exp(np.minimum(offsets[..., 2:] * SIZE_UNIT, MAX_LOG_RATIO)) / 2
+    return np.concatenate([centres - halves, centres + halves], axis=-1)

@@ -3,10 +3,7 @@
 import torch
 from torch import Tensor
 
-CENTRE_UNIT = 0.1
-SIZE_UNIT = 0.2
-# Keeps exp() from overflowing on an untrained network's outputs. No real box is 20,000 times its anchor's size.
-MAX_LOG_RATIO = 10.0
+from ssd.model.anchors import CENTRE_UNIT, MAX_LOG_RATIO, SIZE_UNIT
 
 
 def corners(centred: Tensor) -> Tensor:

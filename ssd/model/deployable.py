@@ -78,7 +78,8 @@ class Deployable(nn.Module):
     ) -> None:
         super().__init__()
         folded = for_inference(network).to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        folded.head.prepare_export()
+        for branch in folded.branches():
+            branch.head.prepare_export()
         self.register_buffer("anchors", folded.anchors.clone())
         self.network, self.spec = folded.to(dtype), network.spec
         self.suppress, self.dtype, self.any_shape = suppress, dtype, any_shape

@@ -10,6 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from ssd.model.backbones.darknet import Darknet
 from ssd.model.backbones.resnet import NvidiaResNet
 from ssd.model.network import SSD
 
@@ -49,15 +50,17 @@ def _same_maps(one: SSD, other: SSD) -> bool:
 
 
 def for_inference(network: SSD) -> SSD:
-    folded = frozen_copy(network)
-    _fold(folded)
-    # In one of timm's models, the layer that is registered next need not be the one that runs next.
-    if not isinstance(network.feature_extractor, NvidiaResNet) and not _same_maps(
-        folded, plain := frozen_copy(network)
-    ):
-        log.info(f"The BatchNorm layers of {network.spec.backbone} can't be folded, so they stay as they are.")
-        folded.feature_extractor = plain.feature_extractor
-    return folded
+    """Return a frozen copy whose BatchNorm layers are folded into their convolutions."""
+    result = frozen_copy(network)
+    _fold(result)
+    for folded, original in zip(result.branches(), network.branches()):
+        # In one of timm's models, the layer that is registered next need not be the one that runs next.
+        if isinstance(original.feature_extractor, NvidiaResNet | Darknet):
+            continue
+        if not _same_maps(folded, plain := frozen_copy(original)):
+            log.info(f"The BatchNorm layers of {network.spec.backbone} can't be folded, so they stay as they are.")
+            folded.feature_extractor = plain.feature_extractor
+    return result
 
 
 @torch.no_grad()

@@ -45,6 +45,10 @@ class SSD(nn.Module):
     def anchors(self) -> Tensor:
         return self.head.anchors
 
+    def branches(self) -> "list[SSD]":
+        """Return the networks that this one is made of, with the trained one first. Most are just one."""
+        return [self]
+
     def blank_images(self, count: int) -> Tensor:
         width, height = self.spec.size
         return self.anchors.new_zeros(count, 3, height, width)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ssd.errors import UserError
 from ssd.model.anchors import SHAPES_PER_CELL
 from ssd.model.backbones.darknet import NORM_EPS, SCALES, Scale
-from ssd.spec import ModelSpec, unnamed_classes
+from ssd.spec import ModelSpec, unnamed_classes, yolox_spec
 
 NVIDIA_URL = (
     "https://api.ngc.nvidia.com/v2/models/nvidia/ssd_pyt_ckpt_amp/versions/20.06.0/files/nvidia_ssdpyt_amp_200703.pt"
@@ -37,7 +37,6 @@ YOLOX_SHA256 = {
     "yolox-s": "f55ded7181e1b0c13285c56e7790b8f0e8f8db590fe4edb37f0b7f345c913a30",
     "yolox-m": "60076992b32da82951c90cfa7bd6ab70eba9eda243e08b940a396f60ac2d19b6",
 }
-COCO_ASPECT = 1.333
 FILTER_SCALE = 0.1  # the root mean square that each filter is given
 _STEM = "feature_extractor.stages.0.conv.weight"
 _NAMES = {
@@ -64,17 +63,6 @@ _NAMES = {
 
 def _yolox_url(name: str) -> str:
     return f"https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0/{name.replace('-', '_')}.pth"
-
-
-def _yolox_spec(name: str) -> ModelSpec:
-    """Its input runs from 0 to 1. The thresholds are those with which it was published."""
-    size = 416 if name in ("yolox-nano", "yolox-tiny") else 640
-    parts = ModelSpec(name, size, neck="pan", head="yolox", mean=(0, 0, 0), std=(1, 1, 1))
-    shaped = replace(parts, keep_aspect=True, any_shape=True, trained_aspect=COCO_ASPECT)
-    return replace(
-        shaped, score_threshold=0.01, nms_iou=0.65, clip_boxes=True, limits_candidates=False, box_voting=True,
-        agnostic_nms=True,
-    )  # fmt: skip
 
 
 def _our_name(name: str) -> str:
@@ -113,7 +101,7 @@ def _from_yolox(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, 
         name = {known: name for name, known in SCALES.items()}[scale]
         ours[_STEM] = _whole_stem(ours[_STEM].float())
         _rescale_filters(ours)
-        return replace(_yolox_spec(name), classes=unnamed_classes(len(ours["head.conf.0.bias"]), first=0)), ours
+        return replace(yolox_spec(name), classes=unnamed_classes(len(ours["head.conf.0.bias"]), first=0)), ours
     except (KeyError, RuntimeError):
         raise UserError(f"{source} is damaged, or its YOLOX is none of {', '.join(SCALES)}. Give another.") from None
 
@@ -130,7 +118,7 @@ class Published:
 
 
 PUBLISHED = {
-    **{name: Published(_yolox_url(name), sha256, _yolox_spec(name)) for name, sha256 in YOLOX_SHA256.items()},
+    **{name: Published(_yolox_url(name), sha256, yolox_spec(name)) for name, sha256 in YOLOX_SHA256.items()},
     "nvidia-ssd300": Published(NVIDIA_URL, None, ModelSpec()),
 }
 

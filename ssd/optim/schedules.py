@@ -4,6 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+# The whole rate would undo what the end of a run has gained, and the model would be worse for a long while.
+FURTHER_PEAK = 0.3
+FURTHER_WARMUP = 0.2
+
 
 def half_cosine(start: float, end: float | None, share: float) -> float:
     """From `start` at share 0 to `end` at share 1; without an end, constant."""
@@ -30,6 +34,13 @@ class RateSchedule:
             share = (epoch - self.warmup_epochs) / (self.epochs - self.warmup_epochs)
             return half_cosine(self.peak, self.min_lr, share)
         return self._dropped(epoch)
+
+    def further(self, share: float) -> float:
+        """Return the rate of a finished run that trains further, when it has done this share of the added steps."""
+        peak = FURTHER_PEAK * self.peak
+        if share < FURTHER_WARMUP:
+            return peak * share / FURTHER_WARMUP
+        return half_cosine(peak, self.min_lr, (share - FURTHER_WARMUP) / (1 - FURTHER_WARMUP))
 
     def _dropped(self, epoch: float) -> float:
         drops = {
@@ -62,18 +73,19 @@ class Schedules:
     ema_decay: tuple[float, float | None] | None
     steps_per_epoch: int
 
-    def _ema_decay(self, epoch: float, start: float, end: float | None) -> float:
+    def _ema_decay(self, epoch: float, step: float, start: float, end: float | None) -> float:
         """Without an end it warms up, so that the average reaches back over only about a tenth of the steps so far."""
         if end is not None:
             return half_cosine(start, end, epoch / self.rate.epochs)
-        step = epoch * self.steps_per_epoch
         return min(start, (step + 1) / (step + 10))
 
-    def __call__(self, epoch: float) -> StepValues:
+    def __call__(self, epoch: float, step: float | None = None) -> StepValues:
+        """`step` is the number of steps taken, where a time budget has set the pace of the epochs."""
+        step = epoch * self.steps_per_epoch if step is None else step
         share = epoch / self.rate.epochs
         return StepValues(
             self.rate(epoch),
             half_cosine(*self.weight_decay, share),
             half_cosine(*self.bn_momentum, share),
-            self._ema_decay(epoch, *self.ema_decay) if self.ema_decay else None,
+            self._ema_decay(epoch, step, *self.ema_decay) if self.ema_decay else None,
         )

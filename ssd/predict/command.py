@@ -11,7 +11,7 @@ from ssd.console import track
 from ssd.data.labels.writers import refuse_shared_stems, write_labels
 from ssd.errors import Stopped, UserError
 from ssd.predict.inputs import Inputs
-from ssd.predict.loading import load_model
+from ssd.predict.loading import load_for_command
 from ssd.predict.model import Model
 from ssd.predict.output_files import DetectionsFile, Pictures, Prelabels, Tally
 from ssd.predict.prediction_run import PredictionRun, decoding_for, require_same_files, video_scratch
@@ -21,7 +21,6 @@ from ssd.runtime.ranks import Ranks
 from ssd.runtime.signals import StopRequest
 from ssd.settings.resolution import with_checkpoint
 from ssd.settings.schema import Settings
-from ssd.storage.named_models import default_detector
 from ssd.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -78,7 +77,7 @@ def _write(items: Iterable[Any], work: PredictionRun, s: Settings, folder: RunFo
             prelabels.add(result)
     tally.show()
     if pictures:
-        log.info(f"They are drawn in {pictures.path}")
+        log.info(f"The pictures with their boxes are in {pictures.path}")
     log.info(f"{detections.path} lists all {detections.rows:,} that score above {s.score_threshold:g}.")
     return _write_prelabels(prelabels, keep, s, folder) if prelabels and prelabels.files else {}
 
@@ -89,8 +88,11 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
             "Name an image, a video, a folder or a pattern: right after the mode, as in `ssd predict photo.jpg "
             "--classes cat dog`, or with --input."
         )
-    checkpoint = settings.checkpoint or ranks.from_first(lambda: default_detector(settings))
-    model, runtime, s, _ = load_model(with_checkpoint(settings, checkpoint), ranks)
+    if not (checkpoint := settings.checkpoint):
+        from ssd.storage.named_models import default_detector  # late, since an export runs without torch
+
+        checkpoint = ranks.from_first(lambda: default_detector(settings))
+    model, runtime, s, _ = load_for_command(with_checkpoint(settings, checkpoint), ranks, starts_torch=False)
     model = with_second_view(model) if s.tta else model
     with ranks.together():
         keep = _score_filter(model, s)

@@ -51,6 +51,7 @@ class Detector:
         if is_default and keep.default < model.spec.score_threshold:  # an export may have a higher one built in
             keep = ScoreFilter(self.classes, model.validated, model.spec.score_threshold)
         is_by_class = isinstance(score_threshold, Mapping) or score_threshold == PER_CLASS
+        is_by_class |= len(set(keep.thresholds.values())) > 1  # as with kept classes
         self.score_threshold: float | dict[str, float] = keep.thresholds if is_by_class else keep.default
         model.down_to(keep.lowest)  # so that an export refuses now, if it has to
         if is_default:  # as a warning, because Python shows no lower level unless it is told to

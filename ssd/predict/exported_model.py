@@ -1,5 +1,6 @@
-"""An export at work: of any format, and an ONNX file in ONNX Runtime on the CPU."""
+"""Running an export of any format, and the sessions of ONNX Runtime and ncnn. It needs no torch."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from ssd.boxes import VOTING_IOU, VOTING_MARGIN, VOTING_SCORE, Found, iou
 from ssd.errors import UserError, brief, is_out_of_memory
-from ssd.predict.model import Model, PaddingModel, padded_batch
-from ssd.predict.onnx_file import EXPORT_AGAIN, OnnxFile, require_onnx_libraries
+from ssd.model.anchors import anchor_grid, decode_in_numpy
+from ssd.predict.export_file import EXPORT_AGAIN, ExportFile, require_libraries
+from ssd.predict.model import Model, PaddingModel, padded_batch, size_of
 from ssd.predict.thresholds import Validated
 from ssd.spec import ModelSpec, size_text
 
@@ -93,7 +95,7 @@ class OnnxSession:
     """A `LoadedModel` of either ONNX format. With 0 threads, ONNX Runtime takes one for each of the machine's cores."""
 
     def __init__(self, content: bytes, source: str, threads: int) -> None:
-        require_onnx_libraries(source)
+        require_libraries(source, "onnx", ["onnxruntime"])
         import onnxruntime  # an extra
 
         self._source, self.version = source, onnxruntime.__version__
@@ -129,7 +131,50 @@ class OnnxSession:
             raise self._failure(error) from None
 
 
-def _refuse_looser_post_processing(file: OnnxFile, wanted: ModelSpec) -> None:
+class NcnnSession:
+    """A `LoadedModel` of an ncnn export. It decodes the boxes, and returns them with each one's scores."""
+
+    def __init__(self, file: ExportFile, threads: int) -> None:
+        require_libraries(file.source, "ncnn", ["ncnn"])
+        import ncnn  # an extra
+
+        self._file, self._ncnn, self.version = file, ncnn, ncnn.__version__
+        self._net = ncnn.Net()
+        options = self._net.opt
+        options.num_threads = threads or ncnn.get_physical_big_cpu_count()
+        options.use_vulkan_compute = options.use_bf16_storage = False
+        options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = file.precision == "fp16"
+        if self._net.load_param_mem(file.content.decode()) or self._net.load_model_mem(file.ncnn_weights):
+            raise UserError(f"ncnn can't load {file.source}: it may lack one of the layers. Use an ONNX export.")
+
+    def _anchors(self, width: int, height: int) -> np.ndarray:
+        """Return the anchors (anchors, 4) of an input as centre, width and height in pixels."""
+        if "anchors" in self._file.metadata:
+            return np.array(self._file.metadata["anchors"], np.float32)
+        levels = []
+        for level in self._file.metadata["anchor_levels"]:
+            stride = level["stride"]
+            cells = math.ceil(width / stride), math.ceil(height / stride)
+            levels.append(anchor_grid(cells, (stride, stride), np.array(level["sizes"])))
+        return np.concatenate(levels)
+
+    def _run(self, image: np.ndarray) -> list[np.ndarray]:
+        with self._net.create_extractor() as extractor:
+            extractor.input("in0", self._ncnn.Mat(image).clone())
+            results = [extractor.extract(name) for name in ("out0", "out1")]
+            if any(status for status, _ in results):
+                raise UserError(f"ncnn can't run {self._file.source}. Use an ONNX export.")
+            return [np.array(output) for _, output in results]
+
+    def __call__(self, pixels: np.ndarray) -> Sequence[np.ndarray]:
+        spec, size = self._file.spec, size_of(pixels[0])
+        size = spec.padded_size(size) if spec.any_shape else size
+        images = channels_first(padded_batch(list(pixels), size))
+        offsets, scores = (np.stack(parts) for parts in zip(*map(self._run, images)))
+        return decode_in_numpy(offsets, self._anchors(*size)), scores
+
+
+def _refuse_looser_post_processing(file: ExportFile, wanted: ModelSpec) -> None:
     """The NMS inside a file has dropped boxes for good. Afterwards, its detections can only be cut down."""
     own = file.spec
     conflicts = {
@@ -147,10 +192,20 @@ def _refuse_looser_post_processing(file: OnnxFile, wanted: ModelSpec) -> None:
             )
 
 
-class OnnxModel(ExportedModel):
-    """`spec` is the file's, perhaps with other post-processing."""
+def _onnx_session(file: ExportFile, threads: int) -> OnnxSession:
+    session, spec = OnnxSession(file.content, file.source, threads), file.spec
+    width, height = ("width", "height") if spec.any_shape else spec.size
+    if session.input_shapes != [[3, height, width] if session.is_plain else [height, width, 3]]:
+        raise file.damaged("its input is not the one that its metadata describes")
+    if session.output_names != ["boxes", "scores", "labels"][: 3 if file.has_nms else 2]:
+        raise file.damaged("its outputs are not those that its metadata describes")
+    return session
 
-    def __init__(self, file: OnnxFile, spec: ModelSpec, threads: int) -> None:
+
+class ExportInRuntime(ExportedModel):
+    """An ONNX or ncnn file in its runtime. `spec` is the file's, perhaps with other post-processing."""
+
+    def __init__(self, file: ExportFile, spec: ModelSpec, threads: int) -> None:
         if file.has_nms:
             _refuse_looser_post_processing(file, spec)
         if spec.size != file.spec.size and not file.spec.any_shape:
@@ -158,15 +213,11 @@ class OnnxModel(ExportedModel):
                 f"{file.source} takes only images of {size_text(file.spec.image_size)} px. Leave --image-size out, or "
                 "export the checkpoint again with it."
             )
-        session = OnnxSession(file.content, file.source, threads)
-        width, height = ("width", "height") if spec.any_shape else spec.size
-        if session.input_shapes != [[3, height, width] if session.is_plain else [height, width, 3]]:
-            raise file.damaged("its input is not the one that its metadata describes")
-        if session.output_names != ["boxes", "scores", "labels"][: 3 if file.has_nms else 2]:
-            raise file.damaged("its outputs are not those that its metadata describes")
+        session = _onnx_session(file, threads) if file.ncnn_weights is None else NcnnSession(file, threads)
+        self._runner = "onnxruntime" if file.ncnn_weights is None else "ncnn"
         super().__init__(session, file.source, spec)
         self._built_in_threshold = file.spec.score_threshold if file.has_nms else 0
-        self._version, self.validated = session.version, Validated.from_metadata(file.metadata)
+        self._version, self.validated = session.version, Validated.from_metadata(file.metadata, spec)
 
     def down_to(self, score: float) -> Model:
         if score < self._built_in_threshold:
@@ -177,4 +228,4 @@ class OnnxModel(ExportedModel):
         return super().down_to(score)
 
     def summary(self) -> dict[str, Any]:
-        return {"runner": "onnxruntime", "runner_fallbacks": [], "onnxruntime": self._version}
+        return {"runner": self._runner, "runner_fallbacks": [], self._runner: self._version}

@@ -1,123 +1,186 @@
-"""The trained model of --checkpoint, for the modes that train nothing."""
+"""Loading a model of any kind: a checkpoint, an ONNX or ncnn export, or a Hugging Face repository.
+
+A program may have only NumPy, Pillow and an export's runtime. So all else is imported where it is needed.
+"""
+
+from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
-from ssd.choices import is_onnx, is_repository
-from ssd.errors import UserError, brief, without_secrets
-from ssd.model.network import SSD
-from ssd.predict.exported_model import OnnxModel
+from ssd.choices import is_export, is_repository
+from ssd.errors import UserError, brief
+from ssd.predict.export_file import ExportFile, read_export
+from ssd.predict.exported_model import ExportInRuntime
 from ssd.predict.model import Model
-from ssd.predict.onnx_file import OnnxFile, parse_onnx
 from ssd.predict.thresholds import Validated
-from ssd.predict.torch_model import TorchModel
-from ssd.predict.transformers_model import TransformersModel
-from ssd.runtime.device import default_device, named_device
-from ssd.runtime.ranks import Ranks
-from ssd.runtime.runtime import Runtime, start_runtime
-from ssd.settings.resolution import SPEC_SETTINGS, for_trained_model, with_stored
-from ssd.settings.schema import Settings
+from ssd.runtime.hardware import BareRuntime, allowed_threads, usable_cores
 from ssd.spec import size_text
-from ssd.storage.checkpoint import Checkpoint
-from ssd.storage.checkpoint_reader import read_checkpoint
-from ssd.storage.origin import Origin, as_metadata, from_metadata
-from ssd.storage.remote import read_location
+
+if TYPE_CHECKING:
+    from ssd.model.network import SSD
+    from ssd.predict.transformers_model import TransformersModel
+    from ssd.runtime.ranks import Ranks
+    from ssd.runtime.runtime import Runtime
+    from ssd.settings.schema import Settings
+    from ssd.storage.checkpoint import Checkpoint
+    from ssd.storage.origin import Origin
+
+    ModelFile = ExportFile | Checkpoint | TransformersModel
 
 log = logging.getLogger(__name__)
 
 
+def _read_bytes(location: str, flag: str) -> bytes:
+    if "://" in location:
+        from ssd.storage.remote import fetch
+
+        return fetch(location, flag)
+    try:
+        return Path(location).expanduser().read_bytes()
+    except OSError as error:
+        cause = "is not there" if isinstance(error, FileNotFoundError) else f"can't be read: {error.strerror}"
+        raise UserError(f"{flag} {location} {cause}. Check the path.") from None
+
+
+def read_model(location: str, flag: str = "--checkpoint") -> ModelFile:
+    """Read what a path, a URL or a name stands for. `flag` is what an error calls it."""
+    if is_export(location):
+        return read_export(location, lambda place: _read_bytes(place, flag))
+    if is_repository(location):
+        from ssd.predict.transformers_model import TransformersModel
+
+        return TransformersModel(location)
+    from ssd.storage.checkpoint_reader import read_checkpoint
+
+    return read_checkpoint(location, flag)
+
+
+def load_model(
+    file: ModelFile, changes: Mapping[str, Any], runtime: BareRuntime, use_ema: bool = True, **tuning: Any
+) -> Model:
+    """Make a model ready to run.
+
+    Args:
+        changes: To its spec, such as another `image_size`.
+        runtime: Where it runs. Anything but an export needs torch's `Runtime`.
+        tuning: `compiled` and `cuda_graph`, for a checkpoint.
+    """
+    if isinstance(file, ExportFile):
+        return ExportInRuntime(file, replace(file.spec, **changes), runtime.threads)
+    from ssd.predict.torch_model import TorchModel
+    from ssd.runtime.runtime import Runtime
+    from ssd.storage.origin import as_metadata
+
+    assert isinstance(runtime, Runtime)
+    if isinstance(file, Model):
+        return file.ready(runtime.device, dict(changes))
+    model = TorchModel(file.network(use_ema, **changes), runtime, **tuning)
+    model.validated = Validated.from_metadata(as_metadata(file.origin), model.spec)
+    return model
+
+
+def _origin_of(file: ModelFile) -> Origin:
+    from ssd.storage.origin import Origin, from_metadata
+
+    if not isinstance(file, ExportFile):
+        return Origin() if isinstance(file, Model) else file.origin
+    try:
+        return from_metadata(file.metadata, file.source)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise file.damaged(brief(error)) from None
+
+
+def _completed(given: Settings, file: ModelFile, origin: Origin) -> Settings:
+    """Complete a command's settings from its model. Those that don't suit the model get an error or a warning."""
+    from ssd.settings.resolution import for_trained_model, with_stored
+
+    s, spec = for_trained_model(given, origin.settings, file.spec, origin.metrics), file.spec
+    if s.backbone != spec.backbone:
+        raise UserError(f"{file.source} holds a {spec.backbone}, not a {s.backbone}. Leave --backbone out.")
+    for part in ("neck", "head"):
+        if (wanted := getattr(s, part)) != (stored := getattr(spec, part)):
+            raise UserError(f"{file.source} has the {part} {stored}, not {wanted}. Leave --{part} out.")
+    if isinstance(file, ExportFile):
+        if not _uses_ema(s):
+            log.warning("--no-ema has no effect on an exported model. Give it to --mode export.")
+    elif isinstance(file, Model):
+        if s.image_size != spec.image_size:
+            raise UserError(f"{file.source} resizes images in its own way. Leave --image-size out.")
+        s = with_stored(s, {"draw_threshold": file.validated.usual}, ["draw_threshold"])
+    else:
+        if s.image_size != spec.image_size and not s.keep_aspect:
+            trained, now = size_text(spec.image_size), size_text(s.image_size)
+            log.warning(
+                f"The model was trained at {trained} px and now runs at {now} px, which usually costs accuracy."
+            )
+        if s.ema is not None and s.ema != file.settings.get("ema"):
+            log.warning("--ema has no effect on a trained model. Only --no-ema has: it takes the raw weights.")
+        if _uses_ema(s) and file.ema_weights:
+            log.info("Using its EMA weights; --no-ema takes the raw ones.")
+    return s
+
+
+def _uses_ema(s: Settings) -> bool:
+    return not s.chosen("ema") or s.ema is not None
+
+
+def _changes(s: Settings) -> dict[str, Any]:
+    from ssd.settings.resolution import SPEC_SETTINGS
+
+    return {name: getattr(s, name) for name in SPEC_SETTINGS}
+
+
+def _location(s: Settings) -> str:
+    if not s.checkpoint:
+        raise UserError(f"--mode {s.mode} needs a model. Give one with --checkpoint, such as runs/NAME/best.pt.")
+    return s.checkpoint
+
+
+def trained_network(given: Settings, ranks: Ranks) -> tuple[SSD, Settings, Checkpoint]:
+    """Return the network of --checkpoint for a command that takes no export, and the completed settings."""
+    from ssd.storage.checkpoint_reader import read_checkpoint
+
+    location = _location(given)
+    checkpoint = ranks.from_first(lambda: read_checkpoint(location))
+    log.info(f"Loaded {checkpoint.describe()}")
+    s = _completed(given, checkpoint, checkpoint.origin)
+    return checkpoint.network(_uses_ema(s), **_changes(s)), s, checkpoint
+
+
 class Loaded(NamedTuple):
+    """The model of a command."""
+
     model: Model
     runtime: Runtime
     settings: Settings  # as the model completes them
     origin: Origin
 
 
-def trained_checkpoint(settings: Settings, ranks: Ranks) -> Checkpoint:
-    if not (location := settings.checkpoint):
-        raise UserError(f"--mode {settings.mode} needs a model. Give one with --checkpoint, such as runs/NAME/best.pt.")
-    checkpoint = ranks.from_first(lambda: read_checkpoint(location))
-    log.info(f"Loaded {checkpoint.describe()}")
-    return checkpoint
-
-
-def _completed(settings: Settings, file: Checkpoint | OnnxFile | TransformersModel, origin: Origin) -> Settings:
-    settings = for_trained_model(settings, origin.settings, file.spec, origin.metrics)
-    if settings.backbone != file.spec.backbone:
-        raise UserError(f"{file.source} holds a {file.spec.backbone}, not a {settings.backbone}. Leave --backbone out.")
-    for part in ("neck", "head"):
-        if (given := getattr(settings, part)) != (stored := getattr(file.spec, part)):
-            raise UserError(f"{file.source} has the {part} {stored}, not {given}. Leave --{part} out.")
-    return settings
-
-
-def trained_network(settings: Settings, checkpoint: Checkpoint) -> tuple[SSD, Settings]:
-    """The network, with the EMA's weights if it has them, and the settings as the checkpoint completes them."""
-    settings = _completed(settings, checkpoint, checkpoint.origin)
-    if settings.image_size != checkpoint.spec.image_size and not settings.keep_aspect:
-        sizes = size_text(checkpoint.spec.image_size), size_text(settings.image_size)
-        log.warning(
-            "The model was trained at {} px and now runs at {} px, which usually costs accuracy.".format(*sizes)
-        )
-    if settings.ema is not None and settings.ema != checkpoint.settings.get("ema"):
-        log.warning("--ema has no effect on a trained model. Only --no-ema has: it takes the raw weights.")
-    use_ema = not settings.chosen("ema") or settings.ema is not None
-    if use_ema and checkpoint.ema_weights:
-        log.info("Using its EMA weights; --no-ema takes the raw ones.")
-    return checkpoint.network(use_ema, **{name: getattr(settings, name) for name in SPEC_SETTINGS}), settings
-
-
-def _load_onnx(location: str, settings: Settings, ranks: Ranks) -> Loaded:
-    file = ranks.from_first(lambda: parse_onnx(read_location(location, "--checkpoint"), without_secrets(location)))
-    try:
-        origin = from_metadata(file.metadata, file.source)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise file.damaged(brief(error)) from None
-    log.info(f"Loaded {file.describe()}. It runs in ONNX Runtime, on the CPU.")
-    s = _completed(settings, file, origin)
-    if s.chosen("ema") and s.ema is None:
-        log.warning("--no-ema has no effect on an ONNX model. Give it to --mode export.")
-    runtime = replace(start_runtime(s, ranks, s.deterministic), precision=file.precision)
-    spec = replace(file.spec, **{name: getattr(s, name) for name in SPEC_SETTINGS})
-    with ranks.together():
-        return Loaded(OnnxModel(file, spec, torch.get_num_threads()), runtime, s, origin)
-
-
-def _load_repository(location: str, settings: Settings, ranks: Ranks) -> Loaded:
-    with ranks.together():
-        model = TransformersModel(location)
-    log.info(f"Loaded {location}: {model.spec.describe()}. It runs in transformers.")
-    usual = {"draw_threshold": model.validated.usual}
-    s = with_stored(_completed(settings, model, Origin()), usual, usual)
-    if s.image_size != model.spec.image_size:
-        raise UserError(f"{location} resizes images in its own way. Leave --image-size out.")
-    runtime = replace(start_runtime(s, ranks, s.deterministic), precision="fp32")
-    return Loaded(model.ready(runtime.device, {name: getattr(s, name) for name in SPEC_SETTINGS}), runtime, s, Origin())
-
-
-def load_model(settings: Settings, ranks: Ranks) -> Loaded:
-    """The model of --checkpoint, of any kind, with its runtime started."""
-    if is_onnx(location := settings.checkpoint or ""):
-        return _load_onnx(location, settings, ranks)
+def load_for_command(given: Settings, ranks: Ranks, starts_torch: bool = True) -> Loaded:
+    """Load the model of --checkpoint on every rank. Without `starts_torch`, an export may get a `BareRuntime`."""
+    location = _location(given)
     if ranks.from_first(lambda: is_repository(location)):
-        return _load_repository(location, settings, ranks)
-    checkpoint = trained_checkpoint(settings, ranks)
-    network, s = trained_network(settings, checkpoint)
-    runtime = start_runtime(s, ranks, s.deterministic)
-    model = TorchModel(network, runtime, bool(s.compile), s.cuda_graph)
-    model.validated = Validated.from_metadata(as_metadata(checkpoint.origin))
-    return Loaded(model, runtime, s, checkpoint.origin)
+        with ranks.together():
+            file = read_model(location)
+    else:
+        file = ranks.from_first(lambda: read_model(location))
+    log.info(f"Loaded {file.describe()}")
+    origin = _origin_of(file)
+    s = _completed(given, file, origin)
 
+    runtime: Any
+    if isinstance(file, ExportFile) and not starts_torch and ranks.size == 1:
+        runtime = BareRuntime(workers=min(s.num_workers, usable_cores()), threads=allowed_threads())
+    else:
+        from ssd.runtime.runtime import start_runtime
 
-def model_for_program(location: str, device: str | torch.device | None, changes: dict[str, Any]) -> Model:
-    """For `ssd.load_detector`: in fp32, and with the process's switches left alone. `changes` are to its spec."""
-    runtime = Runtime(named_device(device) if device else default_device())
-    if is_repository(location):
-        return TransformersModel(location).ready(runtime.device, changes)
-    checkpoint = read_checkpoint(location, "The checkpoint")
-    model = TorchModel(checkpoint.network(**changes), runtime)
-    model.validated = Validated.from_metadata(as_metadata(checkpoint.origin))
-    return model
+        runtime = start_runtime(s, ranks, s.deterministic)
+    if isinstance(file, ExportFile | Model):
+        runtime = replace(runtime, precision=file.precision)
+    with ranks.together():
+        model = load_model(file, _changes(s), runtime, _uses_ema(s), compiled=bool(s.compile), cuda_graph=s.cuda_graph)
+    return Loaded(model, runtime, s, origin)

@@ -41,6 +41,7 @@ class Model(ABC):
 
     spec: ModelSpec
     validated = Validated()  # whoever loads a model sets it
+    takes_tensors = False  # its inputs may also be tensors on its device, as DALI gives them
 
     def prepare(self, picture: Image.Image, size: tuple[int, int] | None = None, zoom: float = 1.0) -> Any:
         """Resize a picture to the model's input, uint8 (height, width, 3). Several threads may call it.

@@ -10,14 +10,13 @@ from functools import partial
 from itertools import chain, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from ssd.boxes import Found
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.setup import agree_on_decoder
 from ssd.data.media.images import ImageFault, read_header, read_upright
 from ssd.data.media.video import LONGEST_H264_SIDE, Video, VideoWriter
 from ssd.data.parallel import ahead
@@ -29,11 +28,12 @@ from ssd.predict.inputs import Inputs
 from ssd.predict.model import Frame, Model, find_objects
 from ssd.predict.output_files import Result, VideoPiece, catalog_without_boxes, found_marks
 from ssd.predict.thresholds import ScoreFilter
-from ssd.predict.torch_model import TorchModel
 from ssd.runtime.ranks import Ranks
-from ssd.runtime.runtime import Runtime
 from ssd.runtime.signals import StopRequest
 from ssd.storage.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from ssd.runtime.runtime import Runtime
 
 log = logging.getLogger(__name__)
 LONGEST_JPEG_SIDE = 65_500
@@ -63,10 +63,12 @@ def require_same_files(inputs: Inputs, ranks: Ranks) -> None:
             raise UserError(f"{path} is missing here, or is not the first node's file. Every node needs the input.")
 
 
-def decoding_for(model: Model, loader: str, runtime: Runtime, ranks: Ranks) -> Decoding | None:
+def decoding_for(model: Model, loader: str, runtime: "Runtime", ranks: Ranks) -> Decoding | None:
     """On a CPU, Pillow reads the images, as it does for a detector in Python."""
     is_wanted = runtime.on_gpu or "dali" in ranks.gather(loader)
-    if is_wanted and isinstance(model, TorchModel) and not model.spec.tile:
+    if is_wanted and model.takes_tensors and not model.spec.tile:
+        from ssd.data.loading.setup import agree_on_decoder  # late, since an export runs without torch
+
         return agree_on_decoder(loader, runtime, ranks)
     if loader == "dali":
         log.warning("--loader dali has no effect on tiles, nor on a model that is no checkpoint.")
@@ -90,7 +92,7 @@ class PredictionRun:
     model: Model
     inputs: Inputs
     keep: ScoreFilter
-    runtime: Runtime
+    runtime: "Runtime"
     ranks: Ranks
     stop: StopRequest
     decoding: Decoding | None  # of JPEGs; without one, Pillow reads all

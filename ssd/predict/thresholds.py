@@ -12,7 +12,7 @@ import numpy as np
 from ssd.arrays import spans
 from ssd.boxes import Found, iou
 from ssd.errors import UserError
-from ssd.spec import USUAL_THRESHOLD
+from ssd.spec import USUAL_THRESHOLD, ModelSpec
 
 TWIN_IOU = 0.85  # two classes that overlap by more are one object; a rider and a bicycle overlap by less
 PER_CLASS = "per-class"
@@ -33,12 +33,13 @@ class Validated:
     overall: float | None = None
     by_class: Mapping[str, float] = field(default_factory=dict)  # a class that was never found has none
     usual: float = USUAL_THRESHOLD  # for its kind of model; it stands in for `overall`
+    kept: Mapping[str, float] = field(default_factory=dict)  # a kept class has its own detector's in place of `overall`
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any]) -> "Validated":
+    def from_metadata(cls, metadata: Mapping[str, Any], spec: ModelSpec) -> "Validated":
         """From an export's. With an F1 of 0 nothing was found, and the threshold means nothing."""
         overall = metadata.get("F1_threshold") if metadata.get("F1") else None
-        return cls(overall, dict(metadata.get("class_thresholds", {})))
+        return cls(overall, dict(metadata.get("class_thresholds", {})), kept=dict(spec.kept_thresholds))
 
 
 def _known(name: object, classes: Sequence[str]) -> str:
@@ -86,9 +87,9 @@ class ScoreFilter:
             if validated.overall is None
             else "which was chosen for its F1 in validation"
         )
-        self._by_class: Mapping[str, float] = {}
+        self._by_class = dict(validated.kept)
         if isinstance(wanted, Mapping):
-            self._by_class = {
+            self._by_class |= {
                 _known(name, classes): _score(value, f"The threshold of {name}") for name, value in wanted.items()
             }
         elif isinstance(wanted, str) and wanted == PER_CLASS:
@@ -97,9 +98,10 @@ class ScoreFilter:
                     "The model stores no thresholds by class. Give them by name; the report of --mode evaluation "
                     "suggests one for each class."
                 )
-            self._by_class = validated.by_class
+            self._by_class |= validated.by_class
         elif wanted is not None:
             self.default, self._reason = _score(wanted, "The score threshold"), ""
+            self._by_class = {}
 
         kept = set(classes) if only is None else {_known(name, classes) for name in only}
         self.thresholds = {name: self._by_class.get(name, self.default) for name in classes if name in kept}

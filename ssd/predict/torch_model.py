@@ -65,6 +65,8 @@ class TorchModel(PaddingModel):
     `cuda_graph` is the flag's value: None captures a graph on a GPU once enough batches of one shape have come.
     """
 
+    takes_tensors = True
+
     def __init__(self, network: SSD, runtime: Runtime, compiled: bool = False, cuda_graph: bool | None = False) -> None:
         self.network, self.runtime, self.spec = for_inference(network), runtime, network.spec
         runtime.place(self.network)

@@ -75,6 +75,12 @@ class TransformersModel(Model):
         self.spec = ModelSpec(kind, side, classes, score_threshold=0.01, max_detections=300)
         self.validated = Validated(usual=_USUAL_THRESHOLDS.get(kind, PIPELINE_THRESHOLD))
 
+    precision = "fp32"
+
+    def describe(self) -> str:
+        """Say which model this is."""
+        return f"{self.source}: {self.spec.describe()}. It runs in transformers."
+
     def ready(self, device: torch.device, changes: dict[str, Any]) -> "TransformersModel":
         """On its device, and with these changes to its spec."""
         self._network.to(device)

@@ -1,23 +1,37 @@
-"""What to do next, in up to three sentences drawn from a run: on its length, its validation set and its classes."""
+"""What to do next, in a few sentences drawn from a run: on its length, its validation set and its errors."""
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from ssd.console import digits_of, figure
-from ssd.data.catalog import Catalog
+from ssd.boxes import area
+from ssd.console import digits_of, figure, listed
+from ssd.data.catalog import PLAIN, Catalog
 from ssd.evaluate.evaluator import Evaluation
 from ssd.evaluate.uncertainty import SEED_NOISE
+from ssd.report.data_warnings import FEWEST_SCORED_BOXES, covers_a_group, covers_its_image
+from ssd.settings.schema import Settings
+from ssd.spec import SIDE_MULTIPLE, sides_of, size_text
 
 Row = Mapping[str, float]
 HOPELESS_MAP = 0.01
 OVERFITTING_RISE, UNSTABLE_RISE = 1.05, 5  # of the validation loss over its lowest
-CLEAR_FALL = 0.01  # of the validation loss
+CLEAR_GAIN = 2 * SEED_NOISE  # the falling rate gives any run a small gain at its end
 USEFUL_MARGIN = 0.05  # half an interval's width. Most changes to a run move mAP by less.
-WEAK_SHARE = 0.8  # of the mAP: a class below it holds the model back
-NAMED_CLASSES = 3
+GOOD_AP = 0.7  # few labels are exact enough for more
 ENOUGH_BOXES = 1500  # a class with so many rarely gains from more of the same
+ODD_SHARE = 0.1  # of a class's boxes. If so many cover a whole image or a group, that explains a low AP.
+SMALL_OBJECT_PIXELS = 32  # in the network's input
+
+
+class Training(NamedTuple):
+    """What the advice knows of the run that made a model."""
+
+    rows: Sequence[Row]  # of its log
+    images: Catalog
+    settings: Settings
 
 
 def _margin(evaluation: Evaluation) -> float:
@@ -25,28 +39,27 @@ def _margin(evaluation: Evaluation) -> float:
     return (high - low) / 2
 
 
-def _on_length(evaluations: Sequence[Row], margin: float) -> str:
-    """It sets the run's last third against the rest."""
+def _on_length(training: Training) -> str:
+    """Compare the run's last third with the rest. It takes three validations to tell anything."""
+    s, evaluations = training.settings, [row for row in training.rows if row.get("mAP") is not None]
     if len(evaluations) < 3:
-        return "The run was scored too rarely to show whether a longer one would gain: lower --eval-interval."
+        return ""
     last = evaluations[-1]
     earlier = [row for row in evaluations if row["epoch"] + 1 <= (last["epoch"] + 1) * 2 / 3] or evaluations[:1]
     since, gain = earlier[-1]["epoch"], last["mAP"] - max(row["mAP"] for row in earlier)
-    ends_at_its_best = gain > SEED_NOISE and last["mAP"] >= max(row["mAP"] for row in evaluations)
+    if gain > CLEAR_GAIN:
+        longer = f"--time {math.ceil(2 * s.seconds / 60)}m" if s.time else f"--epochs {2 * int(last['epoch'] + 1)}"
+        return (
+            f"The model was still improving: its mAP rose by {gain:.2f} after epoch {since}. To train it further, run "
+            f"the same command with --resume {longer}."
+        )
     lowest, final = min(evaluations, key=_validation_loss), _validation_loss(last)
-    if final > OVERFITTING_RISE * _validation_loss(lowest) and not ends_at_its_best:
+    has_fallen = last["mAP"] < max(row["mAP"] for row in evaluations) - SEED_NOISE
+    if final > OVERFITTING_RISE * _validation_loss(lowest) and has_fallen:
         rise = f"its validation loss rose from {lowest['val_loss']:.2f} in epoch {lowest['epoch']} to {final:.2f}"
         if final > UNSTABLE_RISE * lowest["val_loss"]:
             return f"The run became unstable: {rise}, so train again with a lower --learning-rate."
-        return f"The model is overfitting: {rise}, so it needs more images or stronger augmentation, not more epochs."
-    remedy = f"after epoch {since}, so train again with more --epochs."
-    if gain > SEED_NOISE:
-        return f"The model was still improving: its mAP rose by {gain:.2f} {remedy}"
-    # The falling rate flattens the mAP at the end of any run, and the loss is the finer measure.
-    if (fall := 1 - final / min(map(_validation_loss, earlier))) > CLEAR_FALL:
-        return f"The model was still improving: its validation loss fell by {fall:.0%} {remedy}"
-    if margin > USEFUL_MARGIN:
-        return "The scores do not show whether a longer run would gain."
+        return f"The model is overfitting: {rise}, so it needs more images, and not more epochs."
     return f"The scores have levelled off since epoch {since}, so more epochs alone are unlikely to help much."
 
 
@@ -67,35 +80,98 @@ def _on_images(evaluation: Evaluation) -> str:
     )
 
 
-def _on_classes(evaluation: Evaluation, training: Catalog | None) -> str:
-    metrics = evaluation.metrics
-    scored = {name: ap for name, ap in evaluation.scores.class_ap.items() if ap >= 0}
-    weakest = min(scored, key=scored.__getitem__)
-    trained = [] if training is None else [training.classes[label - 1] for label in np.unique(training.labels)]
-    if unscored := [name for name in trained if name not in scored]:
-        names = ", ".join(unscored[:NAMED_CLASSES]) + (" and others" if unscored[NAMED_CLASSES:] else "")
-        return f"No validation image shows {names}, so the score says nothing there: label more such images."
-    if scored[weakest] >= WEAK_SHARE * metrics["mAP"]:
+def _box_counts(catalog: Catalog) -> dict[str, int]:
+    counts = np.bincount(catalog.labels[catalog.kinds == PLAIN], minlength=len(catalog.classes) + 1)
+    return dict(zip(catalog.classes, counts[1:].tolist()))
+
+
+def _on_scored_classes(evaluation: Evaluation, training: Training | None) -> str:
+    scored = _box_counts(evaluation.catalog)
+    names = [name for name, count in _box_counts(training.images if training else evaluation.catalog).items() if count]
+    if not (few := [f"{name} ({scored.get(name, 0)})" for name in names if scored.get(name, 0) < FEWEST_SCORED_BOXES]):
         return ""
-    said = f"The weakest class is {weakest}, with an AP of {figure(scored[weakest], digits_of(metrics))}"
-    if training is None:
-        return f"{said}: look at its errors, and label more images of it."
-    boxes = int(np.sum(training.labels == training.classes.index(weakest) + 1))
-    if boxes < ENOUGH_BOXES:
-        return f"{said} from {boxes:,} training boxes, so label more images of it first."
-    return f"{said} despite {boxes:,} training boxes, so check its labels, or try a larger --image-size."
+    return f"These classes have too few validation boxes to be scored: {listed(few)}. Label more images of them."
 
 
-def advice(evaluation: Evaluation, rows: Sequence[Row] = (), training: Catalog | None = None) -> list[str]:
-    """A training also gives the `rows` of its log, and the images that it trained on."""
+def _on_odd_boxes(catalog: Catalog, name: str) -> str:
+    own = catalog.labels == catalog.classes.index(name) + 1
+    for marks, what in ((covers_a_group(catalog), "a group of objects"), (covers_its_image(catalog), "a whole image")):
+        odd = np.flatnonzero(marks & own)
+        if len(odd) >= max(ODD_SHARE * own.sum(), 2):
+            example = catalog.name(int(catalog.owners[odd[0]]))
+            return f"{len(odd):,} of its boxes cover {what}, as in {example}. Give each object a tight box of its own."
+    return ""
+
+
+def _larger_size(training: Training | None, name: str) -> str:
+    """Return the flag for a larger input, if the class's objects are small and their images have the pixels."""
+    if not training or training.settings.tile or name not in training.images.classes:
+        return ""
+    images, size = training.images, np.array(sides_of(training.settings.image_size))
+    own = images.labels == images.classes.index(name) + 1
+    scales = np.sqrt(size.prod() / images.sizes[images.owners[own]].prod(axis=1))
+    if not own.any() or np.median(np.sqrt(area(images.boxes[own])) * scales) > 2 * SMALL_OBJECT_PIXELS:
+        return ""
+    width, height = (SIDE_MULTIPLE * np.ceil(1.3 * size / SIDE_MULTIPLE)).astype(int).tolist()
+    return f"--image-size {size_text(width if width == height else (width, height))}" if np.median(scales) < 1 else ""
+
+
+def _cause_and_remedy(evaluation: Evaluation, training: Training | None, name: str) -> str:
+    """Name the kind of error that costs a class most, and what helps against that."""
+    lost, catalog = evaluation.errors.lost_ap[name], evaluation.catalog
+    kind, larger = max(lost, key=lost.__getitem__), _larger_size(training, name)
+    boxes = _box_counts(training.images).get(name, 0) if training else 0
+    more_images = "label more images of it" + (f" than the {boxes:,} boxes that it has" if boxes else "")
+    if kind == "wrong_place":
+        ap50 = figure(evaluation.scores.class_ap50[name], 2)
+        remedy = "Check that its labels are tight and drawn alike" + (f", and train with {larger}" if larger else "")
+        return f"It loses most through loose or misplaced boxes (its AP50 is {ap50}). {remedy}."
+    if kind == "wrong_class":
+        label, confusion = catalog.classes.index(name) + 1, evaluation.diagnosis.confusion
+        mixed = (confusion[label] + confusion[:, label]) * ~np.isin(np.arange(len(confusion)), [0, label])
+        other = catalog.classes[int(mixed.argmax()) - 1] if mixed.any() else "other classes"
+        return f"It loses most through confusion with {other}. Check those labels, and {more_images}."
+    if kind == "duplicate":
+        return "It loses most through objects that are found twice. Lower --nms-iou."
+    if kind == "background":
+        return (
+            "It loses most through detections where nothing is labelled. Look at those in the report: label the ones "
+            "that are right, and add images of what the others show."
+        )
+    if larger:
+        return f"It loses most through missed objects, which are small. Train with {larger}."
+    remedy = more_images if boxes < ENOUGH_BOXES else "look at them in the report, and add images that are like them"
+    return f"It loses most through missed objects, so {remedy}."
+
+
+def _on_errors(evaluation: Evaluation, training: Training | None) -> str:
+    """Advise on the weakest of the classes that have enough boxes to be judged."""
+    counts, metrics = _box_counts(evaluation.catalog), evaluation.metrics
+    scored = {name: ap for name, ap in evaluation.scores.class_ap.items() if counts[name] >= FEWEST_SCORED_BOXES}
+    if not scored or min(scored.values()) >= GOOD_AP:
+        return ""
+    name = min(scored, key=scored.__getitem__)
+    odd = _on_odd_boxes(evaluation.catalog, name) or (training and _on_odd_boxes(training.images, name))
+    ap = figure(scored[name], digits_of(metrics))
+    said = f"The weakest class is {name}, with an AP of {ap}." if len(scored) > 1 else f"{name} has an AP of {ap}."
+    return f"{said} {odd or _cause_and_remedy(evaluation, training, name)}"
+
+
+def advice(evaluation: Evaluation, training: Training | None = None) -> list[str]:
+    """Return what the user should do next, most urgent first."""
     if evaluation.metrics["mAP"] < 0:
         return ["The scored images hold no box, so there is no mAP: label some."]
     if evaluation.metrics["mAP"] < HOPELESS_MAP:
         return [
             "The mAP is near 0, so the model finds next to nothing in these images.",
             "Likely causes are too few --epochs, a --learning-rate that is too high, no pretrained weights, the "
-            "reference recipe on a small set, or wrong labels or tiny objects, which --mode check-data shows.",
+            "reference recipe on a small set, or wrong labels or tiny objects, which ssd check-data shows.",
         ]
-    evaluations = [row for row in rows if row.get("mAP") is not None]
-    on_length = "" if training is None else _on_length(evaluations, _margin(evaluation))
-    return [text for text in (on_length, _on_images(evaluation), _on_classes(evaluation, training)) if text]
+    on_length = _on_length(training) if training else ""
+    texts = (
+        on_length,
+        _on_errors(evaluation, training),
+        _on_images(evaluation),
+        _on_scored_classes(evaluation, training),
+    )
+    return list(filter(None, texts))

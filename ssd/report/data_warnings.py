@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ssd.boxes import iou, sides
+from ssd.boxes import area, intersection, iou, sides
+from ssd.console import listed
 from ssd.data.catalog import CROWD, PLAIN, Catalog
 from ssd.data.labels.names import mirror_images
 from ssd.data.labels.problems import Problem
@@ -34,7 +35,13 @@ class Sizes:
     def of(cls, catalog: Catalog, spec: ModelSpec) -> "Sizes":
         views = np.minimum(catalog.sizes, spec.window) if spec.window else catalog.sizes
         fractions = (sides(catalog.boxes) / views[catalog.owners])[catalog.kinds != CROWD].clip(max=1)
+        if spec.keep_aspect:
+            fractions = (
+                fractions * (views * spec.scales(views)[:, None] / spec.size)[catalog.owners[catalog.kinds != CROWD]]
+            )
         too_small = fractions.prod(axis=1) <= 0.5 * anchor_shapes(spec)[0].prod(axis=1).min()
+        if spec.head == "yolox":  # its one anchor is only where a box starts from, so any cell can learn a small box
+            too_small = fractions.prod(axis=1) * math.prod(spec.size) < FINEST_STRIDE**2
         cells = np.ceil(np.array(spec.size) / FINEST_STRIDE)
         under_a_cell = (fractions < 1 / cells).any(axis=1)
         return cls(fractions * spec.size, float(too_small.mean()), float(under_a_cell.mean()))
@@ -43,7 +50,9 @@ class Sizes:
 def _enlargement(pixels: np.ndarray, spec: ModelSpec) -> float:
     """The factor by which the input must grow so that few boxes stay too small."""
     factors = FINEST_STRIDE / pixels.min(axis=1)
-    if spec.neck != "extras":  # its anchors keep their size in pixels, whereas NVIDIA's grow with the input
+    if (
+        spec.neck != "extras" and spec.head != "yolox"
+    ):  # its anchors keep their size in pixels, whereas NVIDIA's grow with the input
         smallest_anchor = (anchor_shapes(spec)[0] * spec.size).prod(axis=1).min()
         factors = np.maximum(factors, np.sqrt(0.5 * smallest_anchor / pixels.prod(axis=1)))
     return float(np.quantile(factors, 1 - WORRYING_SHARE, method="higher"))
@@ -70,7 +79,7 @@ def _flags(catalog: Catalog, spec: ModelSpec, better: ModelSpec) -> str:
         flags.append(f"--image-size {size_text(better.image_size)}")
     if better.tile != spec.tile:
         flags.append(f"--tile {better.tile}")
-    if Sizes.of(catalog, better).too_small > WORRYING_SHARE:
+    if better.head != "yolox" and Sizes.of(catalog, better).too_small > WORRYING_SHARE:
         flags.append("--fit-anchors")
     return " ".join(flags)
 
@@ -87,10 +96,9 @@ def small_objects(catalog: Catalog, sizes: Sizes, spec: ModelSpec) -> list[str]:
 
 
 SAME_BOX_IOU = 0.9
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+FEWEST_SCORED_BOXES = 10  # with fewer, one box moves a class's AP by more than 0.1
+WHOLE_IMAGE_SHARE = 0.95  # of each side
+FEWEST_IN_A_GROUP, GROUP_FILLING, MOST_GROUPS_IN_AN_IMAGE = 3, 0.1, 50
 
 
 def _twins(catalog: Catalog) -> np.ndarray:
@@ -129,6 +137,43 @@ def boxes_drawn_twice(data: DataSet) -> list[Problem]:
     return [Problem("noted", what, places) for what, places in kinds.items() if places]
 
 
+def covers_its_image(catalog: Catalog) -> np.ndarray:
+    """Mark the boxes that reach nearly all four edges of their image."""
+    return (sides(catalog.boxes) >= WHOLE_IMAGE_SHARE * catalog.sizes[catalog.owners]).all(axis=1) & (
+        catalog.kinds == PLAIN
+    )
+
+
+def covers_a_group(catalog: Catalog) -> np.ndarray:
+    """Mark the boxes that hold several others of their class, which together fill much of them."""
+    marks, areas = np.zeros(len(catalog.boxes), bool), area(catalog.boxes)
+    for image in np.flatnonzero(catalog.most_of_one_class > FEWEST_IN_A_GROUP).tolist():
+        own = np.arange(catalog.starts[image], catalog.starts[image + 1])
+        largest = own[np.argsort(-areas[own])[:MOST_GROUPS_IN_AN_IMAGE], None]
+        is_inside = intersection(catalog.boxes[largest], catalog.boxes[own]) >= 0.9 * areas[own]
+        is_inside &= (catalog.labels[largest] == catalog.labels[own]) & (2 * areas[own] < areas[largest])
+        is_filled = is_inside @ areas[own] >= GROUP_FILLING * areas[largest[:, 0]]
+        marks[largest[:, 0]] = (is_inside.sum(axis=1) >= FEWEST_IN_A_GROUP) & is_filled
+    return marks & (catalog.kinds == PLAIN)
+
+
+def oversized_boxes(data: DataSet) -> list[Problem]:
+    """List the boxes that may not be those of one object."""
+    kinds = {
+        "boxes that cover a whole image, and so don't teach where the object is": covers_its_image,
+        "boxes around a group of objects that also have their own": covers_a_group,
+    }
+    problems = []
+    for what, marked in kinds.items():
+        places = [
+            f"{catalog.name(image)} ({catalog.classes[label - 1]})"
+            for catalog in data.splits.values()
+            for image, label in np.column_stack([catalog.owners, catalog.labels])[marked(catalog)].tolist()
+        ]
+        problems += [Problem("noted", what, places)] if places else []
+    return problems
+
+
 def crowded_images(data: DataSet, settings: Settings) -> list[str]:
     if settings.tile:  # the limit on detections is then for each window, and that on scoring follows the data
         return []
@@ -145,8 +190,7 @@ def crowded_images(data: DataSet, settings: Settings) -> list[str]:
         if names := [c.name(int(at)) for c, own in zip(catalogs, counts) for at in np.flatnonzero(own > limit)]:
             warnings.append(
                 f"Images with more {what} than the {limit} that can be {verb} ({len(names):,}): {listed(names)}. "
-                f"Give {flag} {np.concatenate(counts).max()} or more. Without that flag, every recipe but reference "
-                "raises the limit."
+                f"Give {flag} {np.concatenate(counts).max()} or more."
             )
     return warnings
 

@@ -72,6 +72,15 @@ class LabelErrorGroup:
     rows: list[dict[str, Any]]  # the first of those in label_errors.json
 
 
+class ErrorKind(NamedTuple):
+    """One class's errors of one kind."""
+
+    name: str
+    lost_ap: float
+    number: int  # at the score threshold
+    pictures: list[Picture]  # of some of them
+
+
 @dataclass(frozen=True)
 class EvaluationView:
     figures: Mapping[str, float]
@@ -85,6 +94,7 @@ class EvaluationView:
     best: list[tuple[Picture, Picture]]  # truth, prediction
     worst: list[tuple[Picture, Picture]]
     label_errors: list[LabelErrorGroup]
+    errors: dict[str, list[ErrorKind]]  # by class
 
 
 @dataclass(frozen=True)

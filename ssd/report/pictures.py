@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
-from ssd.boxes import sides
+from ssd.boxes import iou, sides
 from ssd.data.catalog import Catalog
 from ssd.data.media.images import ImageFault
 from ssd.predict.drawing import Mark
@@ -16,6 +16,7 @@ SAMPLES = 8
 CONTEXT = 3  # a close-up is this many times as wide as its box
 SMALLEST_WINDOW = 96
 CLOSE_UP_SIDE = 320
+MOST_MARKS = 12  # of the labelled boxes in a close-up, so that a crowd does not swell the page
 
 
 def _pixels(catalog: Catalog, image: int, least_scale: float) -> Image.Image:
@@ -46,19 +47,22 @@ def _window_around(box: np.ndarray, size: np.ndarray) -> np.ndarray:
     return np.concatenate([corner, corner + window]).astype(int)
 
 
-def close_ups(catalog: Catalog, image: int, subjects: Sequence[tuple[Mark, str]]) -> list[Picture]:
+def close_ups(
+    catalog: Catalog, image: int, subjects: Sequence[tuple[Mark, str]], side: int = CLOSE_UP_SIDE
+) -> list[Picture]:
     """For each mark and caption, the mark's surroundings with their true boxes."""
     size, truth, pictures = catalog.sizes[image], _truth_marks(catalog, image), []
+    boxes = catalog.truth(image).boxes
     windows = [_window_around(np.array(mark.box), size) for mark, _ in subjects]
-    pixels = _pixels(catalog, image, CLOSE_UP_SIDE / min(sides(window).max() for window in windows))
+    pixels = _pixels(catalog, image, side / min(sides(window).max() for window in windows))
     for (subject, caption), window in zip(subjects, windows):
         x, y = window[:2].tolist()
         width, height = sides(window).tolist()
-        scale = min(CLOSE_UP_SIDE / max(width, height), 1)
+        scale = min(side / max(width, height), 1)
         region = tuple(window * np.tile(pixels.size, 2) / np.tile(size, 2))
         part = pixels.resize((max(round(width * scale), 1), max(round(height * scale), 1)), box=region)
-        marks = [
-            Mark((x1 - x, y1 - y, x2 - x, y2 - y), label, text) for (x1, y1, x2, y2), label, text in [subject, *truth]
-        ]
+        nearest = np.argsort(-iou(np.array(subject.box), boxes), kind="stable")[:MOST_MARKS]
+        shown = [subject, *(truth[box] for box in nearest)]
+        marks = [Mark((x1 - x, y1 - y, x2 - x, y2 - y), label, text) for (x1, y1, x2, y2), label, text in shown]
         pictures.append(replace(Picture.of(part, (width, height), marks, caption), highlights_first=True))
     return pictures

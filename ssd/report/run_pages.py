@@ -2,33 +2,37 @@
 
 import hashlib
 import json
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from itertools import groupby
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from ssd.arrays import varied_order
+from ssd.arrays import rank_in_group, varied_order
 from ssd.boxes import to_xywh
 from ssd.console import digits_of, headline
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import as_pictures
+from ssd.data.parallel import ahead
+from ssd.evaluate.errors import KINDS, LabelError, likely_label_errors
 from ssd.evaluate.evaluator import Evaluation
-from ssd.evaluate.label_errors import LabelError, likely_label_errors
 from ssd.evaluate.metrics import FALSE
 from ssd.predict.drawing import Mark
 from ssd.predict.output_files import found_marks
-from ssd.report.page import ClassRow, EvaluationView, LabelErrorGroup, Picture
-from ssd.report.pictures import SAMPLES, close_ups, truth_picture
+from ssd.report.page import ClassRow, ErrorKind, EvaluationView, LabelErrorGroup, Picture
+from ssd.report.pictures import CLOSE_UP_SIDE, SAMPLES, close_ups, truth_picture
+from ssd.runtime.hardware import usable_cores
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 from ssd.storage.checkpoint import Progress
 from ssd.storage.run_folder import BEST, RESAMPLES, RunFolder
+from ssd.storage.summary import ScoredData, Summary
 
 PICTURES = 12  # of each kind
 LISTED = 200
+CROPS_OF_A_KIND, MOST_CROPS, CROP_SIDE = 6, 180, 160  # so that the errors take about a megabyte of the page
 _HEADINGS = {
     "missing_box": "Confident detections without a box",
     "wrong_class": "Boxes that the model calls another class",
@@ -72,14 +76,50 @@ def _from_many_images(errors: list[LabelError]) -> list[LabelError]:
     return sorted(errors, key=lambda error: surest[error.image] is not error)[:PICTURES]
 
 
-def _pictures(errors: list[LabelError], catalog: Catalog) -> list[Picture]:
-    """Each image is decoded once, however many errors it has."""
-    pictures: dict[int, Picture] = {}
-    by_image = sorted(range(len(errors)), key=lambda at: errors[at].image)
-    for image, group in groupby(by_image, key=lambda at: errors[at].image):
-        own = list(group)
-        pictures.update(zip(own, close_ups(catalog, image, [_close_up(errors[at], catalog) for at in own])))
-    return [pictures[at] for at in range(len(errors))]
+def _close_ups(catalog: Catalog, subjects: list[tuple[int, Mark, str]], side: int = CLOSE_UP_SIDE) -> list[Picture]:
+    """Return a picture for each image number, mark and caption. Each image is decoded only once."""
+    rows_of_image: dict[int, list[int]] = defaultdict(list)
+    for row, (image, _, _) in enumerate(subjects):
+        rows_of_image[image].append(row)
+
+    def of_image(image: int) -> dict[int, Picture]:
+        rows = rows_of_image[image]
+        return dict(zip(rows, close_ups(catalog, image, [subjects[row][1:] for row in rows], side)))
+
+    made = ahead(of_image, rows_of_image, lambda image: int(catalog.sizes[image].prod()), usable_cores())
+    pictures = {row: picture for of_one_image in made for row, picture in of_one_image.items()}
+    return [pictures[row] for row in range(len(subjects))]
+
+
+def error_kinds(evaluation: Evaluation) -> dict[str, list[ErrorKind]]:
+    """Return each class's errors by kind, with close-ups of the surest ones. The weakest class comes first."""
+    catalog, (lost_ap, mistakes) = evaluation.catalog, evaluation.errors
+    cells = np.array([mistake.label * len(KINDS) + KINDS.index(mistake.kind) for mistake in mistakes], int)
+    images = np.array([mistake.image for mistake in mistakes], int)
+    # Within a class and kind, every image gets a turn before any gets a second.
+    order = varied_order(np.array([mistake.score for mistake in mistakes]), 0 * cells, cells * len(catalog) + images)
+    turns = rank_in_group(cells[order])
+    chosen = order[np.argsort(turns, kind="stable")[: min((turns < CROPS_OF_A_KIND).sum(), MOST_CROPS)]]
+
+    subjects = []
+    for kind, image, label, box, score in (mistakes[row] for row in chosen):
+        text = catalog.classes[label - 1] + ("" if kind == "missed" else f" {score:.2f}")
+        subjects.append((image, Mark(box, label, text), catalog.name(image)))
+    pictures: dict[int, list[Picture]] = defaultdict(list)
+    for row, picture in zip(chosen, _close_ups(catalog, subjects, CROP_SIDE)):
+        pictures[cells[row]].append(picture)
+
+    counts, first_cells = (
+        Counter(cells.tolist()),
+        {name: label * len(KINDS) for label, name in enumerate(catalog.classes, 1)},
+    )
+    return {
+        name: [
+            ErrorKind(kind.replace("_", " "), lost_ap[name][kind], counts[cell], pictures[cell])
+            for cell, kind in enumerate(KINDS, first_cells[name])
+        ]
+        for name in sorted(lost_ap, key=evaluation.scores.class_ap.__getitem__)
+    }
 
 
 def label_error_groups(evaluation: Evaluation) -> list[LabelErrorGroup]:
@@ -87,7 +127,8 @@ def label_error_groups(evaluation: Evaluation) -> list[LabelErrorGroup]:
     for kind, heading in _HEADINGS.items():
         own = [error for error in errors if error.kind == kind]
         rows = [_row(error, catalog) for error in own[:LISTED]]
-        groups.append(LabelErrorGroup(heading, len(own), _pictures(_from_many_images(own), catalog), rows))
+        subjects = [(error.image, *_close_up(error, catalog)) for error in _from_many_images(own)]
+        groups.append(LabelErrorGroup(heading, len(own), _close_ups(catalog, subjects), rows))
     return groups
 
 
@@ -135,7 +176,7 @@ def _best_and_worst(evaluation: Evaluation) -> tuple[list[int], list[int]]:
     )
 
 
-def evaluation_view(evaluation: Evaluation, with_label_errors: bool = True) -> EvaluationView:
+def evaluation_view(evaluation: Evaluation, with_errors: bool = True, with_label_errors: bool = True) -> EvaluationView:
     catalog, found, scores, diagnosis = evaluation.catalog, evaluation.found, evaluation.scores, evaluation.diagnosis
 
     def pair(image: int) -> tuple[Picture, Picture]:
@@ -161,6 +202,7 @@ def evaluation_view(evaluation: Evaluation, with_label_errors: bool = True) -> E
         best=list(map(pair, best)),
         worst=list(map(pair, worst)),
         label_errors=label_error_groups(evaluation) if with_label_errors else [],
+        errors=error_kinds(evaluation) if with_errors else {},
     )
 
 
@@ -182,24 +224,29 @@ def write_resamples(evaluation: Evaluation, folder: RunFolder) -> None:
     folder.write_json(RESAMPLES, facts | {"resampled_mAP": resamples.round(5).tolist()})
 
 
-def score_facts(evaluation: Evaluation) -> dict[str, Any]:
+def score_summary(evaluation: Evaluation, metrics: Mapping[str, float], advice: list[str]) -> Summary:
+    """Return the part of a summary that is about a score. `metrics` also has the further sets' and the loss."""
     catalog = evaluation.catalog
-    return {
-        "caveats": catalog.caveats(),
-        "class_AP": evaluation.scores.class_ap,
-        "class_thresholds": dict.fromkeys(catalog.classes) | evaluation.class_thresholds,
-        "scored_data": {"images": len(catalog), "boxes": len(catalog.boxes), "digest": scored_data_digest(catalog)},
-    } | catalog.caveat_counts()
+    return Summary.of_metrics(metrics).with_keys(
+        caveats=catalog.caveats(),
+        class_AP=evaluation.scores.class_ap,
+        class_thresholds=dict.fromkeys(catalog.classes) | evaluation.class_thresholds,
+        lost_AP=evaluation.errors.lost_ap,
+        scored_data=ScoredData(images=len(catalog), boxes=len(catalog.boxes), digest=scored_data_digest(catalog)),
+        advice=advice,
+        **catalog.caveat_counts(),
+    )
 
 
 def run_facts(
     settings: Settings, spec: ModelSpec, progress: Progress, scored_file: str, metrics: Mapping[str, float]
 ) -> dict[str, Any]:
+    planned = "" if progress.time_plan else f" of {settings.epochs}"
     facts = {
         "Model": spec.describe(),
         "Data": " + ".join(settings.data_paths) or "the demo set",
         "Recipe": f"{settings.recipe}, seed {settings.seed}",
-        "Progress": f"{progress.epoch} of {settings.epochs} epochs, {progress.iteration:,} steps",
+        "Progress": f"{progress.epoch}{planned} epochs, {progress.iteration:,} steps",
     }
     if metrics:
         chosen = f", from epoch {progress.best_epoch}, chosen by {settings.best_metric}" if scored_file == BEST else ""

@@ -2,11 +2,16 @@
 
 import math
 import os
+import platform
 import subprocess
+import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ssd import __version__
 
 CGROUPS = Path("/sys/fs/cgroup")
 
@@ -61,3 +66,76 @@ def installed_gpus() -> tuple[Gpu, ...]:
     except (OSError, subprocess.SubprocessError):
         return ()
     return tuple(Gpu(*line.rsplit(", ", 1)) for line in listing.splitlines() if ", " in line)
+
+
+_LIBRARIES = (
+    "torch",
+    "torchvision",
+    "nvidia-dali-cuda120",
+    "nvidia-dali-cuda130",
+    "nvidia-nvimgcodec-cu12",
+    "nvidia-nvimgcodec-cu13",
+    "numpy",
+    "pillow",
+    "timm",
+)
+
+
+def cpu_fact(key: str) -> str:
+    """Return a line of /proc/cpuinfo, or nothing."""
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith(key):
+                return line.partition(":")[2].strip()
+    return ""
+
+
+def environment() -> dict[str, Any]:
+    """Describe the machine and its libraries, for summaries and bug reports."""
+    import importlib.metadata
+
+    import psutil
+
+    facts: dict[str, Any] = {
+        "ssd": __version__,
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cpu": cpu_fact("model name") or platform.processor(),
+        "cores": usable_cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+    }
+    for library in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            facts[library] = importlib.metadata.version(library)
+    if gpus := installed_gpus():
+        facts["driver"] = gpus[0].driver
+    return facts
+
+
+@dataclass(frozen=True, kw_only=True)
+class BareRuntime:
+    """Where a model runs without torch: on the CPU. `Runtime` adds torch's device."""
+
+    precision: str = "fp32"
+    workers: int = 1  # threads that decode images
+    threads: int = 0  # of an export's runtime; 0 leaves the choice to that
+
+    @property
+    def on_gpu(self) -> bool:
+        """Whether the device is a CUDA GPU."""
+        return False
+
+    def peak_memory(self) -> int:
+        """Return the most bytes that this process has had in memory."""
+        if sys.platform == "win32":
+            import psutil
+
+            return psutil.Process().memory_info().peak_wset
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def summary(self) -> dict[str, Any]:
+        """Return the keys of a summary that describe the machine."""
+        facts = {"device": "cpu", "precision": self.precision, "peak_memory_bytes": self.peak_memory()}
+        return facts | {"environment": environment()}

@@ -8,12 +8,42 @@ import gc
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from ssd.runtime.hardware import core_numbers
 
 log = logging.getLogger(__name__)
+LONGEST_START = 30.0  # seconds. A process that is older did other work first, as a shell does before `exec`.
+
+
+class CommandStart(NamedTuple):
+    """How the running command was started."""
+
+    clock: float  # `time.monotonic()` at that moment
+    from_python: bool  # and not from a command line
+
+
+command_start: ContextVar[CommandStart] = ContextVar("command_start")
+
+
+def note_start_of_command(owns_process: bool) -> None:
+    """Set `command_start`. A command line's time includes the start of Python, and of torchrun."""
+    import psutil
+
+    age = 0.0
+    if owns_process:
+        process = psutil.Process()
+        if os.environ.get("TORCHELASTIC_RESTART_COUNT") == "0":
+            process = process.parent() or process
+        # Linux counts a process's start from the boot, and reports the boot only to a second.
+        has_boot_clock = hasattr(time, "CLOCK_BOOTTIME")
+        now = psutil.boot_time() + time.clock_gettime(time.CLOCK_BOOTTIME) if has_boot_clock else time.time()
+        age = min(max(now - process.create_time(), 0), LONGEST_START)
+    command_start.set(CommandStart(time.monotonic() - age, not owns_process))
 
 
 @contextmanager

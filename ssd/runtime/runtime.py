@@ -5,22 +5,20 @@ import logging
 import math
 import os
 import platform
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
 import torch
 
 from dali_pipelines.probe import choose_decoder
 from ssd.data.catalog import Catalog
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.pixels import Job
-from ssd.runtime.device import device_of_rank, environment, gpu_problem, has_native_bf16
-from ssd.runtime.hardware import core_numbers, cpu_quota
+from ssd.runtime.device import device_of_rank, gpu_problem, has_native_bf16
+from ssd.runtime.hardware import BareRuntime, core_numbers, cpu_quota
 from ssd.runtime.ranks import Ranks
 from ssd.settings.schema import DeviceSettings
 from ssd.spec import ModelSpec
@@ -31,11 +29,11 @@ _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 @dataclass(frozen=True)
-class Runtime:
+class Runtime(BareRuntime):
+    """Where and how torch computes."""
+
     device: torch.device
-    precision: str = "fp32"
     layout: torch.memory_format = torch.channels_last
-    workers: int = 1
     gpu_problem: str = ""  # why the run is on the CPU although the machine has a GPU
     gpu_decoding: Decoding | None = None
 
@@ -65,21 +63,14 @@ class Runtime:
 
     def peak_memory(self) -> int:
         """On a GPU it is what torch has taken from the driver, which is what a card must hold."""
-        if self.on_gpu:
-            return torch.cuda.max_memory_reserved(self.device)
-        if sys.platform == "win32":
-            return psutil.Process().memory_info().peak_wset
-        import resource
-
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return torch.cuda.max_memory_reserved(self.device) if self.on_gpu else super().peak_memory()
 
     def summary(self) -> dict[str, Any]:
-        return ({"gpu_problem": self.gpu_problem} if self.gpu_problem else {}) | {
-            "device": self.device.type,
-            "precision": self.precision,
-            "peak_memory_bytes": self.peak_memory(),
-            "environment": environment(self.device),
-        }
+        facts: dict[str, Any] = super().summary() | {"device": self.device.type}
+        if self.on_gpu:
+            facts["environment"] |= {"gpu": torch.cuda.get_device_name(self.device), "cuda": torch.version.cuda}
+            facts["environment"]["cudnn"] = torch.backends.cudnn.version()
+        return facts | ({"gpu_problem": self.gpu_problem} if self.gpu_problem else {})
 
 
 def _precision(settings: DeviceSettings, device: torch.device) -> str:
@@ -108,7 +99,9 @@ def choose_runtime(settings: DeviceSettings, ranks: Ranks) -> Runtime:
     """This leaves the GPU unopened, so that a child process can still have it in exclusive-process mode."""
     device = device_of_rank(settings, ranks)
     layout = torch.channels_last if settings.data_layout == "channels_last" else torch.contiguous_format
-    return Runtime(device, _precision(settings, device), layout, gpu_problem=gpu_problem() if settings.cuda else "")
+    return Runtime(
+        device, layout, precision=_precision(settings, device), gpu_problem=gpu_problem() if settings.cuda else ""
+    )
 
 
 def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = False) -> Runtime:
@@ -134,7 +127,7 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
         # torchrun would leave each rank a single thread, and torch heeds no container's quota.
         if ranks.size > 1 or (torch.get_num_threads() > cores and "OMP_NUM_THREADS" not in os.environ):
             torch.set_num_threads(cores)
-    return replace(runtime, workers=min(settings.num_workers, cores))
+    return replace(runtime, workers=min(settings.num_workers, cores), threads=torch.get_num_threads())
 
 
 _turn = threading.RLock()  # a callback may call another mode
@@ -169,7 +162,7 @@ def _restore_on_exit(stack: ExitStack) -> None:
 
 
 @contextmanager
-def as_a_guest() -> Iterator[None]:
+def preserve_torch_state() -> Iterator[None]:
     """Wait for other threads' calls, run with torch as a new process has it, and leave it as it was."""
     if not _turn.acquire(blocking=False):
         log.info("Waiting for a call in another thread to end.")

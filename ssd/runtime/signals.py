@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from ssd.errors import without_secrets
+from ssd.runtime.host import command_start
 from ssd.runtime.ranks import Ranks
 
 GRACE_SECONDS = 25.0  # torchrun kills its ranks 30 s after a signal
@@ -58,6 +59,14 @@ class StopRequest:
             self._note(number)
         return number
 
-    def command_to_continue(self, folder: Path, save_given: bool) -> str:
+    def how_to_continue(self, folder: Path, save_given: bool) -> str:
+        """Say how to go on with a stopped run and how to use its model, from Python or from the command line."""
+        last = str(folder / "last.pt")
+        if command_start.get().from_python:
+            again = f"call ssd.train again as before, with resume=True and save={str(folder)!r}."
+            use = f"ssd.load_detector({last!r}) loads the model as it is. ssd.evaluate scores that checkpoint."
+            return f"To continue, {again}\n{use}"
         added = ([] if save_given else ["--save", str(folder)]) + ([] if "--resume" in self._command else ["--resume"])
-        return without_secrets(shlex.join([*self._command, *added]))
+        checkpoint = shlex.join(["--checkpoint", last])
+        use = f"To score or use the model as it is:\nssd evaluate {checkpoint}\nssd predict PHOTOS {checkpoint}"
+        return f"To continue:\n{without_secrets(shlex.join([*self._command, *added]))}\n{use}"

@@ -71,7 +71,7 @@ class Recipe:
     """This base is `reference`. The `for_...` methods are called in their order, and change only unchosen settings."""
 
     defaults: ClassVar[Mapping[str, Any]] = {}
-    says_expected_time = False
+    decided_later: ClassVar[tuple[str, ...]] = ()  # the settings that its `for_...` methods choose
     fits_the_gpu = False  # it chooses the batch sizes from the GPU's free memory
     keeps_published_protocol = True  # COCO's caps on detections, and its splits as they are
 
@@ -105,6 +105,7 @@ class Demo(Recipe):
 class Finetune(Recipe):
     keeps_published_protocol = False
     fits_the_gpu = True
+    decided_later: ClassVar[tuple[str, ...]] = ("epochs", "batch_size", "eval_batch_size", "warmup", "eval_interval")
     defaults = _ADAMW_COSINE | {
         "background_images": True, "matching": "task-aligned", "loss": "quality", "class_balance": 0.5, "beta2": 0.95,
         "backbone_bn_lr_mult": 3.0, "head_lr_mult": 0.3, "head_init_std": 0.001, "score_threshold": 0.01,
@@ -146,7 +147,7 @@ class Accurate(Finetune):
         "neck": "fpn", "keep_last": 3, "keep_aspect": True, "agnostic_nms": True, "box_voting": True,
         "crop_min_scale": 0.7,
     }  # fmt: skip
-    says_expected_time = True
+    decided_later = (*Finetune.decided_later, "image_size", "mosaic", "layer_decay", "freeze_stages")
     LONGER_SIDE_ON_CPU, LONGER_SIDE_ON_GPU = (320, 448), (512, 768)
     SMALL_BOX_PIXELS = 64
     MOST_ENLARGEMENT = 1.5
@@ -216,7 +217,8 @@ class AccurateFromDetector(Accurate):
 
     def for_weights(self, s: Settings, weights: WeightsFacts) -> Settings:
         """A detector's filters are all given one size when it is loaded, so no rate depends on theirs."""
-        if s.backbone == "yolox-nano":  # its first stages have few weights, but a third of all its activations
+        # Nano's first stages have few weights, but a third of all its activations. A kept detector shares them.
+        if s.backbone == "yolox-nano" or s.keep_classes:
             s = s.with_defaults(freeze_stages=2)
         return s.with_defaults(layer_decay=0.7)
 

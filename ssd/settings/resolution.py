@@ -7,23 +7,23 @@
 5. the flags, or a Python call's keywords.
 
 Last, the recipe fills in what depends on the data and on the first weights, where none of 3 to 5 gave a value.
-`resolve` applies 1, 2, 4 and 5. The engine finds the other facts, and hands them to the `for_...` functions here and
+`resolve` applies 1, 2, 4 and 5. The commands find the other facts, and hand them to the `for_...` functions here and
 in the recipe. Nothing outside this package changes a setting.
 """
 
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from ssd.choices import is_onnx
+from ssd.choices import is_export
 from ssd.errors import UserError
 from ssd.settings.config_file import read_config
 from ssd.settings.recipes import RECIPES, Crowding, recipe_of
 from ssd.settings.schema import ModelSettings, Settings
 from ssd.settings.validation import flag_name, validate
-from ssd.spec import DETECTION_COUNTS, NVIDIA_RESNETS, YOLOX_NAMES, ModelSpec, size_text
+from ssd.spec import DETECTION_COUNTS, NVIDIA_RESNETS, YOLOX_NAMES, ModelSpec, size_text, yolox_spec
 
 log = logging.getLogger(__name__)
 DETECTIONS_PER_BOX, DETECTIONS_PER_TILED_BOX = 2, 5  # overlapping windows give more false ones
@@ -56,7 +56,7 @@ def _is_nvidias_layout(data: list[str]) -> bool:
 def _default_recipe(s: Settings) -> str:
     if s.mode == "training" and s.data is None:
         return "demo"
-    trains = s.mode in ("training", "download-weights")
+    trains = s.mode in ("training", "check-data", "download-weights")
     return "accurate" if trains and not _is_nvidias_layout(s.data_paths) else "reference"
 
 
@@ -118,6 +118,8 @@ def for_resumed_run(settings: Settings, stored: Mapping[str, Any], spec: ModelSp
     if not stored and spec.backbone in YOLOX_NAMES:
         raise UserError(f"{source} holds a detector, but no run to continue. Give it with --load-from instead.")
     restored = {name: value for name, value in stored.items() if name not in NOT_RESTORED}
+    if settings.chosen("epochs") and settings.epochs != stored.get("epochs"):  # which then say how long the run is
+        restored |= {"time": None, "time_plan": []}
     nvidias = {"recipe": "reference"} | _values_of(spec, SPEC_SETTINGS)  # whose files store no settings
     settings = resolve(nvidias | restored | settings.given())
     _refuse_other_network(settings, spec, source, (*_NETWORK, "image_size", "tile", "keep_aspect"))
@@ -141,6 +143,24 @@ def for_run_from_weights(settings: Settings, stored: Mapping[str, Any], spec: Mo
     settings = resolve(taken | settings.given()).with_defaults(image_size=spec.image_size)
     _refuse_other_network(settings, spec, source, _NETWORK)
     return settings
+
+
+def for_detector(settings: Settings, name: str) -> Settings:
+    """Return the settings of a run that starts from this published YOLOX, without reading its file."""
+    return for_run_from_weights(settings, {}, yolox_spec(name), name)
+
+
+def for_kept_classes(settings: Settings, start: ModelSpec) -> Settings:
+    """Let the kept detector see images as it did before."""
+    seen_as_before = {"image_size": start.image_size, "keep_aspect": start.keep_aspect}
+    values = {name: value for name, value in seen_as_before.items() if not settings.chosen(name)}
+    return settings.model_copy(update=values)
+
+
+def with_time_plan(settings: Settings, plan: Sequence[tuple[int, int]]) -> Settings:
+    """Return the settings that repeat a run with a time budget, step for step."""
+    whole = plan if plan[0][0] == 0 else [(0, plan[-1][1])]  # the plan of a run that was trained further starts later
+    return settings.model_copy(update={"time": None, "time_plan": [f"{start}:{end}" for start, end in whole]})
 
 
 def with_checkpoint(settings: Settings, name: str) -> Settings:
@@ -194,7 +214,7 @@ def for_trained_model(
     # Good thresholds differ by loss and by data: a fixed one would hide most of some models' right boxes.
     if metrics.get("F1"):
         settings = settings.with_defaults(draw_threshold=metrics["F1_threshold"])
-    if is_onnx(settings.checkpoint or ""):
+    if is_export(settings.checkpoint or ""):
         return settings.model_copy(update={"cuda": False})
     return with_stored(settings, stored, ["ema"])
 

@@ -6,9 +6,11 @@ The defaults here are the `reference` recipe.
 import math
 import os
 import re
+from datetime import timedelta
+from itertools import pairwise
 from typing import Annotated, Any, Literal, cast
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 from pydantic.fields import FieldInfo
 
 from ssd.choices import BoxFormat, ExportName, ExportPrecision, FormatName, HeadName, LossName, NeckName
@@ -90,6 +92,40 @@ def _class_thresholds(value: Any) -> Any:
     return value
 
 
+def _seconds_of(text: str) -> float:
+    """Read a duration such as 90s, 10m, 2h or 1h30m."""
+    number = r"(\d{1,9}(?:\.\d*)?)"
+    parts = re.fullmatch(
+        rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s)?", text.replace(" ", "").lower()
+    )
+    seconds = sum(float(part or 0) * unit for part, unit in zip(parts.groups(), (86400, 3600, 60, 1))) if parts else 0
+    if not seconds:
+        raise ValueError("Give a duration with its unit, such as 90s, 10m, 2h or 1h30m")
+    return seconds
+
+
+def _duration(value: Any) -> str | None:
+    """It stays as the user wrote it."""
+    if value is None:
+        return None
+    text = f"{value.total_seconds():.0f}s" if isinstance(value, timedelta) else str(value)
+    _seconds_of(text)
+    return text
+
+
+def _steps_of(entries: list[str]) -> list[tuple[int, int]]:
+    return [(int(start), int(end)) for start, _, end in (entry.partition(":") for entry in entries)]
+
+
+def _time_plan(entries: list[str]) -> list[str]:
+    if all(re.fullmatch(r"\d{1,12}:\d{1,12}", entry) for entry in entries):
+        plan = _steps_of(entries)
+        follow_each_other = all(start < following < end for (start, end), (following, _) in pairwise(plan))
+        if not plan or (plan[0][0] == 0 and follow_each_other and plan[-1][0] < plan[-1][1]):
+            return entries
+    raise ValueError("Write each as STEP:END, in order and from step 0, as a run's config.yaml has them")
+
+
 class Strict(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, validate_default=True,
@@ -131,7 +167,7 @@ class RunSettings(Strict):
     """Run"""
 
     mode: Mode = flag("training", "what to do")
-    recipe: str = flag("reference", "a set of defaults; without it, training on your own data takes accurate")
+    recipe: str = flag("reference", "a set of defaults: accurate for your own data, and reference for NVIDIA's layout of COCO")
     save: str | None = flag(None, "the run's folder; by default a new one under runs/")
     seed: Count | None = flag(None, "the random seed; without it, one is drawn and printed", "-s", lt=2**63)
     deterministic: bool = flag(False, "give identical weights for the same seed, data and machine")
@@ -243,6 +279,12 @@ class OptimizerSettings(Strict):
     """Optimizer"""
 
     epochs: Positive = flag(65, "passes over the training split", "-e")
+    time: Annotated[str | None, BeforeValidator(_duration)] = flag(
+        None, "the wall time of the whole training, such as 90s, 10m or 1h30m; the schedule is fitted to it"
+    )
+    time_plan: Annotated[list[str], AfterValidator(_time_plan)] = flag(
+        [], "the steps that --time decided on, by which a config.yaml repeats its run; each is STEP:END"
+    )
     batch_size: Positive = flag(32, "images per batch and rank", "--bs")
     accumulate: Positive = flag(1, "batches per step; they count towards the global batch")
     optimizer: Literal["sgd", "adam", "adamw", "radam", "muon"] = flag(
@@ -258,6 +300,16 @@ class OptimizerSettings(Strict):
     weight_decay: Amount = flag(5e-4, "weight decay; BatchNorm and biases get none", "--wd")
     clip_grad_norm: Amount = flag(0.0, "clip the gradients to this total norm; 0 is off")
     apex: bool = flag(False, "use the fused SGD or Adam of NVIDIA's APEX")
+
+    @property
+    def seconds(self) -> float:
+        """The time budget, or 0 without one."""
+        return _seconds_of(self.time) if self.time else 0.0
+
+    @property
+    def planned_steps(self) -> list[tuple[int, int]]:
+        """The pairs of `time_plan` as numbers."""
+        return _steps_of(self.time_plan)
 
     def peak_rate(self, global_batch: int) -> float:
         ratio = global_batch / REFERENCE_BATCH
@@ -325,6 +377,10 @@ class EvaluationSettings(Strict):
     )
     patience: Count = flag(0, "stop after N evaluations without a new best; 0 is off")
 
+    def validates_after(self, epoch: int) -> bool:
+        """Whether the settings ask for a validation after this epoch, counted from 0."""
+        return epoch in self.evaluation or bool(self.eval_interval and (epoch + 1) % self.eval_interval == 0)
+
     @property
     def best_is_lowest(self) -> bool:
         return self.best_mode == "min" or (self.best_mode == "auto" and self.best_metric.endswith("val_loss"))
@@ -336,11 +392,19 @@ class CheckpointSettings(Strict):
     checkpoint: str | None = flag(
         None, "a file, URL or published model (yolox-s) to resume from, evaluate, predict with or export"
     )
-    resume: bool = flag(False, "continue from last.pt in --save; start afresh if there is none")
+    resume: bool = flag(
+        False, "continue the run in --save, or start it; with more --epochs or --time, train it further"
+    )
     load_from: str | None = flag(None, "start a new run from this file or published model, also with other classes")
+    keep_classes: list[str] = flag([], "classes of the starting detector that the new model goes on finding, or all")
     checkpoint_interval: Count = flag(0, "also write last.pt every N steps; 0 is off")
     keep_last: Count | None = flag(None, "keep only the newest N of the epoch_N.pt files")
     sync_to: str | None = flag(None, "copy the run's folder to this URL (s3://, gs://, oss://) in the background")
+
+    @field_validator("keep_classes", mode="before")
+    @classmethod
+    def _one_name(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
 
     @field_validator("checkpoint", "load_from", "sync_to")
     @classmethod
@@ -438,7 +502,7 @@ class Settings(
     RunSettings, DataSettings, AugmentationSettings, ModelSettings, StepSettings, EvaluationSettings,
     CheckpointSettings, LoggingSettings, BenchmarkSettings, DeploymentSettings, ComparisonSettings,
 ):  # fmt: skip
-    """Every setting. Modes take this; the parts of the engine take only their own group."""
+    """Every setting. A command takes this, and its parts take only their own group."""
 
     def chosen(self, name: str) -> bool:
         """Whether the user, or the run that is resumed, gave this setting its value."""

@@ -1,7 +1,7 @@
 """What a checkpoint holds. docs/output-files.md has the keys."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from ssd.console import map_text
 from ssd.data.splits.record import SplitRecord
 from ssd.errors import UserError
-from ssd.model.network import SSD
+from ssd.model.joined import JoinedSSD, KeptDetector
+from ssd.model.network import SSD, may_fit
 from ssd.optim.groups import tencent_trick
 from ssd.runtime.runtime import building_a_network
 from ssd.spec import ModelSpec
@@ -34,6 +35,9 @@ class Progress:
     best_value: float | None = None
     best_epoch: int | None = None
     evaluations_since_best: int = 0
+    seconds: float = 0.0  # of --time that are used up
+    time_plan: list[tuple[int, int]] = field(default_factory=list)  # as train/run_length.py describes it
+    extended_at: int | None = None  # the epoch at which a finished run went on
 
     def describe(self) -> str:
         """Epochs count from 0, as in the log and in the names of the epoch_N.pt files."""
@@ -57,6 +61,7 @@ class Checkpoint:
     progress: Progress
     settings: dict[str, Any]  # the run's, migrated to today's schema; NVIDIA's files have none
     content: dict[str, Any]  # the file as it is
+    kept: tuple[KeptDetector, ...] = ()  # `spec` and `weights` are those of the trained network alone
 
     @property
     def is_ours(self) -> bool:
@@ -83,13 +88,14 @@ class Checkpoint:
     def describe(self) -> str:
         figures = [f"mAP {map_text(self.progress.metrics)}"] if "mAP" in self.progress.metrics else []
         progress = [self.progress.describe()] if self.progress.iteration else []
-        return f"{self.source}: {', '.join([self.spec.describe(), *progress, *figures])}"
+        kept = [f"{count} kept classes"] if (count := sum(len(detector.thresholds) for detector in self.kept)) else []
+        return f"{self.source}: {', '.join([self.spec.describe(), *kept, *progress, *figures])}"
 
     def network(self, use_ema: bool = True, **changes: Any) -> SSD:
         with building_a_network, torch.random.fork_rng(devices=[]):
             network = SSD(replace(self.spec, **changes))
-        network.load_weights((use_ema and self.ema_weights) or self.weights, self.source)
-        return network.eval()
+            network.load_weights((use_ema and self.ema_weights) or self.weights, self.source)
+            return JoinedSSD(network, self.kept).eval() if self.kept else network.eval()
 
     def optimizer_moments(self) -> dict[str, dict[str, Any]]:
         """The optimizer's state by parameter name."""
@@ -128,6 +134,37 @@ def describe_model(spec: ModelSpec, progress: Progress) -> dict[str, Any]:
         "iteration": rest.pop("iteration"),
         "progress": rest,
     }
+
+
+def kept_as_keys(kept: Sequence[KeptDetector]) -> dict[str, Any]:
+    """Return the checkpoint's keys for the kept detectors. The weights of number N are named `kept.N.` and so on."""
+    described = [
+        {
+            "spec": TypeAdapter(ModelSpec).dump_python(detector.spec, mode="json"),
+            "thresholds": dict(detector.thresholds),
+        }
+        for detector in kept
+    ]
+    weights = {
+        f"kept.{number}.{name}": tensor
+        for number, detector in enumerate(kept)
+        for name, tensor in detector.weights.items()
+    }
+    return {"kept": described, "kept_weights": weights} if kept else {}
+
+
+def kept_in(content: Mapping[str, Any]) -> tuple[KeptDetector, ...]:
+    """Undo `kept_as_keys`. What is malformed raises a ValueError, TypeError, KeyError or AttributeError."""
+    kept = []
+    for number, described in enumerate(content.get("kept", ())):
+        prefix, spec = f"kept.{number}.", TypeAdapter(ModelSpec).validate_python(described["spec"])
+        stored = content["kept_weights"]
+        weights = {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
+        thresholds = {name: float(value) for name, value in described["thresholds"].items()}
+        if not (may_fit(weights, spec) and thresholds.keys() <= set(spec.classes)):
+            raise ValueError("a kept detector does not fit its description")
+        kept.append(KeptDetector(spec, weights, thresholds))
+    return tuple(kept)
 
 
 def serialised(content: Mapping[str, Any]) -> memoryview:

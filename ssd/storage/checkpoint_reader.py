@@ -16,13 +16,13 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from ssd.choices import is_onnx, is_repository
+from ssd.choices import is_export, is_repository
 from ssd.errors import UserError, brief, without_secrets
 from ssd.model.network import may_fit
 from ssd.model.published import PUBLISHED, from_other_layout
 from ssd.settings.migrations import migrate
 from ssd.spec import IMAGE_SIDES, ModelSpec
-from ssd.storage.checkpoint import Checkpoint, Progress
+from ssd.storage.checkpoint import Checkpoint, Progress, kept_in
 from ssd.storage.migrations import FORMAT_VERSION, migrate_checkpoint
 from ssd.storage.named_models import located
 from ssd.storage.origin import from_metadata
@@ -71,15 +71,16 @@ def _from_safetensors(data: bytes) -> dict[str, Any]:
     content = {key: json.loads(metadata[key]) for key in ("format_version", "spec", "origin", "weights_crc32")}
     if content["weights_crc32"] != tensors_checksum(tensors):
         raise ValueError("a checksum is wrong")
-    return content | {"model": tensors}
+    kept_weights = {name: tensors.pop(name) for name in list(tensors) if name.startswith("kept.")}
+    return content | {"model": tensors, "kept": json.loads(metadata.get("kept", "[]")), "kept_weights": kept_weights}
 
 
 def load_file(location: str, flag: str) -> dict[str, Any]:
     """Only tensors and plain values are unpickled."""
     name, data = without_secrets(location), read_location(location, flag, PUBLISHED)
-    if is_onnx(location):
+    if is_export(location):
         raise UserError(
-            f"{flag} {name} is an ONNX export, which serves only --mode evaluation, predict and benchmark-inference. "
+            f"{flag} {name} is an ONNX or ncnn export, which serves only evaluation, predict and benchmark-inference. "
             "Give the checkpoint that it was made from, such as best.pt."
         )
     if _is_exported_program(data):
@@ -144,8 +145,9 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
         settings = migrate(content.get("settings", {}), source, ranks) if version else {}
         if "origin" in content:
             settings = from_metadata(content["origin"], source).settings
-    except (ValueError, TypeError, AttributeError) as error:
+        kept = kept_in(content) if version else ()
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DamagedCheckpoint(f"{source} is damaged ({brief(error)}). Give another file.") from None
     if not all(side in IMAGE_SIDES for side in spec.size) or not may_fit(weights, spec):
         raise DamagedCheckpoint(f"{source} is damaged: its weights are not those of {spec.describe()}. Give another.")
-    return Checkpoint(source, spec, weights, progress, settings, content)
+    return Checkpoint(source, spec, weights, progress, settings, content, kept)

@@ -11,7 +11,7 @@ from typing import Any
 
 from ssd.errors import UserError
 from ssd.files import finite, flush_to_disk, json_line
-from ssd.storage.ledger import digest_of
+from ssd.storage.ledger import GrowingFile, digest_of
 from ssd.storage.run_folder import METRICS, RunFolder
 
 log = logging.getLogger(__name__)
@@ -129,3 +129,24 @@ class DLLog:
         except OSError as error:
             log.warning(f"{self._path} can't be written any more: {error.strerror}.")
             self._path = None
+
+
+class TextLog:
+    """log.txt: all that a run has said, and the details that it did not show. Failing to write it ends no run."""
+
+    def __init__(self, folder: RunFolder, is_resumed: bool) -> None:
+        self._folder, self._path = folder, folder.file("log.txt")
+        self._file: GrowingFile | None = None
+        self._is_resumed = is_resumed
+
+    def add(self, text: str) -> None:
+        """Append text. The first call begins the file, with what a resumed run has written before."""
+        try:
+            if not self._file:
+                is_continued = self._is_resumed and self._folder.owns(self._path)
+                earlier = self._path.read_text("utf-8") if is_continued else ""
+                self._file, self._is_resumed = self._folder.growing(self._path, earlier), True
+            if text:
+                self._file.append(text)
+        except OSError:
+            self._file = None

@@ -1,9 +1,8 @@
 """Bringing a checkpoint of an earlier format_version up to today's. Its settings have migrations of their own."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
-
-from ssd.data.splits.record import record_of_version_3
 
 Content = dict[str, Any]
 
@@ -32,6 +31,10 @@ def _from_version_3(content: Content) -> Content:
     }
     content = content | {"spec": spec | added}
     if (trained := content.get("trained_images")) is not None:
+        from ssd.data.splits.record import (
+            record_of_version_3,  # late, since an export's migration needs no more than NumPy
+        )
+
         run = content.get("run", {})
         record = record_of_version_3(trained.numpy(), run.get("held_out", ()), run.get("near_training", ()))
         content |= record.as_checkpoint_keys()
@@ -47,3 +50,12 @@ def migrate_checkpoint(content: Content) -> Content:
     for migration in MIGRATIONS[content["format_version"] - 1 :]:
         content = migration(content)
     return content | {"format_version": FORMAT_VERSION}
+
+
+def migrate_export(metadata: Content) -> Content:
+    """Give an earlier ONNX export's metadata the keys that it lacks, with the values that held then."""
+    added: Content = {"pixel_range": "full"}
+    with suppress(AttributeError):
+        recipe = metadata.get("training", {}).get("settings", {}).get("recipe", "reference")
+        added["limits_candidates"] = recipe == "reference" and metadata.get("head") != "yolox"
+    return added | metadata

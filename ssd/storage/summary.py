@@ -1,8 +1,12 @@
-"""Reading what a training or an evaluation left in its folder. It changes nothing there, and needs no torch."""
+"""The summary of a training or an evaluation, as it is written and read back, and the rest of a run's folder.
+
+Nothing here changes that folder, or needs torch.
+"""
 
 import json
 import logging
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,20 +52,27 @@ class Resamples(_Stored):
 
 
 class Summary(_Stored):
-    """The keys of summary.json that a comparison shows. Any may be absent."""
+    """The summary.json of a training or an evaluation. Any key may be absent. The metrics are its further keys."""
 
-    model_config = ConfigDict(extra="allow")  # the metrics
+    model_config = ConfigDict(extra="allow")
+    # The score, which in a training is that of best.pt.
     mAP_interval: tuple[float, float] | None = None
-    last: dict[str, Any] | None = None  # in earlier releases it is absent, and the results are the last evaluation's
     caveats: list[str] = []
+    class_AP: dict[str, float | None] = {}
+    class_thresholds: dict[str, float | None] = {}
+    lost_AP: dict[str, dict[str, float]] = {}  # by class and by kind of error
+    scored_data: ScoredData | None = None
     images_seen_in_training: int | None = None
+    images_near_training: int | None = None
+    advice: list[str] = []
+    # The run.
+    last: "Summary | None" = None  # in earlier releases it is absent, and the results are the last evaluation's
+    best: Best | None = None
     finished: bool | None = None
     failure: str | None = None
+    epochs: int | None = None
     iterations: int | None = None
     resumed_at: int | None = None
-    best: Best | None = None
-    class_AP: dict[str, float | None] = {}
-    scored_data: ScoredData | None = None
     parameters: int | None = None
     seconds: float | None = None
     images_per_second: float | None = None
@@ -70,6 +81,24 @@ class Summary(_Stored):
     precision: str | None = None
     world_size: int | None = None
     environment: dict[str, Any] = {}
+
+    @classmethod
+    def of_metrics(cls, metrics: Mapping[str, float]) -> "Summary":
+        """Make a summary from the log's flat metrics. Each mAP gets an interval in place of its two bounds."""
+        keys: dict[str, Any] = {name: value for name, value in metrics.items() if not name.endswith(BOUNDS)}
+        for name in [name for name in keys if name.endswith("mAP")]:
+            bounds = [metrics.get(f"{name}_{side}") for side in ("low", "high")]
+            keys[f"{name}_interval"] = None if None in bounds else bounds
+        return cls(**keys)
+
+    def with_keys(self, **keys: Any) -> "Summary":
+        """Return a summary with these keys too. They are checked as those of a stored one are."""
+        return Summary(**self.as_json() | keys)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the keys that were given, with the metrics first."""
+        keys = self.model_dump(mode="json", exclude_unset=True)
+        return {name: keys[name] for name in self.model_extra or ()} | keys
 
 
 @dataclass(frozen=True)
@@ -153,7 +182,9 @@ def _best_metrics(settings: Settings, summary: Summary, evaluations: list[Row]) 
     """A run that is under way, was killed or is of an earlier release has them only in its log."""
     stored = summary.model_extra or {}
     if summary.last and summary.mAP_interval and isinstance(stored.get("mAP"), int | float):
-        metrics = {name: value for name in summary.last if isinstance(value := stored.get(name), int | float)}
+        metrics = {
+            name: value for name in summary.last.model_extra or () if isinstance(value := stored.get(name), int | float)
+        }
         return metrics | dict(zip(BOUNDS, summary.mAP_interval))
     if settings.mode == "evaluation":
         return evaluations[-1] if evaluations else {}

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from ssd.errors import UserError
 from ssd.export.base import ExportOptions
-from ssd.export.exporting import export, exporter_of
+from ssd.export.exporting import export, remove_export
 from ssd.optim.optimizers import parameter_names
 from ssd.settings.schema import CheckpointSettings, DeploymentSettings
 from ssd.storage.checkpoint import Checkpoint, Progress, describe_model, serialised
@@ -138,7 +138,8 @@ class Checkpointer:
         content = describe_model(self.state.network.spec, self.progress) | self._copy_tensors()
         exports = self.export_best if BEST in names else None
         if exports:  # first, so that neither a failure nor a kill leaves an older export beside the new best.pt
-            _remove_export(self.writer.folder, exports)
+            with suppress(OSError):
+                remove_export(self.writer.folder, exports.export_format)
         self.writer.save(content | self.description, names)
         if exports or self.recorder.watches_checkpoints():
             self.writer.wait()
@@ -146,13 +147,6 @@ class Checkpointer:
         if exports and not self.writer.fault:
             _export_best(self.writer.folder, exports)
         self.recorder.spent("saving")
-
-
-def _remove_export(folder: RunFolder, settings: DeploymentSettings) -> None:
-    path = folder.file(exporter_of(settings.export_format).file_name)
-    if folder.owns(path):
-        with suppress(OSError):
-            folder.remove(path)
 
 
 def _export_best(folder: RunFolder, settings: DeploymentSettings) -> None:

@@ -1,13 +1,14 @@
 """The train command: putting a training run together, and seeing it to its end."""
 
 import logging
+import math
 import time
 from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch
-
-from ssd.console import TrainingBar, duration, headline, show_scores, show_table
+from ssd.console import DETAIL, TrainingBar, headline, show_scores, show_table, wrapped
 from ssd.data.catalog import Catalog
 from ssd.data.datasets import log_caveats
 from ssd.data.loading.loader import load
@@ -16,15 +17,14 @@ from ssd.data.loading.setup import agree_on_decoder, augmentation_of, training_j
 from ssd.errors import Stopped, UserError
 from ssd.evaluate.evaluator import Evaluator
 from ssd.export.exporting import check_exportable
-from ssd.model.folding import copy_of
-from ssd.model.network import SSD
 from ssd.report.advice import HOPELESS_MAP
 from ssd.runtime.ranks import Ranks
-from ssd.runtime.runtime import Runtime
 from ssd.runtime.signals import GRACE_SECONDS, StopRequest
 from ssd.settings.migrations import stored_form
 from ssd.settings.recipes import recipe_of
-from ssd.settings.schema import Settings
+from ssd.settings.resolution import with_time_plan
+from ssd.settings.schema import GroupSettings, Settings
+from ssd.storage.checkpoint import kept_as_keys
 from ssd.storage.mirror import Mirror
 from ssd.storage.run_folder import RunFolder
 from ssd.train.callbacks import Callback, TensorBoard, load_callback
@@ -32,31 +32,16 @@ from ssd.train.checkpointer import Checkpointer, CheckpointWriter
 from ssd.train.loop import DivergenceGuard, Loop
 from ssd.train.recorder import FirstRankRecorder, Recorder
 from ssd.train.resume import find_starting_point, keep_what_would_be_replaced, restore_train_state
-from ssd.train.run_plan import RunPlan, plan_run
+from ssd.train.run_length import RunLength
+from ssd.train.run_setup import RunSetup, set_up_run
 from ssd.train.step_setup import criterion_of, make_schedules, make_step
 from ssd.train.validator import Validator
 
 log = logging.getLogger(__name__)
 
-TIMED_PASSES, TIMED_IMAGES_ON_A_CPU = 3, 2
-
-
-def _seconds_per_image(network: SSD, runtime: Runtime, batch_size: int) -> float:
-    """Of the forward and backward pass, which are most of a step. It times a copy, and involves no other rank."""
-    probe = copy_of(network)
-    for module in probe.modules():
-        if isinstance(module, torch.nn.SyncBatchNorm):
-            module.eval()
-    images = probe.blank_images(batch_size if runtime.on_gpu else TIMED_IMAGES_ON_A_CPU)
-    times = []
-    for _ in range(TIMED_PASSES):
-        began = time.perf_counter()
-        with runtime.autocast():
-            _, logits = probe(images.contiguous(memory_format=runtime.layout))
-        logits.float().mean().backward()
-        runtime.synchronize()
-        times.append(time.perf_counter() - began)
-    return min(times) / len(images)
+CACHING_SHARE = 0.35  # of a time budget, at most, goes into decoding the images
+IMAGES_A_SECOND_ON_A_GPU = 500  # a rough guess, by which a time budget counts as long enough to compile
+GROUP_SETTINGS = (*GroupSettings.model_fields, "weight_decay", "momentum", "optimizer")
 
 
 def _say_done(recorder: FirstRankRecorder, sets: dict[str, Catalog]) -> None:
@@ -66,29 +51,34 @@ def _say_done(recorder: FirstRankRecorder, sets: dict[str, Catalog]) -> None:
         return
     show_scores(best.metrics, best.main.scores.class_ap)
     log_caveats(sets | {"": best.main.catalog})
-    log.log(logging.WARNING if best.metrics["mAP"] < HOPELESS_MAP else logging.INFO, " ".join(recorder.advice))
+    if recorder.advice:
+        log.log(logging.WARNING if best.metrics["mAP"] < HOPELESS_MAP else logging.INFO, wrapped(recorder.advice))
     log.info(f"Done: {headline(best.metrics)}, for {file}. See {recorder.report_path}")
 
 
 class Trainer:
-    def __init__(self, plan: RunPlan, ranks: Ranks) -> None:
-        s, runtime = plan.settings, plan.runtime
-        self.plan, self.settings, self.runtime, self.ranks = plan, s, runtime, ranks
-        self.sharing = plan.sharing
-        self.spec, self.catalog, self.progress = plan.network.spec, plan.tiling.catalog, plan.progress
-        self.images_per_rank = (s.epochs - self.progress.epoch) * len(self.catalog) / ranks.size  # still to come
-        self.job = training_job(runtime.job(plan.images, self.spec, s.batch_size), s, s.cache_images, ranks)
+    def __init__(self, given: Settings, setup: RunSetup, ranks: Ranks) -> None:
+        self._given = given
+        s, runtime = setup.settings, setup.runtime
+        self.setup, self.settings, self.runtime, self.ranks = setup, s, runtime, ranks
+        self.sharing = setup.sharing
+        self.spec, self.catalog, self.progress = setup.network.spec, setup.tiling.catalog, setup.progress
+        images_per_rank = (s.epochs - self.progress.epoch) * len(self.catalog) / ranks.size  # still to come
+        if s.time:
+            images_per_rank = (s.seconds - self.progress.seconds) * IMAGES_A_SECOND_ON_A_GPU
+        job = runtime.job(setup.images, self.spec, s.batch_size)
+        self.job = training_job(job, s, s.cache_images, ranks, CACHING_SHARE * s.seconds or math.inf)
         self.decoding = agree_on_decoder(s.loader, runtime, ranks)
         with ranks.together():
             self.evaluator = self._make_evaluator()
             self.callbacks = self._load_callbacks() if ranks.is_first else []
-        self.step = make_step(s, plan.network, runtime, ranks, self.images_per_rank, s.deterministic)
-        if plan.start.resumed:
-            restore_train_state(self.step.state, plan.start.resumed, s.optimizer)
-        self.schedules = make_schedules(s, plan.sharing, len(self.catalog))
+        self.step = make_step(s, setup.network, runtime, ranks, images_per_rank, s.deterministic)
+        if setup.start.resumed:
+            restore_train_state(self.step.state, setup.start.resumed, s.optimizer)
+        self.schedules = make_schedules(s, setup.sharing, len(self.catalog))
 
     def _make_evaluator(self) -> Evaluator:
-        s, sets = self.settings, self.plan.validation_sets
+        s, sets = self.settings, self.setup.validation_sets
         evaluator = Evaluator(
             sets, s, self.runtime, self.ranks, self.decoding, criterion_of(s), s.cuda_graph, bool(s.cache_images)
         )
@@ -99,7 +89,8 @@ class Trainer:
     def _load_callbacks(self) -> list[Callback]:
         s = self.settings
         if s.export_best:
-            check_exportable(s, self.spec, during_training=True)
+            kept = [item for detector in self.setup.kept for item in detector.thresholds.items()]
+            check_exportable(s, replace(self.spec, kept_thresholds=tuple(kept)), during_training=True)
         callbacks = list(map(load_callback, s.callbacks))
         if s.tensorboard:
             callbacks.append(TensorBoard(s.log_interval))
@@ -107,41 +98,43 @@ class Trainer:
 
     def _announce(self, folder: RunFolder) -> None:
         s, peak = self.settings, self.schedules.rate.peak
+        steps = self.sharing.steps(len(self.catalog))
+        length = f"{s.planned_steps[-1][1]:,} steps" if s.time_plan else f"{s.epochs} epochs of {steps} steps"
         log.info(
-            f"Training {self.spec.describe()} by the {s.recipe} recipe: {s.epochs} epochs of "
-            f"{self.sharing.steps(len(self.catalog))} steps, global batch {self.sharing.global_batch}, seed {s.seed}"
+            f"Training {self.spec.describe()} by the {s.recipe} recipe: {s.time or length}, "
+            f"global batch {self.sharing.global_batch}, seed {s.seed}"
         )
         log.info(
             f"Device: {self.runtime.device.type} x {self.ranks.size}, {self.runtime.precision}. Folder: {folder.path}"
         )
-        if recipe_of(s).says_expected_time:
-            seconds = self.images_per_rank * _seconds_per_image(self.step.state.network, self.runtime, s.batch_size)
-            log.info(
-                f"Training will take about {duration(seconds)} (h:mm:ss), without evaluation. To shorten it, give "
-                "fewer --epochs or a smaller --image-size."
-            )
         rows = [
             [g.name, len(g.parameters), f"{sum(p.numel() for p in g.parameters.values()):,}",
              f"{peak * g.lr_ratio:.3g}", f"{g.momentum:g}", f"{g.weight_decay(s.weight_decay):.3g}"]
             for g in self.step.state.groups
         ]  # fmt: skip
-        show_table(["group", "tensors", "values", "peak rate", "momentum", "weight decay"], rows)
+        level = logging.INFO if any(map(self._given.chosen, GROUP_SETTINGS)) else DETAIL
+        show_table(["group", "tensors", "values", "peak rate", "momentum", "weight decay"], rows, level=level)
 
     def _train(self, recorder: Recorder, writer: CheckpointWriter | None, stop: StopRequest) -> None:
         s, state, progress = self.settings, self.step.state, self.progress
-        description = {"settings": stored_form(s), "run": self.plan.facts} | self.plan.split.as_checkpoint_keys()
+        description = {"settings": stored_form(s), "run": self.setup.facts} | self.setup.split.as_checkpoint_keys()
+        description |= kept_as_keys(self.setup.kept)
         export_best = s if s.export_best else None
         checkpointer = Checkpointer(s, state, progress, description, recorder, writer, export_best)
-        validator = Validator(s, s.epochs, self.evaluator, state, progress, recorder, checkpointer.read_best)
+        length = RunLength(
+            s, self.schedules, self.sharing, len(self.catalog), progress, self.ranks, self.runtime.synchronize,
+            partial(self.evaluator.estimate_seconds, state.evaluated_network), not recipe_of(s).keeps_published_protocol,
+        )  # fmt: skip
+        validator = Validator(s, length, self.evaluator, state, progress, recorder, checkpointer.read_best)
         loop = Loop(
-            self.step, self.schedules, self.sharing, len(self.catalog), progress, validator, checkpointer, recorder,
+            self.step, length, self.sharing, len(self.catalog), progress, validator, checkpointer, recorder,
             DivergenceGuard(self.runtime.device), stop, s.log_interval,
         )  # fmt: skip
         plans = training_plans(
             self.catalog, augmentation_of(s, self.spec), s.seed or 0, self.sharing, progress.epoch, progress.position
         )
         with (
-            closing(load(self.job, map(self.plan.tiling.in_source, plans), self.decoding, training=True)) as batches,
+            closing(load(self.job, map(self.setup.tiling.in_source, plans), self.decoding, training=True)) as batches,
             closing(self.step),
         ):
             loop.run(recorder.watch(batches))
@@ -167,23 +160,23 @@ class Trainer:
         return summary
 
     def _run_on_first_rank(self, folder: RunFolder, mirror: Mirror | None, stop: StopRequest) -> dict[str, Any]:
-        s, progress, images = self.settings, self.progress, len(self.catalog)
+        s, progress = self.settings, self.progress
         self._announce(folder)
-        keep_what_would_be_replaced(self.plan.start, progress, folder, mirror)
-        folder.write_config(s)
+        keep_what_would_be_replaced(self.setup.start, progress, folder, mirror)
+        folder.write_config(with_time_plan(s, progress.time_plan) if s.time and progress.time_plan else s)
         facts: dict[str, Any] = {"recipe": s.recipe, "world_size": self.ranks.size, "seed": s.seed}
-        if fallback := self.plan.facts["start_fallback"]:
+        if fallback := self.setup.facts["start_fallback"]:
             facts["start_fallback"] = fallback
-        if self.plan.start.resumed:
+        if self.setup.start.resumed:
             facts["resumed_at"] = progress.iteration
         writer = CheckpointWriter(folder, s.keep_last, mirror.nudge if mirror else lambda: None)
         if mirror:
             mirror.follow(s.keep_last)
 
         stopped = None
-        with closing(writer), TrainingBar(s.epochs, progress.epoch + progress.position / images) as bar:
+        with closing(writer), TrainingBar() as bar:
             recorder = FirstRankRecorder(
-                s, folder, self.step.state, self.plan.images, progress, self.sharing.global_batch, images,
+                s, folder, self.step.state, self.setup.images, progress, self.sharing.global_batch,
                 self.callbacks, bar,
             )  # fmt: skip
             try:
@@ -191,7 +184,7 @@ class Trainer:
             except Stopped as request:
                 stopped = request
             finally:
-                facts |= recorder.close() | self.step.summary()
+                scored = recorder.close()
             writer.wait()
         if writer.fault:
             raise UserError(f"{writer.fault} Free some space; --resume then continues from the last whole checkpoint.")
@@ -199,13 +192,16 @@ class Trainer:
         failure = recorder.failure
         facts |= {"failure": failure} if failure else {}
         facts |= {"finished": not (stopped or failure)} | self.decoding.summary() | self.runtime.summary()
-        summary = folder.write_summary(facts)
+        if self.setup.kept:
+            facts["kept_classes"] = [name for detector in self.setup.kept for name in detector.thresholds]
+        summary = folder.write_summary(scored.with_keys(**facts, **self.step.summary()).as_json())
         if stopped:
-            log.info(f"{stopped} To continue:\n{stop.command_to_continue(folder.path, bool(s.save))}")
-        elif failure:
+            log.info(f"{stopped} {stop.how_to_continue(folder.path, bool(s.save))}")
+        elif not failure:
+            _say_done(recorder, self.setup.validation_sets)
+        recorder.write_log()
+        if failure:
             raise UserError(failure)
-        else:
-            _say_done(recorder, self.plan.validation_sets)
         if mirror:
             mirror.finish(stop.deadline)
         if stopped:
@@ -221,6 +217,6 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         folder = RunFolder(settings) if ranks.is_first else None
         mirror = Mirror(folder, settings.sync_to) if folder and settings.sync_to else None
     start = ranks.from_first(lambda: find_starting_point(settings, folder, mirror))  # type: ignore[arg-type]
-    trainer = Trainer(plan_run(settings, start, ranks), ranks)
+    trainer = Trainer(settings, set_up_run(settings, start, ranks), ranks)
     with stop.listening():
         return trainer.run(folder, mirror, stop)

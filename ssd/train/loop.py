@@ -1,5 +1,6 @@
 """The training loop, and noticing that a run has diverged."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NoReturn
@@ -10,11 +11,11 @@ from torch import Tensor
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.plan import Sharing
 from ssd.errors import Stopped, UserError
-from ssd.optim.schedules import Schedules
 from ssd.runtime.signals import StopRequest
 from ssd.storage.checkpoint import Progress
 from ssd.train.checkpointer import Checkpointer
 from ssd.train.recorder import Recorder
+from ssd.train.run_length import RunLength
 from ssd.train.step import Step
 from ssd.train.validator import Validator
 
@@ -45,7 +46,7 @@ class DivergenceGuard:
 @dataclass
 class Loop:
     step: Step
-    schedules: Schedules
+    length: RunLength
     sharing: Sharing
     images: int  # in an epoch
     progress: Progress
@@ -65,7 +66,7 @@ class Loop:
     def _epoch(self, batches: Iterator[Batch]) -> None:
         progress, checkpointer = self.progress, self.checkpointer
         self.recorder.epoch_starts()
-        while progress.position < self.images:
+        while progress.position < self.images and not self.length.is_cut_off:
             self._step(batches)
             if signal_number := self.stop.agreed():
                 self._save_and_stop(signal_number)
@@ -79,13 +80,13 @@ class Loop:
 
     def _step(self, batches: Iterator[Batch]) -> None:
         progress, global_batch = self.progress, self.sharing.global_batch
-        epochs_done = progress.epoch + progress.position / (self.sharing.steps(self.images) * global_batch)
-        values = self.schedules(epochs_done)
+        values = self.length.step_values()
         self.recorder.step_starts()
         losses = self.step(batches, values)
         self.guard.note(losses.total)
-        self.recorder.step_ends(losses, values)
+        self.recorder.step_ends(losses, values, self.length.last_step)
         progress.iteration, progress.position = progress.iteration + 1, progress.position + global_batch
+        self.length.after_step()
         # Checking waits for the GPU, so it is done only where logging has just waited anyway.
         if not losses.total.is_cuda or (progress.iteration - 1) % min(self.log_interval, 100) == 0:
             self.guard.check(MAX_NON_FINITE_STEPS, progress.iteration)
@@ -94,8 +95,10 @@ class Loop:
         self.guard.check(2, self.progress.iteration)
         if self.validator.images >= IMAGES_WORTH_SAVING_FIRST:
             self.checkpointer.save_last(self.guard.loss_is_finite())
+        began = time.monotonic()
         if not self.validator.validate(self.stop):
             self._save_and_stop(self.stop.agreed())
+        self.length.note_validation(time.monotonic() - began)
 
     def _save_and_stop(self, signal_number: int) -> NoReturn:
         self.checkpointer.save_last(self.guard.loss_is_finite())

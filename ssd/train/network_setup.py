@@ -1,5 +1,6 @@
 """From the settings to a network with its first weights."""
 
+import difflib
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,9 +11,8 @@ import torch
 from torch import Tensor
 
 from ssd.boxes import sides
+from ssd.console import listed
 from ssd.data.catalog import Catalog
-from ssd.data.datasets import data_facts
-from ssd.data.labels.names import mirror_images
 from ssd.data.loading.pixels import Job, render
 from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
 from ssd.data.loading.setup import augmentation_of
@@ -29,42 +29,24 @@ from ssd.model.backbones.pretrained import (
     torchvision_weights,
 )
 from ssd.model.folding import adopt_statistics
+from ssd.model.joined import KeptDetector
 from ssd.model.network import SSD
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.runtime import Runtime, building_a_network
 from ssd.settings.recipes import WeightsFacts, recipe_of
-from ssd.settings.resolution import SPEC_SETTINGS, for_backbone
+from ssd.settings.resolution import for_backbone
 from ssd.settings.schema import ModelSettings, Settings
-from ssd.spec import AnchorShapes, ModelSpec
-from ssd.storage.checkpoint import serialised
+from ssd.spec import USUAL_THRESHOLD, AnchorShapes, ModelSpec, namesakes
+from ssd.storage.checkpoint import Checkpoint, serialised
 from ssd.storage.checkpoint_reader import load_file, weights_in
 from ssd.storage.named_models import first_available, in_models_folder
 from ssd.train.resume import StartingPoint
+from ssd.train.run_plan import spec_of
 
 log = logging.getLogger(__name__)
 ANCHOR_FITTING_SAMPLES = 1024
 ANCHOR_FITTING_BOXES = 20_000
 STATISTICS_BATCH, STATISTICS_BATCHES = 2, 16
-
-
-def _with_settings(spec: ModelSpec, settings: Settings) -> ModelSpec:
-    return replace(spec, **{name: getattr(settings, name) for name in SPEC_SETTINGS})
-
-
-def _for_new_run(spec: ModelSpec, s: Settings) -> ModelSpec:
-    """Set the parts of a spec that follow from how the model is trained."""
-    has_sided_classes = s.swap_sides and any(mirror_images(spec.classes).values())
-    return replace(
-        spec,
-        any_shape=s.keep_aspect or s.head == "yolox",
-        limits_candidates=recipe_of(s).keeps_published_protocol,
-        mirror_invariant=s.flip and s.flip_probability > 0 and not has_sided_classes,
-    )
-
-
-def spec_of(settings: Settings, classes: tuple[str, ...]) -> ModelSpec:
-    """Describe the model that these settings train from scratch."""
-    return _for_new_run(_with_settings(ModelSpec(classes=classes), settings), settings)
 
 
 def new_network(settings: ModelSettings, spec: ModelSpec, seed: int | None) -> SSD:
@@ -114,7 +96,7 @@ def model_for_weights(settings: Settings, ranks: Ranks) -> tuple[Settings, Model
     return settings, replace(spec_of(settings, ()), mean=info.mean, std=info.std)
 
 
-def _fitted_anchors(spec: ModelSpec, catalog: Catalog, settings: Settings) -> AnchorShapes:
+def fitted_anchors(spec: ModelSpec, catalog: Catalog, settings: Settings) -> AnchorShapes:
     """Fitted to the boxes as training shows them, after the crop. They don't depend on the run's seed."""
     plan = next(training_plans(catalog, augmentation_of(settings, spec), 0, Sharing(ANCHOR_FITTING_SAMPLES)))
     boxes = sides(plan.boxes[plan.labels > 0])[:ANCHOR_FITTING_BOXES]
@@ -137,18 +119,63 @@ def starting_spec(s: Settings, start: StartingPoint, ranks: Ranks) -> tuple[Sett
     return model_for_weights(s, ranks)
 
 
-def final_spec(spec: ModelSpec, s: Settings, catalog: Catalog, resumed: bool, ranks: Ranks) -> ModelSpec:
-    """Fit the starting spec to the run's settings and to its training views."""
-    spec = replace(_with_settings(spec, s), classes=catalog.classes)
-    if resumed:
-        return spec
-    facts = data_facts(catalog)
-    aspect = round(facts.elongation if s.keep_aspect else facts.aspect, 3)
-    spec = replace(_for_new_run(spec, s), trained_aspect=None if s.tile else aspect, pixel_range=catalog.pixel_range)
-    if s.fit_anchors:
-        plain = replace(spec, anchor_shapes=None)
-        spec = replace(spec, anchor_shapes=ranks.from_first(lambda: _fitted_anchors(plain, catalog, s)))
-    return spec
+def _detectors_in(checkpoint: Checkpoint) -> list[KeptDetector]:
+    """Return a model's branches, each with the classes that it finds and their default thresholds."""
+    metrics, kept = checkpoint.origin.metrics, {name for earlier in checkpoint.kept for name in earlier.thresholds}
+    threshold = metrics["F1_threshold"] if metrics.get("F1") else USUAL_THRESHOLD
+    thresholds = {name: threshold for name in checkpoint.spec.classes if name not in kept}
+    return [KeptDetector(checkpoint.spec, checkpoint.ema_weights or checkpoint.weights, thresholds), *checkpoint.kept]
+
+
+def _wanted_classes(asked: list[str], known: list[str], source: str) -> list[str]:
+    """Return the starting model's classes that --keep-classes names."""
+    if asked == ["all"] and "all" not in known:
+        return known
+    for name, label in zip(asked, labels := namesakes(asked, known)):
+        if not label:
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f"Did you mean {close[0]}?" if close else f"It has {listed(known)}."
+            raise UserError(f"--keep-classes {name}: {source} has no such class. {remedy}")
+    return [known[label - 1] for label in labels]
+
+
+def kept_detectors(s: Settings, start: StartingPoint, training: Catalog) -> tuple[KeptDetector, ...]:
+    """Choose the starting model's classes that the new model goes on finding, and say what it will find.
+
+    They are those of --keep-classes, and those that the data lists without any box. A class with boxes is learnt.
+    """
+    if start.resumed:
+        return start.resumed.kept
+    if not start.initial:
+        if s.keep_classes:
+            raise UserError("--keep-classes needs a detector to start from. Name one with --load-from.")
+        return ()
+    detectors = _detectors_in(start.initial)
+    known = [name for detector in detectors for name in detector.thresholds]
+    # By the starting model's name: the data's name for the same class.
+    in_data = {
+        known[label - 1]: name for name, label in zip(training.classes, namesakes(training.classes, known)) if label
+    }
+    with_boxes = {training.classes[label - 1] for label in np.unique(training.labels)}
+    wanted = _wanted_classes(s.keep_classes, known, start.initial.source)
+    if learnt := [name for name in wanted if in_data.get(name) in with_boxes]:
+        log.warning(f"The data has boxes of {listed(learnt)}. Those classes are learnt from it, and not kept.")
+    if start.initial.spec.classes[0].isdecimal():  # numbers of two data sets need not mean the same
+        listed_only = []
+    else:
+        listed_only = [name for name in in_data if in_data[name] not in with_boxes]
+    names = {name: in_data.get(name, name) for name in known if name in {*wanted, *listed_only} - set(learnt)}
+
+    kept = []
+    for spec, weights, thresholds in detectors:
+        if own := {names[name]: value for name, value in thresholds.items() if name in names}:
+            renamed = tuple(names[name] if name in names and name in thresholds else name for name in spec.classes)
+            kept.append(KeptDetector(replace(spec, classes=renamed), weights, own))
+    if names:
+        log.info(f"The model goes on finding these classes, as the starting one does: {listed(list(names.values()))}.")
+    elif set(known) - set(in_data):
+        log.info("The model will find only the data's classes. --keep-classes keeps others of the starting model.")
+    return tuple(kept)
 
 
 def _pretrained_weights(s: ModelSettings) -> tuple[Mapping[str, Tensor], str]:
@@ -182,7 +209,7 @@ def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettin
         kept = network.load_with_other_classes(trained, initial.spec.classes, initial.source)
         log.info(f"Starting from {initial.describe()}")
         if kept:
-            log.info(f"{len(kept)} of {len(network.spec.classes)} classes keep their head rows: {', '.join(kept[:10])}")
+            log.info(f"{len(kept)} of {len(network.spec.classes)} classes start from what it knows: {listed(kept)}")
     elif settings.pretrained:
         weights, name = _pretrained_weights(settings)
         network.feature_extractor.load_pretrained(weights, name)

@@ -10,22 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ssd.console import TrainingBar, headline
+from ssd.console import TrainingBar, headline, take_transcript
 from ssd.data.catalog import Catalog
 from ssd.data.loading.loader import Batch
 from ssd.errors import NON_FINITE_OUTPUTS, brief
 from ssd.evaluate.evaluator import Outcome
-from ssd.evaluate.uncertainty import with_intervals
 from ssd.model.losses import Losses
 from ssd.optim.schedules import StepValues
-from ssd.report.advice import advice
+from ssd.report.advice import Training, advice
 from ssd.report.page import Picture, render_page
-from ssd.report.run_pages import batch_pictures, evaluation_view, run_facts, score_facts, write_resamples
+from ssd.report.run_pages import batch_pictures, evaluation_view, run_facts, score_summary, write_resamples
 from ssd.settings.migrations import stored_form
+from ssd.settings.resolution import with_time_plan
 from ssd.settings.schema import Settings
 from ssd.storage.checkpoint import Progress
-from ssd.storage.logs import DLLog, MetricsLog
+from ssd.storage.logs import DLLog, MetricsLog, TextLog
 from ssd.storage.run_folder import BEST, LAST, RunFolder
+from ssd.storage.summary import Best, Summary
 from ssd.train.callbacks import Callback, Event, listens, notify
 from ssd.train.state import TrainState
 from ssd.train.trackers import start_trackers
@@ -73,7 +74,7 @@ class Recorder:
     def spent(self, phase: str) -> None: ...
     def epoch_starts(self) -> None: ...
     def step_starts(self) -> None: ...
-    def step_ends(self, losses: Losses, values: StepValues) -> None: ...
+    def step_ends(self, losses: Losses, values: StepValues, last_step: int) -> None: ...
     def evaluation_starts(self) -> None: ...
     def evaluated(self, outcome: Outcome) -> None: ...
     def keep_outcome(self, outcome: Outcome) -> None: ...
@@ -92,7 +93,6 @@ class FirstRankRecorder(Recorder):
     training_images: Catalog
     progress: Progress
     global_batch: int
-    images: int  # in an epoch
     callbacks: list[Callback]
     bar: TrainingBar
     outcome: Outcome | None = None  # of the latest evaluation
@@ -108,6 +108,10 @@ class FirstRankRecorder(Recorder):
         self._metrics = MetricsLog(self.folder, self.progress.epoch, self.progress.iteration)
         self._dllog = DLLog(self.settings.json_summary, stored_form(self.settings), append=self.progress.iteration > 0)
         self.callbacks = [*self.callbacks, *start_trackers(self.settings, self.folder, self.progress.iteration > 0)]
+        self._text_log, self._recorded_plan = (
+            TextLog(self.folder, self.progress.iteration > 0),
+            self.settings.planned_steps,
+        )
         self._status = "failed"  # unless the loop says otherwise
         self._began = self._epoch_began = self._phase_began = self._reported = time.perf_counter()
         self._epoch, self._first_iteration = self.progress.epoch, self.progress.iteration
@@ -144,7 +148,7 @@ class FirstRankRecorder(Recorder):
     def step_starts(self) -> None:
         self.notify("on_step_start")
 
-    def step_ends(self, losses: Losses, values: StepValues) -> None:
+    def step_ends(self, losses: Losses, values: StepValues, last_step: int) -> None:
         iteration, row = self.progress.iteration, {}
         logged = iteration % self.settings.log_interval == 0
         if logged or not losses.total.is_cuda or listens(self.callbacks, "on_step_end"):  # reading waits for a GPU
@@ -152,12 +156,12 @@ class FirstRankRecorder(Recorder):
             parts = {"loss": loss, "box_loss": box_loss, "class_loss": loss - box_loss}
             row = {"iteration": iteration, "epoch": self._epoch} | parts | vars(values)
         self.spent("steps")
-        done = self._epoch + min((self.progress.position + self.global_batch) / self.images, 1)
-        self.bar.advance(done, self._epoch, iteration, row.get("loss"), self.global_batch, logged)
+        self.bar.advance(self._epoch, iteration, last_step, row.get("loss"), self.global_batch, logged)
         if logged:
             self._metrics.add(row)
             self._dllog.add([self._epoch, iteration], {"loss": row["loss"]})
             self._report(REPORT_PERIOD)
+            self.write_log()
         self.notify("on_step_end", row)
 
     def evaluation_starts(self) -> None:
@@ -187,6 +191,14 @@ class FirstRankRecorder(Recorder):
 
     def saving_starts(self) -> None:
         self._metrics.make_durable()
+        if self.settings.time and self.progress.time_plan != self._recorded_plan:
+            with suppress(OSError):  # the checkpoint's own write reports a full disk
+                self.folder.write_config(with_time_plan(self.settings, self.progress.time_plan))
+                self._recorded_plan = self.progress.time_plan
+
+    def write_log(self) -> None:
+        """Add the latest messages to log.txt."""
+        self._text_log.add(take_transcript())
 
     def saved(self, names: list[str], succeeded: bool) -> None:
         if succeeded:
@@ -208,7 +220,7 @@ class FirstRankRecorder(Recorder):
                 self.best = self.outcome
                 self.scored_file = BEST if progress.is_at_best else LAST
             if self.best and self.best.main and not self.failure:
-                self.advice = advice(self.best.main, rows, self.training_images)
+                self.advice = advice(self.best.main, Training(rows, self.training_images, self.settings))
         self._status = "failed" if self.failure else status
 
     def _best_metrics(self) -> dict[str, float]:
@@ -224,10 +236,11 @@ class FirstRankRecorder(Recorder):
         self._reported, self._reported_outcome = time.perf_counter(), self.outcome
         facts = run_facts(self.settings, self.network.spec, self.progress, self.scored_file, self._best_metrics())
         parts = {"seconds": dict(self.seconds), "batch": self._sample, "advice": self.advice, "failure": self.failure}
+        is_final = self._status == "finished"
         rows, best = list(self._metrics.rows), self.best and self.best.main
 
         def write() -> None:
-            evaluation = evaluation_view(best, with_label_errors=False) if best else None
+            evaluation = evaluation_view(best, with_errors=is_final, with_label_errors=False) if best else None
             page = render_page("Training", facts, rows, evaluation=evaluation, **parts)
             self.folder.write(self.report_path, page)
 
@@ -235,7 +248,7 @@ class FirstRankRecorder(Recorder):
             self._waiting_report.cancel()
         self._waiting_report = self._report_thread.submit(_warn_on_failure, write)
 
-    def close(self) -> dict[str, Any]:
+    def close(self) -> Summary:
         """Finish the logs and the report, and return this start's figures for the summary."""
         total = time.perf_counter() - self._began
         last = self.outcome.metrics if self.outcome else self.progress.metrics
@@ -244,24 +257,22 @@ class FirstRankRecorder(Recorder):
         self.notify("on_run_end", {"status": self._status})
         self._report_thread.shutdown()
         images = (self.progress.iteration - self._first_iteration) * self.global_batch
-        scored = with_intervals(self._best_metrics()) | ({"last": with_intervals(last)} if last else {})
+        summary = Summary.of_metrics(self._best_metrics())
         if self.best and self.best.main:
-            scored |= score_facts(self.best.main) | {"advice": self.advice}
+            summary = score_summary(self.best.main, self.best.metrics, self.advice)
             with suppress(OSError):  # the summary's own write reports a full disk
                 write_resamples(self.best.main, self.folder)
-        return {
-            "parameters": sum(parameter.numel() for parameter in self.network.parameters()),
-            "iterations": self.progress.iteration,
-            "epochs": self.progress.epoch,
-            "seconds": total,
-            "images_per_second": images / max(self.seconds["data"] + self.seconds["steps"], 1e-9),
-            "data_wait_seconds": self.seconds["data"],
-            "best": {
-                "metric": self.settings.best_metric,
-                "value": self.progress.best_value,
-                "epoch": self.progress.best_epoch,
-            },
-        } | scored
+        if last:
+            summary = summary.with_keys(last=Summary.of_metrics(last))
+        return summary.with_keys(
+            parameters=sum(parameter.numel() for parameter in self.network.parameters()),
+            iterations=self.progress.iteration,
+            epochs=self.progress.epoch,
+            seconds=total,
+            images_per_second=images / max(self.seconds["data"] + self.seconds["steps"], 1e-9),
+            data_wait_seconds=self.seconds["data"],
+            best=Best(metric=self.settings.best_metric, value=self.progress.best_value, epoch=self.progress.best_epoch),
+        )
 
 
 def _warn_on_failure(write_report: Callable[[], None]) -> None:

@@ -1,166 +1,114 @@
-"""Everything about a training run that is settled before it begins."""
+"""The plan of a training run: its final settings and its model, from the given settings and the facts.
+
+It needs no torch, so check-data judges the very plan that training would make.
+"""
 
 import logging
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from ssd.data.catalog import Catalog
-from ssd.data.datasets import crowding, data_facts, further_validation_sets, read_shared
+from ssd.data.datasets import crowding, data_facts
 from ssd.data.labels.names import mirror_images
-from ssd.data.labels.reading import DataSet
-from ssd.data.loading.plan import Sharing
-from ssd.data.loading.setup import caching_pays, training_tiling
-from ssd.data.splits.for_model import reading_to_train
-from ssd.data.splits.record import SplitRecord
-from ssd.data.synthetic import demo_set
 from ssd.data.tiles import Tiling
 from ssd.errors import UserError
-from ssd.model.network import SSD
-from ssd.runtime.memory import check_batch_fits, most_pixels_a_batch
-from ssd.runtime.ranks import Ranks
-from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings import resolution
 from ssd.settings.recipes import Hardware, recipe_of
 from ssd.settings.schema import Settings
-from ssd.settings.validation import flag_name
-from ssd.settings.warnings import idle_settings
-from ssd.spec import ModelSpec, size_text
-from ssd.storage.checkpoint import Progress
-from ssd.storage.checkpoint_reader import read_checkpoint
-from ssd.storage.named_models import published_file
-from ssd.storage.origin import Origin
-from ssd.train.network_setup import (
-    adapt_to_images,
-    choose_detector,
-    final_spec,
-    load_first_weights,
-    new_network,
-    starting_spec,
-    weights_facts,
-)
-from ssd.train.resume import StartingPoint, check_same_run, comparable_progress
+from ssd.spec import ModelSpec, sides_of, size_text, window_size
 
 log = logging.getLogger(__name__)
 
-MAY_DIFFER_BY_NODE = resolution.NOT_RESTORED | {
-    "data", "images", "train_split", "val_split", "test_split", "backbone_path", "loader", "tensorboard",
-}  # fmt: skip
 
+class RunPlan(NamedTuple):
+    """What a run will train, and how."""
 
-@dataclass(frozen=True)
-class RunPlan:
-    settings: Settings  # final
-    runtime: Runtime
-    start: StartingPoint
-    progress: Progress
-    network: SSD  # on the first rank, with its first weights
+    settings: Settings
+    spec: ModelSpec
     images: Catalog  # the training images, whole
     tiling: Tiling  # its catalog is what an epoch goes through: with --tile, each window counts as an image
-    validation_sets: dict[str, Catalog]  # the main one has an empty name
-    sharing: Sharing
-    facts: dict[str, Any]  # the checkpoint's `run` key
-    split: SplitRecord
 
 
-def _settings_at(start: StartingPoint, given: Settings) -> Settings:
-    if resumed := start.resumed:
-        if resumed.is_export:
-            raise UserError(f"{resumed.source} holds a model, but no run to continue. Give it with --load-from.")
-        given = resolution.for_resumed_run(given, resumed.settings, resumed.spec, resumed.source)
-    elif initial := start.initial:
-        given = resolution.for_run_from_weights(given, initial.settings, initial.spec, initial.source)
-    return resolution.with_seed(given, start.seed)
+class Start(NamedTuple):
+    """What the plan knows of the model that a run starts with."""
+
+    spec: ModelSpec = ModelSpec()
+    is_resumed: bool = False
+    keeps_classes: bool = False
 
 
-def _from_detector(
-    s: Settings, start: StartingPoint, on_gpu: bool, ranks: Ranks
-) -> tuple[Settings, StartingPoint, str]:
-    """A run without a checkpoint starts from its recipe's detector, if it has one. The text records a fallback."""
-    if start.resumed or start.initial:
-        return s, start, start.resumed.content.get("run", {}).get("start_fallback", "") if start.resumed else ""
-    name, fallback = ranks.from_first(lambda: choose_detector(s, on_gpu))
-    if name:
-        start = replace(start, initial=ranks.from_first(lambda: read_checkpoint(str(published_file(name)))))
-        s = _settings_at(start, s)
-    return s, start, fallback
+def _with_settings(spec: ModelSpec, settings: Settings) -> ModelSpec:
+    return replace(spec, **{name: getattr(settings, name) for name in resolution.SPEC_SETTINGS})
 
 
-def _for_data_and_hardware(s: Settings, spec: ModelSpec, catalog: Catalog, runtime: Runtime, ranks: Ranks) -> Settings:
-    """Let the recipe choose the input's size, the batch sizes and the length of the run."""
-    recipe, facts, hardware = recipe_of(s), data_facts(catalog), Hardware(runtime.on_gpu, ranks.size)
+def _for_new_run(spec: ModelSpec, s: Settings) -> ModelSpec:
+    """Set the parts of a spec that follow from how the model is trained."""
+    has_sided_classes = s.swap_sides and any(mirror_images(spec.classes).values())
+    return replace(
+        spec,
+        any_shape=s.keep_aspect or s.head == "yolox",
+        limits_candidates=recipe_of(s).keeps_published_protocol,
+        mirror_invariant=s.flip and s.flip_probability > 0 and not has_sided_classes,
+    )
+
+
+def spec_of(settings: Settings, classes: tuple[str, ...]) -> ModelSpec:
+    """Describe the model that these settings train from scratch."""
+    return _for_new_run(_with_settings(ModelSpec(classes=classes), settings), settings)
+
+
+def _training_tiling(images: Catalog, settings: Settings) -> Tiling:
+    if not (tile := settings.tile):
+        return Tiling.of(images, None)
+    tiling = Tiling.of(images, window_size(tile, sides_of(settings.image_size)))
+    if len(tiling.catalog) == len(images):
+        log.warning(f"No training image is larger than --tile {tile}, so each is used whole.")
+    if not len(tiling.catalog.boxes):
+        raise UserError(f"No window of --tile {tile} shows enough of any box. Give a larger tile.")
+    # That a model found nothing in a view does not make it background.
+    tiling = tiling.without_empty_views(tiling.catalog.by_model if settings.background_images else True)
+    empty = int((tiling.catalog.box_counts == 0).sum())
+    log.info(f"An epoch has {len(tiling.catalog):,} views of {len(images):,} images. {empty:,} of them hold no box.")
+    return tiling
+
+
+def plan_run(
+    s: Settings,
+    start: Start,
+    training: Catalog,
+    scored: Collection[Catalog],
+    hardware: Hardware,
+    most_pixels: Callable[[ModelSpec], float] | None = None,
+) -> RunPlan:
+    """Let the recipe choose the input's size, the batch sizes, the augmentation and the length of the run.
+
+    Args:
+        s: The given settings, with what the starting model adds to them.
+        scored: The validation sets.
+        most_pixels: Measures how many pixels a batch of a model may have in the GPUs' free memory.
+    """
+    images = training.for_training(s.background_images)
+    tiling = _training_tiling(images, s)
+    views, recipe = tiling.catalog, recipe_of(s)
+    facts, spec = data_facts(views), replace(start.spec, classes=views.classes)
+    if start.keeps_classes:
+        s = resolution.for_kept_classes(s, start.spec)
+
     unlimited = recipe.for_data(s, facts, hardware)
-    if not (runtime.on_gpu and recipe.fits_the_gpu):
-        return unlimited
-    with ranks.together():
-        most_pixels = most_pixels_a_batch(replace(spec, image_size=unlimited.image_size), runtime)
-    s = recipe.for_data(s, facts, replace(hardware, most_pixels=min(ranks.gather(most_pixels))))
+    if most_pixels and recipe.fits_the_gpu:
+        hardware = replace(hardware, most_pixels=most_pixels(replace(spec, image_size=unlimited.image_size)))
+    s = recipe.for_data(s, facts, hardware)
     if (s.batch_size, s.image_size) != (unlimited.batch_size, unlimited.image_size):
         log.info(f"To fit the GPU's free memory: --batch-size {s.batch_size} --image-size {size_text(s.image_size)}")
-    return s
+    s = resolution.for_sided_classes(s, mirror_images(views.classes))
+    whole_images: Sequence[Catalog] = [] if s.tile else list(scored)
+    s = resolution.for_crowding(s, crowding(scored), crowding([views, *whole_images]))
 
-
-def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
-    own = {key: value for key, value in settings.plain().items() if key not in MAY_DIFFER_BY_NODE}
-    seen = ranks.gather(own | {"val_sets": list(settings.val_sets)})
-    if differing := [flag_name(key) for key in own if any(values[key] != seen[0][key] for values in seen)]:
-        raise UserError(f"The nodes were given different settings: {', '.join(differing)}. Give all the same.")
-
-
-def _validation_sets(s: Settings, data: DataSet, ranks: Ranks) -> dict[str, Catalog]:
-    if not s.val_share:
-        return {}
-    return {"": data.split("val")} | further_validation_sets(s, data.split("train").classes, ranks, data.record)
-
-
-def _deciding_fingerprint(s: Settings, sets: dict[str, Catalog]) -> str | None:
-    """Identify the validation set whose score picks best.pt."""
-    return sets.get(s.best_metric.rpartition("/")[0], sets[""]).fingerprint() if sets else None
-
-
-def plan_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunPlan:
-    """Complete the settings from the checkpoint, then from the device and the data, and last from the weights."""
-    with ranks.together():
-        s = _settings_at(start, given)
-        paths = s.data_paths or [str(demo_set())]
-    runtime = start_runtime(s, ranks, s.deterministic)
-    parent = start.resumed or start.initial
-    reading = reading_to_train(s, paths, parent.origin if parent else Origin(), bool(start.resumed))
-    data = read_shared(reading, ("train", "val"), ranks)
-    s, start, fallback = _from_detector(s, start, runtime.on_gpu, ranks)
-    for warning in idle_settings(s, given):
-        log.warning(warning)
-
-    images = data.split("train").for_training(s.background_images)
-    tiling = training_tiling(images, s)
-    catalog = tiling.catalog
-    s, spec = starting_spec(s, start, ranks)
-    s = _for_data_and_hardware(s, replace(spec, classes=catalog.classes), catalog, runtime, ranks)
-    s = resolution.for_sided_classes(s, mirror_images(catalog.classes))
-    _require_same_on_all_nodes(s, ranks)
-    sharing = Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
-    facts: dict[str, Any] = {
-        "labels": data.labels_fingerprint, "catalog": catalog.fingerprint(), "images": len(catalog),
-        "world_size": ranks.size, "global_batch": sharing.global_batch, "start_fallback": fallback,
-    }  # fmt: skip
-    if start.resumed:
-        check_same_run(start.resumed, s, catalog.classes, facts)
-
-    sets = _validation_sets(s, data, ranks)
-    views = crowding([catalog] if s.tile else [catalog, *sets.values()])
-    s = resolution.for_crowding(s, crowding(sets.values()), views)
-    facts["validation"] = _deciding_fingerprint(s, sets)
-    progress = comparable_progress(start.resumed, s, facts["validation"]) if start.resumed else Progress()
-
-    spec = final_spec(spec, s, catalog, bool(start.resumed), ranks)
-    with ranks.together():
-        network = new_network(s, spec, s.seed)
-        check_batch_fits(network, runtime, s.batch_size, ranks.local_size, training=True)
-        if ranks.is_first:  # the others get its weights, so only it downloads
-            load_first_weights(network, start, s)
-            if start.initial and not start.resumed and spec.head == "yolox":
-                adapt_to_images(network, images, tiling, runtime)
-    s = resolution.with_caching(s, partial(caching_pays, images, network.spec, s, ranks))
-    if s.pretrained or start.initial:
-        s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
-    return RunPlan(s, runtime, start, progress, network, images, tiling, sets, sharing, facts, data.record)
+    spec = _with_settings(spec, s)
+    if not start.is_resumed:
+        aspect = None if s.tile else round(facts.elongation if s.keep_aspect else facts.aspect, 3)
+        if start.keeps_classes and s.keep_aspect == spec.keep_aspect and not s.tile:  # it decides the images' scale
+            aspect = start.spec.trained_aspect
+        spec = replace(_for_new_run(spec, s), trained_aspect=aspect, pixel_range=views.pixel_range)
+    return RunPlan(s, spec, images, tiling)

@@ -13,6 +13,7 @@ from ssd.runtime.signals import StopRequest
 from ssd.settings.schema import EvaluationSettings
 from ssd.storage.checkpoint import Checkpoint, Progress
 from ssd.train.recorder import Recorder
+from ssd.train.run_length import RunLength
 from ssd.train.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Validator:
     settings: EvaluationSettings
-    epochs: int
+    length: RunLength
     evaluator: Evaluator
     state: TrainState
     progress: Progress
@@ -35,14 +36,16 @@ class Validator:
         return sum(map(len, self.evaluator.sets.values()))
 
     def is_due(self) -> bool:
-        s, done = self.settings, self.progress.epoch + 1
-        is_chosen = done - 1 in s.evaluation or bool(s.eval_interval and done % s.eval_interval == 0)
-        return bool(self.evaluator.sets) and (done == self.epochs or is_chosen)
+        """Whether to validate after the epoch that has just had its steps."""
+        if not self.evaluator.sets:
+            return False
+        is_chosen = self.settings.validates_after(self.progress.epoch)
+        return self.length.is_in_last_epoch or (is_chosen and self.length.has_time_to_validate())
 
     def run_is_over(self) -> bool:
         """After its last epoch, or when its patience has run out."""
         patience = self.settings.patience or math.inf
-        return self.progress.epoch >= self.epochs or self.progress.evaluations_since_best >= patience
+        return self.length.is_over or self.progress.evaluations_since_best >= patience
 
     def validate(self, stop: StopRequest) -> bool:
         """Score the model, and note the result in the progress. Returns False if a signal cut it short."""
@@ -77,7 +80,7 @@ class Validator:
         progress = self.progress
         if not self.has_validated:
             self.recorder.keep_outcome(self.evaluator(self.state.evaluated_network))
-        elif progress.epoch < self.epochs:
+        elif not self.length.is_over:
             log.info(f"Stopping early: {self.settings.best_metric} has not improved since epoch {progress.best_epoch}.")
         if progress.best_epoch is not None and not (self.has_scored_best or progress.is_at_best):
             network = copy_of(self.state.evaluated_network)  # the evaluator sends the first rank's weights to all

@@ -12,8 +12,8 @@ from benchmarks import detector, networks
 from benchmarks.compare import in_own_process
 from benchmarks.recipes import VARIANTS
 from ssd.cli import parse
+from ssd.settings.commands import idle_settings
 from ssd.settings.resolution import resolve
-from ssd.settings.warnings import idle_settings
 
 SHORT = [*TINY, "--benchmark-warmup", 1, "--benchmark-iterations", 4, "--save", "run"]
 

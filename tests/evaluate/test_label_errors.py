@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from ssd.boxes import Found, Truth, area
 from ssd.evaluate.diagnosis import diagnose
-from ssd.evaluate.label_errors import likely_label_errors
+from ssd.evaluate.errors import likely_label_errors
 
 GRID = np.array([[x, y, x + 40, y + 40] for x in range(0, 500, 100) for y in range(0, 400, 100)], float)
 LABELS = np.arange(len(GRID)) % 2 + 1

@@ -10,7 +10,7 @@ import pytest
 from helpers import TINY, load, read_json, table
 
 from ssd.data.splits.for_model import reading_as_trained
-from ssd.predict.loading import load_model
+from ssd.predict.loading import load_for_command
 from ssd.runtime.ranks import Ranks, find_placement
 from ssd.settings.resolution import resolve
 from ssd.storage.origin import Origin, as_metadata, from_metadata
@@ -61,7 +61,9 @@ def test_an_export_with_only_the_first_releases_metadata(evaluate, exported):
 
 
 def test_an_export_remembers_its_run_but_no_path(evaluate, exported, trained, shapes):
-    _, _, settings, _ = load_model(resolve({"mode": "predict", "checkpoint": str(exported())}), Ranks(find_placement()))
+    _, _, settings, _ = load_for_command(
+        resolve({"mode": "predict", "checkpoint": str(exported())}), Ranks(find_placement())
+    )
     assert settings.draw_threshold == load(trained / "best.pt")["progress"]["metrics"]["F1_threshold"]
     assert "trained on 12 of the 12 images" in evaluate(exported(), "--split", "train")
     assert str(shapes.parent).encode() not in exported().read_bytes()

@@ -14,11 +14,11 @@ from ssd.cli import build_parser, parse
 from ssd.errors import UserError
 from ssd.model.published import PUBLISHED
 from ssd.settings import migrations
+from ssd.settings.commands import idle_settings
 from ssd.settings.migrations import stored_form
 from ssd.settings.recipes import RECIPES, DataFacts, Hardware, WeightsFacts, recipe_of
 from ssd.settings.resolution import for_resumed_run, for_run_from_weights, resolve
 from ssd.settings.schema import Mode
-from ssd.settings.warnings import idle_settings
 from ssd.spec import ModelSpec
 from ssd.storage.checkpoint_reader import read_checkpoint
 

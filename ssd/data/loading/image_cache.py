@@ -5,9 +5,11 @@ What the cache returns never depends on whether it had room for an image, so a r
 """
 
 import logging
+import math
 import mmap
 import os
 import tempfile
+import time
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
@@ -121,7 +123,7 @@ class ImageCache:
         picture, reduction = self.catalog.reduced_picture(image, DECODING_MARGIN * (size / full_size).max())
         return resized(picture, tuple(size.tolist()), (0, 0, *(full_size / reduction).tolist()))
 
-    def fill(self, workers: int) -> None:
+    def fill(self, workers: int, most_seconds: float = math.inf) -> None:
         """Decode and keep all images that fit. One that can't be read is left for the loader to report."""
 
         def read(image: int) -> tuple[np.ndarray, Stamp | None] | None:
@@ -130,11 +132,15 @@ class ImageCache:
                 return self._decode(image), stamp
             return None
 
+        deadline = time.monotonic() + most_seconds
         decoded = ahead(read, range(self._room), lambda image: int(self.sizes[image].prod()), workers)
         for image, result in enumerate(track(decoded, self._room, "Decoding the images")):
             if result:
                 self.keep(image, *result)
             if not self._file:
+                break
+            if time.monotonic() > deadline:
+                log.info(f"To save time, only {image + 1:,} images are kept decoded.")
                 break
 
     def contents(self) -> Contents | None:

@@ -1,6 +1,7 @@
 """Setting up a run's loading from its settings: the augmentation, the decoder and the image cache."""
 
 import logging
+import math
 import shutil
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,21 +9,20 @@ from typing import NamedTuple
 import numpy as np
 
 from dali_pipelines.probe import choose_decoder
+from ssd.console import DETAIL
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import folder_in_cache
 from ssd.data.labels.names import mirror_images
-from ssd.data.loading.decoders import DECODERS, Decoding
+from ssd.data.loading.decoders import DECODERS, Decoding, best_decoder
 from ssd.data.loading.image_cache import Contents, ImageCache
 from ssd.data.loading.pixels import Job
 from ssd.data.loading.plan import Augmentation
-from ssd.data.tiles import Tiling
-from ssd.errors import UserError
 from ssd.runtime.hardware import usable_cores
 from ssd.runtime.memory import available_bytes
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.runtime import Runtime
-from ssd.settings.schema import AugmentationSettings, Settings
-from ssd.spec import ModelSpec, sides_of, window_size
+from ssd.settings.schema import AugmentationSettings
+from ssd.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -91,17 +91,19 @@ def open_cache(cache: ImageCache, what: str, sharers: int = 1) -> None:
             f"{needed / 2**30:,.1f} GiB. The others are decoded at each use, which is slower."
         )
     else:
-        log.info(f"Keeping the {what} decoded, in {needed / 2**20:,.0f} MiB of {place}.")
+        log.log(logging.INFO if what == "training images" else DETAIL, f"Keeping the {what} decoded, in {needed / 2**20:,.0f} MiB of {place}.")
     cache.open(room.bytes, room.in_memory)
 
 
-def training_cache(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks) -> ImageCache:
-    """Decode the training images once on each node. Its ranks share that copy."""
+def training_cache(
+    catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks, most_seconds: float = math.inf
+) -> ImageCache:
+    """Decode the training images once on each node, for no longer than `most_seconds`. Its ranks share that copy."""
     cache = ImageCache(catalog, training_sizes(catalog, spec, settings))
 
     def fill() -> Contents | None:
         open_cache(cache, "training images")
-        cache.fill(usable_cores())
+        cache.fill(usable_cores(), most_seconds)
         return cache.contents()
 
     contents = ranks.once_a_node(fill)
@@ -120,7 +122,8 @@ def agree_on_decoder(loader: str, runtime: Runtime, ranks: Ranks) -> Decoding:
         for other in choices:
             while DECODERS.index(decoding.decoder) < DECODERS.index(other.decoder):
                 decoding.fall_back(f"on another rank, {other.reason}")
-    log.info(decoding.describe())
+    is_usual = loader == "auto" and decoding.decoder == best_decoder(runtime.device.type)
+    log.log(DETAIL if is_usual else logging.INFO, decoding.describe())
     return decoding
 
 
@@ -146,22 +149,9 @@ def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
     )
 
 
-def training_job(job: Job, s: AugmentationSettings, cache_images: bool | None, ranks: Ranks) -> Job:
+def training_job(
+    job: Job, s: AugmentationSettings, cache_images: bool | None, ranks: Ranks, seconds_to_cache: float = math.inf
+) -> Job:
     """Add what training needs to a loader's job: colour changes, pasting, and the image cache."""
-    cache = training_cache(job.catalog, job.spec, s, ranks) if cache_images else None
+    cache = training_cache(job.catalog, job.spec, s, ranks, seconds_to_cache) if cache_images else None
     return replace(job, coloured=s.color, cache=cache, in_pieces=augmentation_of(s, job.spec).has_pieces)
-
-
-def training_tiling(images: Catalog, settings: Settings) -> Tiling:
-    if not (tile := settings.tile):
-        return Tiling.of(images, None)
-    tiling = Tiling.of(images, window_size(tile, sides_of(settings.image_size)))
-    if len(tiling.catalog) == len(images):
-        log.warning(f"No training image is larger than --tile {tile}, so each is used whole.")
-    if not len(tiling.catalog.boxes):
-        raise UserError(f"No window of --tile {tile} shows enough of any box. Give a larger tile.")
-    # That a model found nothing in a view does not make it background.
-    tiling = tiling.without_empty_views(tiling.catalog.by_model if settings.background_images else True)
-    empty = int((tiling.catalog.box_counts == 0).sum())
-    log.info(f"An epoch has {len(tiling.catalog):,} views of {len(images):,} images. {empty:,} of them hold no box.")
-    return tiling

@@ -152,6 +152,8 @@ class PoolingPyramid(nn.Module):
 class Darknet(Backbone):
     """Its stem is one 6 x 6 convolution, which computes the same as YOLOX's slicing and 3 x 3 one without the copy."""
 
+    FIRST_MAP = 2  # the first stage whose output goes to the neck
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.name, scale = spec.backbone, SCALES[spec.backbone]
@@ -166,11 +168,12 @@ class Darknet(Backbone):
             self.stages.append(nn.Sequential(shrink, *pooling, cross_stage))
         self.channels, self.strides = widths[-3:], [8, 16, 32]
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        """Rounding to bf16 in Nano's narrow stages costs 0.01 mAP, so a CPU runs them in fp32, except in training."""
+    def forward(self, images: Tensor, start: int = 0, end: int | None = None) -> list[Tensor]:
+        """Return the last three stages' maps. With `start`, the input is the output of the stage before that one."""
         maps = [images]
+        # Rounding to bf16 in Nano's narrow stages costs 0.01 mAP, so a CPU runs them in fp32, except in training.
         is_exact = self._separable and images.is_cpu and not self.training
-        for stage in self.stages:
+        for stage in list(self.stages)[start:end]:
             with torch.autocast("cpu", enabled=False) if is_exact else nullcontext():
                 maps = [*maps[-2:], stage(maps[-1])]
         return maps

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from itertools import cycle
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,13 +33,17 @@ class Head(nn.Module, ABC):
         super().__init__()
         self.register_buffer("anchors", anchors, persistent=False)
 
+    def anchor_levels(self, spec: ModelSpec) -> list[tuple[int, np.ndarray]]:
+        """Return each level's stride, and its anchors' shapes (shapes, 2) as fractions of `spec.size`."""
+        return list(zip(PYRAMID_STRIDES, anchor_shapes(spec)))
+
     def anchors_at(self, spec: ModelSpec, size: tuple[int, int]) -> Tensor:
         """Return the anchors (anchors, 4) for an input of another width and height, which may be symbolic in an export.
 
         They stay fractions of `spec.size`, so they exceed 1 in a larger input. The network must take any shape.
         """
         levels = []
-        for stride, shapes in zip(PYRAMID_STRIDES, anchor_shapes(spec)):
+        for stride, shapes in self.anchor_levels(spec):
             columns, rows = ((side + stride - 1) // stride for side in size)
             x = (torch.arange(columns, device=self.anchors.device).float() + 0.5) * (stride / spec.size[0])
             y = (torch.arange(rows, device=self.anchors.device).float() + 0.5) * (stride / spec.size[1])

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ssd.errors import UserError
-from ssd.model.anchors import PYRAMID_STRIDES, YOLOX_CELLS, anchor_shapes, strided_grid
+from ssd.model.anchors import CENTRE_UNIT, PYRAMID_STRIDES, SIZE_UNIT, YOLOX_CELLS, anchor_shapes, strided_grid
 from ssd.model.backbones.darknet import ConvUnit, scale_of, spatial_unit
-from ssd.model.coder import CENTRE_UNIT, SIZE_UNIT
 from ssd.model.heads import BACKGROUND_PRIOR, Head, by_anchor, rows_of
 from ssd.model.necks import Neck
 from ssd.spec import ModelSpec

@@ -10,29 +10,17 @@ from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import Any
 
+from ssd.choices import is_export
 from ssd.console import logging_to_console
 from ssd.errors import UserError, brief, is_out_of_memory
-from ssd.runtime.host import shorten_spin_on_shared_cores, without_garbage_collection
+from ssd.runtime.host import note_start_of_command, shorten_spin_on_shared_cores, without_garbage_collection
 from ssd.runtime.ranks import Placement, Ranks, find_placement
+from ssd.settings.commands import COMMANDS, idle_settings
 from ssd.settings.resolution import resolve
-from ssd.settings.warnings import idle_settings
+from ssd.settings.schema import Settings
 from ssd.storage.run_folder import holding_locks
 
 log = logging.getLogger(__name__)
-_MODULES = {
-    "training": "ssd.train.command",
-    "evaluation": "ssd.evaluate.command",
-    "predict": "ssd.predict.command",
-    "export": "ssd.export.command",
-    "check-data": "ssd.data.check_command",
-    "compare": "ssd.evaluate.compare_command",
-    "benchmark-training": "ssd.benchmark.training",
-    "benchmark-inference": "ssd.benchmark.inference",
-    "self-test": "ssd.benchmark.self_test",
-    "download-weights": "ssd.train.download_command",
-}
-_ON_ONE_RANK = ("check-data", "export", "download-weights", "self-test", "compare")
-_WITHOUT_TORCH = ("check-data", "compare")
 
 
 def _joined(placement: Placement) -> AbstractContextManager[Ranks]:
@@ -43,22 +31,30 @@ def _joined(placement: Placement) -> AbstractContextManager[Ranks]:
     return join(placement)
 
 
-def _sharing_the_process(mode: str, owns_process: bool) -> AbstractContextManager[None]:
-    if owns_process or mode in _WITHOUT_TORCH:
+def _needs_torch(settings: Settings) -> bool:
+    if settings.mode == "predict":
+        return not is_export(settings.checkpoint or "")
+    return COMMANDS[settings.mode].uses_torch
+
+
+def _sharing_the_process(settings: Settings, owns_process: bool) -> AbstractContextManager[None]:
+    if owns_process or not _needs_torch(settings):
         return nullcontext()
-    from ssd.runtime.runtime import as_a_guest
+    from ssd.runtime.runtime import preserve_torch_state
 
-    return as_a_guest()
+    return preserve_torch_state()
 
 
-def _import_mode(name: str, owns_process: bool) -> ModuleType:
-    module = _MODULES[name]
+def _import_command(settings: Settings, owns_process: bool) -> ModuleType:
+    module = COMMANDS[settings.mode].module
     if not owns_process:
         return importlib.import_module(module)
-    # torch's import makes objects that never die. Scanning them for garbage costs seconds.
+    # Imports make objects that never die. With torch's, scanning them for garbage costs seconds.
     atexit.register(gc.unfreeze)  # nanobind reports whatever outlives the last collection as a leak
     warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|Image$)")  # of odd metadata; faults are raised
     with without_garbage_collection():
+        if _needs_torch(settings):
+            importlib.import_module("ssd.predict.torch_model")
         imported = importlib.import_module(module)
         gc.freeze()
     return imported
@@ -69,6 +65,7 @@ def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False
 
     They are read once the ranks have met, so that a mistake on one node ends the others too.
     """
+    note_start_of_command(owns_process)
     placement = find_placement()
     with _joined(placement) as ranks, logging_to_console(ranks.is_first):
         with ranks.together():
@@ -78,14 +75,15 @@ def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False
         if settings.mode != "training":  # whose plan warns, once it knows the recipe
             for warning in idle_settings(settings):
                 log.warning(warning)
-        if settings.mode in _ON_ONE_RANK and not ranks.is_first:
+        on_one_rank = COMMANDS[settings.mode].on_one_rank
+        if on_one_rank and not ranks.is_first:
             return {}
-        if settings.mode not in _WITHOUT_TORCH:
+        if _needs_torch(settings):
             shorten_spin_on_shared_cores()
-        mode = _import_mode(settings.mode, owns_process)
+        command = _import_command(settings, owns_process)
         try:
-            with _sharing_the_process(settings.mode, owns_process), holding_locks():
-                return mode.run(settings, ranks.alone() if settings.mode in _ON_ONE_RANK else ranks)
+            with _sharing_the_process(settings, owns_process), holding_locks():
+                return command.run(settings, ranks.alone() if on_one_rank else ranks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

@@ -1,6 +1,7 @@
-"""Reading our own ONNX exports safely. No other file is opened, and only ONNX's standard operators are accepted.
+"""Reading our own ONNX and ncnn exports safely, with their metadata.
 
-The file's protobuf fields are walked here, so that a machine which only runs the model needs no `onnx` package.
+An ONNX file may refer to no other file, and have only standard operators. Its protobuf fields are walked here, so that
+a machine which only runs the model needs no `onnx` package. ncnn's two files have their metadata in model.json.
 """
 
 import importlib.util
@@ -8,16 +9,20 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, get_args
 
-from ssd.choices import ExportPrecision
-from ssd.errors import UserError
+from ssd.choices import NCNN_SUFFIXES, ExportPrecision
+from ssd.errors import UserError, without_secrets
 from ssd.spec import IMAGE_SIDES, ModelSpec
+from ssd.storage.migrations import migrate_export
 
 CHECKSUM_KEY = "weights_crc32"
+NCNN_CHECKSUM_KEY = "ncnn_crc32"
+METADATA_FILE = "model.json"
+OTHER_EXPORTS_KEY = "other_exports"  # by file name, the metadata of earlier exports in the same folder
 EXPORT_AGAIN = "Export it again with --mode export."
 _KEYS_OF_EVERY_EXPORT = {"backbone", "image_size", "classes", "mean", "std", "nms"}
 # From onnx.proto: by kind of message, the numbers of the fields that can lead to a node or a tensor.
@@ -35,11 +40,12 @@ _GRAPH, _METADATA, _NODE, _INITIALIZER, _DOMAIN, _RAW_DATA, _EXTERNAL_DATA, _DAT
 
 
 @dataclass(frozen=True)
-class OnnxFile:
+class ExportFile:
     source: str
     spec: ModelSpec
     metadata: dict[str, Any] = field(repr=False)
     content: bytes = field(repr=False)
+    ncnn_weights: bytes | None = field(default=None, repr=False)  # an ONNX file holds its own
 
     @property
     def precision(self) -> ExportPrecision:
@@ -50,16 +56,20 @@ class OnnxFile:
         return bool(self.metadata["nms"])
 
     def describe(self) -> str:
-        return f"{self.source}: {self.spec.describe()}, {self.precision}, {'with' if self.has_nms else 'without'} NMS"
+        runtime = "ONNX Runtime" if self.ncnn_weights is None else "ncnn"
+        details = f"{self.precision}, {'with' if self.has_nms else 'without'} NMS"
+        return f"{self.source}: {self.spec.describe()}, {details}. It runs in {runtime}, on the CPU."
 
     def damaged(self, cause: str) -> UserError:
         return UserError(f"{self.source} is damaged ({cause}). {EXPORT_AGAIN}")
 
 
-def require_onnx_libraries(needed_by: str, libraries: Sequence[str] = ("onnxruntime",)) -> None:
-    """Call it before any of them is imported."""
-    if not all(map(importlib.util.find_spec, libraries)):
-        raise UserError(f'{needed_by} needs the ONNX libraries. Install them with pip install "ssd-dali[onnx]".')
+def require_libraries(needed_by: str, extra: str, libraries: Sequence[str]) -> None:
+    """Refuse to go on if one of an extra's libraries is missing. Call it before any of them is imported."""
+    if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
+        raise UserError(
+            f'{needed_by} needs {" and ".join(missing)}. Install that with pip install "ssd-dali[{extra}]".'
+        )
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime's wheels report to Microsoft by default
 
 
@@ -130,12 +140,13 @@ def _as_tuples(value: Any) -> Any:
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _is_possible(file: OnnxFile) -> bool:
+def _is_possible(file: ExportFile) -> bool:
     """Whether the values that running it relies on make sense. Some wrong types raise a TypeError instead."""
     spec = file.spec
     low, high = (0, 1) if spec.pixel_range in (None, "full") else spec.pixel_range  # type: ignore[misc]
     counts = *spec.size, spec.max_detections, spec.tile or 1
     thresholds = file.metadata.get("F1_threshold", 0), *dict(file.metadata.get("class_thresholds", {})).values()
+    thresholds += tuple(dict(spec.kept_thresholds).values())
     return (
         isinstance(spec.classes, tuple) and {type(name) for name in spec.classes} == {str}
         and len(spec.size) == 2 and all(side in IMAGE_SIDES for side in spec.size)
@@ -146,7 +157,7 @@ def _is_possible(file: OnnxFile) -> bool:
     )  # fmt: skip
 
 
-def parse_onnx(content: bytes, source: str) -> OnnxFile:
+def parse_onnx(content: bytes, source: str) -> ExportFile:
     model = memoryview(content)
     try:
         metadata, checksum, has_graph = _metadata(model), weights_checksum(content), bool(_at(model, _GRAPH, _NODE))
@@ -166,12 +177,41 @@ def parse_onnx(content: bytes, source: str) -> OnnxFile:
             f"{source} is damaged: its weights are not those that were exported. {EXPORT_AGAIN} If you have changed "
             f"them on purpose, remove its metadata property {CHECKSUM_KEY}."
         )
-    metadata.setdefault("pixel_range", "full")  # which is how models saw deep images before they had this key
-    with suppress(AttributeError):
-        recipe = metadata.get("training", {}).get("settings", {}).get("recipe", "reference")
-        metadata.setdefault("limits_candidates", recipe == "reference" and metadata.get("head") != "yolox")
+    return _checked_file(source, migrate_export(metadata), content)
+
+
+def ncnn_checksum(graph: bytes, weights: bytes) -> int:
+    """Return the checksum by which model.json belongs to ncnn's two files. Git may have changed the line ends."""
+    return zlib.crc32(weights, zlib.crc32(graph.replace(b"\r\n", b"\n")))
+
+
+def read_ncnn(location: str, read: Callable[[str], bytes]) -> ExportFile:
+    """Read an ncnn export, given either of its two files."""
+    stem, source = location.rpartition(".")[0], without_secrets(location)
+    graph, weights = read(f"{stem}.param"), read(f"{stem}.bin")
+    folder, checksum = location.removesuffix(os.path.basename(location)), ncnn_checksum(graph, weights)
+    for name in (f"export.{METADATA_FILE}", METADATA_FILE):  # the first, if a user's own file had the usual name
+        with suppress(UserError, ValueError, AttributeError, RecursionError):
+            latest = json.loads(read(folder + name))
+            for metadata in (latest, *latest.get(OTHER_EXPORTS_KEY, {}).values()):
+                if metadata.get(NCNN_CHECKSUM_KEY) == checksum and metadata.keys() >= _KEYS_OF_EVERY_EXPORT:
+                    return _checked_file(source, metadata, graph, weights)
+    raise UserError(
+        f"{source} is damaged, or lacks the {METADATA_FILE} that was exported with it. Copy that file and both of "
+        "ncnn's into one folder."
+    )
+
+
+def read_export(location: str, read: Callable[[str], bytes]) -> ExportFile:
+    """Read an ONNX or ncnn export. `read` gives the content of a path or a URL."""
+    if location.lower().endswith(NCNN_SUFFIXES):
+        return read_ncnn(location, read)
+    return parse_onnx(read(location), without_secrets(location))
+
+
+def _checked_file(source: str, metadata: dict[str, Any], content: bytes, weights: bytes | None = None) -> ExportFile:
     stored = {part.name: _as_tuples(metadata[part.name]) for part in fields(ModelSpec) if part.name in metadata}
-    file = OnnxFile(source, ModelSpec(**stored), metadata, content)
+    file = ExportFile(source, ModelSpec(**stored), metadata, content, weights)
     with suppress(TypeError, ValueError):
         if _is_possible(file):
             return file

@@ -7,8 +7,8 @@ import pytest
 from helpers import TINY
 
 from ssd.benchmark import self_test
+from ssd.settings.commands import COMMANDS, idle_settings
 from ssd.settings.schema import Mode, Settings
-from ssd.settings.warnings import USED_IN_MODE, idle_settings
 from ssd.train import network_setup
 
 # These are read only beside another setting, and the runs below don't give both.
@@ -44,4 +44,4 @@ def test_a_mode_reads_every_setting_that_it_takes_without_a_warning(ssd, trained
     monkeypatch.setattr(network_setup, "torchvision_weights", lambda *_: {})
     monkeypatch.setattr(Settings, "__getattribute__", recording)
     ssd("--mode", mode, *flags.get(mode, []), status=2 if mode == "self-test" else 0)  # it had no time to try anything
-    assert USED_IN_MODE[mode] - read - READ_ONLY_SOMETIMES == set()
+    assert COMMANDS[mode].reads - read - READ_ONLY_SOMETIMES == set()

@@ -1,0 +1,175 @@
+"""Setting a training run up: reading its data, making its plan, and building its network."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from ssd.data.catalog import Catalog
+from ssd.data.datasets import further_validation_sets, read_shared
+from ssd.data.labels.reading import DataSet
+from ssd.data.loading.plan import Sharing
+from ssd.data.loading.setup import caching_pays
+from ssd.data.splits.for_model import reading_to_train
+from ssd.data.splits.record import SplitRecord
+from ssd.data.synthetic import demo_set
+from ssd.data.tiles import Tiling
+from ssd.errors import UserError
+from ssd.model.joined import KeptDetector
+from ssd.model.network import SSD
+from ssd.report.data_warnings import Sizes, small_objects
+from ssd.runtime.memory import check_batch_fits, most_pixels_a_batch
+from ssd.runtime.ranks import Ranks
+from ssd.runtime.runtime import Runtime, start_runtime
+from ssd.settings import resolution
+from ssd.settings.commands import idle_settings
+from ssd.settings.recipes import Hardware, recipe_of
+from ssd.settings.schema import Settings
+from ssd.settings.validation import flag_name
+from ssd.spec import ModelSpec
+from ssd.storage.checkpoint import Progress
+from ssd.storage.checkpoint_reader import read_checkpoint
+from ssd.storage.named_models import published_file
+from ssd.storage.origin import Origin
+from ssd.train.network_setup import (
+    adapt_to_images,
+    choose_detector,
+    fitted_anchors,
+    kept_detectors,
+    load_first_weights,
+    new_network,
+    starting_spec,
+    weights_facts,
+)
+from ssd.train.resume import StartingPoint, check_same_run, comparable_progress
+from ssd.train.run_length import extended
+from ssd.train.run_plan import Start, plan_run
+
+log = logging.getLogger(__name__)
+
+MAY_DIFFER_BY_NODE = resolution.NOT_RESTORED | {
+    "data", "images", "train_split", "val_split", "test_split", "backbone_path", "loader", "tensorboard",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RunSetup:
+    """Everything about a training run that is settled before it begins."""
+
+    settings: Settings  # final
+    runtime: Runtime
+    start: StartingPoint
+    progress: Progress
+    network: SSD  # on the first rank, with its first weights
+    images: Catalog  # the training images, whole
+    tiling: Tiling  # its catalog is what an epoch goes through: with --tile, each window counts as an image
+    validation_sets: dict[str, Catalog]  # the main one has an empty name
+    sharing: Sharing
+    facts: dict[str, Any]  # the checkpoint's `run` key
+    split: SplitRecord
+    kept: tuple[KeptDetector, ...]
+
+
+def _settings_at(start: StartingPoint, given: Settings) -> Settings:
+    if resumed := start.resumed:
+        if resumed.is_export:
+            raise UserError(f"{resumed.source} holds a model, but no run to continue. Give it with --load-from.")
+        given = resolution.for_resumed_run(given, resumed.settings, resumed.spec, resumed.source)
+    elif initial := start.initial:
+        given = resolution.for_run_from_weights(given, initial.settings, initial.spec, initial.source)
+    return resolution.with_seed(given, start.seed)
+
+
+def _from_detector(
+    s: Settings, start: StartingPoint, on_gpu: bool, ranks: Ranks
+) -> tuple[Settings, StartingPoint, str]:
+    """A run without a checkpoint starts from its recipe's detector, if it has one. The text records a fallback."""
+    if start.resumed or start.initial:
+        return s, start, start.resumed.content.get("run", {}).get("start_fallback", "") if start.resumed else ""
+    name, fallback = ranks.from_first(lambda: choose_detector(s, on_gpu))
+    if name:
+        start = replace(start, initial=ranks.from_first(lambda: read_checkpoint(str(published_file(name)))))
+        s = _settings_at(start, s)
+    return s, start, fallback
+
+
+def _most_pixels(runtime: Runtime, ranks: Ranks, spec: ModelSpec) -> int:
+    """Measure how many pixels a batch may have on the fullest GPU."""
+    with ranks.together():
+        most_pixels = most_pixels_a_batch(spec, runtime)
+    return min(ranks.gather(most_pixels))
+
+
+def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
+    own = {key: value for key, value in settings.plain().items() if key not in MAY_DIFFER_BY_NODE}
+    seen = ranks.gather(own | {"val_sets": list(settings.val_sets)})
+    if differing := [flag_name(key) for key in own if any(values[key] != seen[0][key] for values in seen)]:
+        raise UserError(f"The nodes were given different settings: {', '.join(differing)}. Give all the same.")
+
+
+def _validation_sets(s: Settings, data: DataSet, ranks: Ranks) -> dict[str, Catalog]:
+    if not s.val_share:
+        return {}
+    return {"": data.split("val")} | further_validation_sets(s, data.split("train").classes, ranks, data.record)
+
+
+def _deciding_fingerprint(s: Settings, sets: dict[str, Catalog]) -> str | None:
+    """Identify the validation set whose score picks best.pt."""
+    return sets.get(s.best_metric.rpartition("/")[0], sets[""]).fingerprint() if sets else None
+
+
+def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
+    """Complete the settings from the checkpoint, then from the device and the data, and last from the weights."""
+    with ranks.together():
+        s = _settings_at(start, given)
+        paths = s.data_paths or [str(demo_set())]
+    runtime = start_runtime(s, ranks, s.deterministic)
+    parent = start.resumed or start.initial
+    reading = reading_to_train(s, paths, parent.origin if parent else Origin(), bool(start.resumed))
+    data = read_shared(reading, ("train", "val"), ranks)
+    s, start, fallback = _from_detector(s, start, runtime.on_gpu, ranks)
+    for warning in idle_settings(s, given):
+        log.warning(warning)
+
+    s, spec = starting_spec(s, start, ranks)
+    with ranks.together():
+        kept = kept_detectors(s, start, data.split("train"))
+    sets = _validation_sets(s, data, ranks)
+    s, spec, images, tiling = plan_run(
+        s,
+        Start(spec, bool(start.resumed), bool(kept)),
+        data.split("train"),
+        sets.values(),
+        Hardware(runtime.on_gpu, ranks.size),
+        partial(_most_pixels, runtime, ranks) if runtime.on_gpu else None,
+    )
+    catalog = tiling.catalog
+    for warning in small_objects(images, Sizes.of(images, spec), spec):
+        log.warning(warning)
+    _require_same_on_all_nodes(s, ranks)
+    sharing = Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
+    facts: dict[str, Any] = {
+        "labels": data.labels_fingerprint, "catalog": catalog.fingerprint(), "images": len(catalog),
+        "world_size": ranks.size, "global_batch": sharing.global_batch, "start_fallback": fallback,
+    }  # fmt: skip
+    if start.resumed:
+        check_same_run(start.resumed, s, catalog.classes, facts)
+
+    facts["validation"] = _deciding_fingerprint(s, sets)
+    progress = Progress()
+    if start.resumed:
+        progress = extended(comparable_progress(start.resumed, s, facts["validation"]), start.resumed, s)
+    elif s.fit_anchors:
+        plain = replace(spec, anchor_shapes=None)
+        spec = replace(spec, anchor_shapes=ranks.from_first(lambda: fitted_anchors(plain, catalog, s)))
+    with ranks.together():
+        network = new_network(s, spec, s.seed)
+        check_batch_fits(network, runtime, s.batch_size, ranks.local_size, training=True)
+        if ranks.is_first:  # the others get its weights, so only it downloads
+            load_first_weights(network, start, s)
+            if start.initial and not start.resumed and spec.head == "yolox":
+                adapt_to_images(network, images, tiling, runtime)
+    s = resolution.with_caching(s, partial(caching_pays, images, network.spec, s, ranks))
+    if s.pretrained or start.initial:
+        s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
+    return RunSetup(s, runtime, start, progress, network, images, tiling, sets, sharing, facts, data.record, kept)
