@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM = 0.95
-RATE_MULTIPLE = 4.0  # of AdamW's rate
+RATE_MULTIPLE = 2.0  # of AdamW's rate
 ADAMW_UPDATE_RMS = 0.2  # updates are scaled to this root mean square, so that the two rates are comparable
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)

@@ -204,16 +204,25 @@ class AccurateFromDetector(Accurate):
     """`accurate` on a whole pretrained detector, in which only the classes' last layer is new."""
 
     defaults = Accurate.defaults | {
-        "mosaic": 0.7,
+        "learning_rate": 4e-3,
         "mosaic_balance": 0.5,
         "optimizer": "muon",
         "ema": 0.998,
         "nms_iou": 0.6,
     }
     LONGER_SIDE_ON_CPU = (320, 512)
+    # Mosaic helps small objects and cuts large ones to pieces. These are points on a line from the median box's
+    # side, as a share of its image's, to the share of samples that are mosaics.
+    MEDIAN_BOXES, MOSAIC_SHARES = (0.1, 0.18, 0.3), (0.7, 0.3, 0.2)
 
     def length(self, s: Settings, on_gpu: bool) -> tuple[int, int]:
-        return (6000, 150) if on_gpu else (3000, 60)
+        return (6000, 150) if on_gpu else (2800, 50)
+
+    def for_data(self, s: Settings, data: DataFacts, hardware: Hardware) -> Settings:
+        import numpy as np  # imported here to keep --help quick
+
+        mosaic = float(np.interp(data.median_box, self.MEDIAN_BOXES, self.MOSAIC_SHARES))
+        return super().for_data(s.with_defaults(mosaic=round(mosaic, 1)), data, hardware)
 
     def for_weights(self, s: Settings, weights: WeightsFacts) -> Settings:
         """A detector's filters are all given one size when it is loaded, so no rate depends on theirs."""
