@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 from ssd.settings.schema import Settings
 from ssd.spec import IMAGE_SIDES, YOLOX_NAMES, ImageSize, sides_of
 
@@ -219,8 +221,6 @@ class AccurateFromDetector(Accurate):
         return (6000, 150) if on_gpu else (2800, 50)
 
     def for_data(self, s: Settings, data: DataFacts, hardware: Hardware) -> Settings:
-        import numpy as np  # imported here to keep --help quick
-
         mosaic = float(np.interp(data.median_box, self.MEDIAN_BOXES, self.MOSAIC_SHARES))
         return super().for_data(s.with_defaults(mosaic=round(mosaic, 1)), data, hardware)
 
