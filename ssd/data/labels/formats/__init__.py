@@ -1,4 +1,8 @@
-"""The label formats, and which of them a folder is in."""
+"""Detect the label format of a data set and read its labels.
+
+Each name in `FormatName` is a module of this package that defines `FORMAT`, a `LabelFormat`. The other modules are
+helpers that the readers share. The entry point is `read_labels`.
+"""
 
 import copy
 import importlib
@@ -15,12 +19,12 @@ from ssd.data.labels import archives
 from ssd.data.labels.formats import coco
 from ssd.data.labels.formats.base import LabelFormat, Labels, Request, Source
 from ssd.data.labels.formats.sniffing import (
-    EXPECTED,
+    EXPECTED_CONTENT,
     OTHER_TOOLS_SUFFIXES,
-    head,
-    other_tools_format,
-    spread,
-    unknown_text,
+    read_head,
+    sample_evenly,
+    unknown_format_message,
+    unsupported_format_message,
 )
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import name_key
@@ -31,59 +35,74 @@ log = logging.getLogger(__name__)
 FORMATS: dict[str, LabelFormat] = {
     name: importlib.import_module(f"{__name__}.{name}").FORMAT for name in typing.get_args(FormatName)
 }
-# Sets are usually converted to these, with the original left beside them, so they win over the other formats.
+# These win over other formats, because data sets are usually converted to them with the original labels left in place.
 _PREFERRED = ("coco", "voc", "yolo")
-# VOC and YOLO go by file names. Where another format is there too, some of their files must hold this.
-_CONTENT = {
+# VOC and YOLO files are found by name alone. If another format is present too, some must also match these patterns.
+_CONTENT_PATTERNS = {
     "voc": re.compile(r"<(\w+:)?annotation[\s>]", re.IGNORECASE),
     "yolo": re.compile(r"(^|[\r\n]) *(\d+(\.0*)?|[^\s:]+)([ \t,;]+-?[01]?[.,]\d+(e-\d+)?){4}"),
 }
 _OTHER_ARCHIVES = (".gz", ".7z", ".rar")
 _NOT_LABELS = re.compile(r"(?i)(^|/)(readme|licen[cs]e|_?classes|notes|requirements)[^/]*$")
-# Per-image label files for fewer than this share of the images are strays, where another format is there.
+# If several formats are present, one whose per-image files cover less than this share of the images is ignored.
 _STRAY_SHARE = 0.25
 
 
 def _format_of_file(file: Path) -> str | None:
-    """A format that knows the content wins over one that goes by the suffix."""
+    """Return the name of a single label file's format, or None.
+
+    A format that recognises the file's content wins over one that only accepts its suffix.
+    """
     fitting = {name: format for name, format in FORMATS.items() if file.suffix.lower() in format.file_suffixes}
-    known = [name for name, format in fitting.items() if format.recognises and format.recognises(file)]
-    return next(iter(known or [name for name, format in fitting.items() if not format.recognises]), None)
+    by_content = [name for name, format in fitting.items() if format.recognises and format.recognises(file)]
+    by_suffix_only = [name for name, format in fitting.items() if not format.recognises]
+    return next(iter(by_content or by_suffix_only), None)
 
 
-def _without(index: FolderIndex, claimed: set[str]) -> FolderIndex:
+def _index_without(index: FolderIndex, claimed: set[str]) -> FolderIndex:
+    """Return a shallow copy of the index that omits the `claimed` files."""
     rest = copy.copy(index)
     rest.files = defaultdict(list, {key: [p for p in paths if p not in claimed] for key, paths in index.files.items()})
     return rest
 
 
-def _preferred_files(index: FolderIndex, others: dict[str, list[str]], enough: float) -> dict[str, list[str]]:
-    """The files of each preferred format, among those that the other formats have not claimed."""
-    rest = _without(index, {path for found in others.values() for path in found}) if others else index
+def _preferred_files(index: FolderIndex, others: dict[str, list[str]], min_files: float) -> dict[str, list[str]]:
+    """Return the files of each preferred format, among those that the `others` formats have not claimed.
+
+    `min_files` is the number of per-image label files that is too large to be a few stray files.
+    """
+    rest = _index_without(index, {path for found in others.values() for path in found}) if others else index
     preferred = {name: found for name in _PREFERRED if (found := FORMATS[name].candidates(rest))}
     most_files = max((len(found) for name, found in others.items() if not FORMATS[name].in_one_file), default=0)
 
-    def is_real(name: str) -> bool:
-        if not others or name not in _CONTENT:
+    def is_convincing(name: str) -> bool:
+        if not others or name not in _CONTENT_PATTERNS:
             return True
-        texts = [text for path in spread(preferred[name], 64) if (text := head(index.root / path))]
-        return len(preferred[name]) >= min(enough, most_files) and (not texts or any(map(_CONTENT[name].search, texts)))
+        texts = [text for path in sample_evenly(preferred[name], 64) if (text := read_head(index.root / path))]
+        has_enough_files = len(preferred[name]) >= min(min_files, most_files)
+        return has_enough_files and (not texts or any(map(_CONTENT_PATTERNS[name].search, texts)))
 
-    return {name: found for name, found in preferred.items() if is_real(name)}
+    return {name: found for name, found in preferred.items() if is_convincing(name)}
 
 
-def _no_labels(index: FolderIndex) -> UserError:
-    sample = (index.root / path for suffix in OTHER_TOOLS_SUFFIXES for path in spread(index.files[suffix], 64))
-    if refusal := next(filter(None, map(other_tools_format, sample)), None):
+def _no_labels_error(index: FolderIndex) -> UserError:
+    """Build the error for a folder without readable labels, with the most specific advice that its files allow."""
+    sample = (index.root / path for suffix in OTHER_TOOLS_SUFFIXES for path in sample_evenly(index.files[suffix], 64))
+    if refusal := next(filter(None, map(unsupported_format_message, sample)), None):
         return UserError(refusal)
-    packed = [path for paths in index.files.values() for path in paths if path.lower().endswith(archives.SUFFIXES)]
-    foreign = [path for suffix in _OTHER_ARCHIVES for path in index.files[suffix]]
-    texts = [path for suffix in EXPECTED for path in index.files[suffix] if not _NOT_LABELS.search(path)]
+    supported_archives = [
+        path for paths in index.files.values() for path in paths if path.lower().endswith(archives.SUFFIXES)
+    ]
+    other_archives = [path for suffix in _OTHER_ARCHIVES for path in index.files[suffix]]
+    texts = [path for suffix in EXPECTED_CONTENT for path in index.files[suffix] if not _NOT_LABELS.search(path)]
     remedy = "Export one of these, and give its folder as --data."
-    if packed or foreign:
-        remedy = f"Give {index.root / packed[0]} itself as --data." if packed else f"Unpack {foreign[0]} first."
+    if supported_archives:
+        remedy = f"Give {index.root / supported_archives[0]} itself as --data."
+    elif other_archives:
+        remedy = f"Unpack {other_archives[0]} first."
     elif texts:
-        remedy = unknown_text(max((index.root / path for path in spread(texts)), key=lambda path: path.stat().st_size))
+        largest = max((index.root / path for path in sample_evenly(texts)), key=lambda path: path.stat().st_size)
+        remedy = unknown_format_message(largest)
     *titles, last_title = (format.title for format in FORMATS.values())
     return UserError(
         f"{index.root} has {len(index.images):,} images and no labels in a known format: {', '.join(titles)} or "
@@ -91,18 +110,21 @@ def _no_labels(index: FolderIndex) -> UserError:
     )
 
 
-def _detect(request: Request) -> tuple[str, dict[str, list[str]]]:
-    """The format, and the files of each other format that gave way to it."""
+def _detect_format(request: Request) -> tuple[str, dict[str, list[str]]]:
+    """Return the name of the data set's format, and the files of each non-preferred format that lost to it.
+
+    Raise `UserError` if there are no labels, or if several formats are equally likely.
+    """
     index = request.index
     for file in filter(None, (request.file, *request.split_sources.values())):
         if (file == request.file or file.suffix.lower() == ".json") and (name := _format_of_file(file)):
             return name, {}
-    enough = max(_STRAY_SHARE * len(index.images), 2)
+    min_files = max(_STRAY_SHARE * len(index.images), 2)
     others = {name: found for name in FORMATS if name not in _PREFERRED and (found := FORMATS[name].candidates(index))}
-    files = _preferred_files(index, others, enough) or others
+    files = _preferred_files(index, others, min_files) or others
     present = list(files)
     if len(present) > 1:
-        present = [name for name in present if FORMATS[name].in_one_file or len(files[name]) >= enough] or present
+        present = [name for name in present if FORMATS[name].in_one_file or len(files[name]) >= min_files] or present
     if len(present) > 1:
         listed = " and ".join(f"{name} ({files[name][0]})" for name in present)
         raise UserError(f"{index.root} holds labels in several formats: {listed}. Choose one with --format.")
@@ -110,32 +132,48 @@ def _detect(request: Request) -> tuple[str, dict[str, list[str]]]:
         return "yolo", {}  # its data.yaml may point elsewhere
     present = present or [name for name in map(_format_of_file, request.split_sources.values()) if name]
     if not present:
-        raise _no_labels(index)
+        raise _no_labels_error(index)
     return present[0], {name: found for name, found in others.items() if name != present[0]}
 
 
-def _existing(path: str | Path, flag: str, root: Path | None = None) -> Path:
-    places = [Path(path).expanduser(), *([root / path] if root else [])]
-    if not (found := [place for place in places if place.exists() or (flag.endswith("-split") and matching(place))]):
+def _existing_path(path: str | Path, flag: str, root: Path | None = None) -> Path:
+    """Return the absolute form of the path given with `flag`, or raise `UserError` if it does not exist.
+
+    A relative path is looked up in `root` first, then in the working directory. The split flags also accept wildcards.
+    """
+    places = [Path(path).expanduser()]
+    if root:
+        places.append(root / path)
+    allows_wildcards = flag.endswith("-split")
+    found = [place for place in places if place.exists() or (allows_wildcards and matching(place))]
+    if not found:
         raise UserError(f"{flag} {path} does not exist. Check the path, which is taken from {Path.cwd()}.")
     return found[-1].absolute()
 
 
-def _refuse_other_file(file: Path, named: str) -> None:
+def _check_label_file(file: Path, argument: str) -> None:
+    """Raise `UserError` unless `file` is a label file that may be given in place of the data set's folder."""
     suffix = file.suffix.lower()
     format = _format_of_file(file)
-    if (format is None or (format == "coco" and not coco.recognises(file))) and (refusal := other_tools_format(file)):
+    if (format is None or (format == "coco" and not coco.recognises(file))) and (
+        refusal := unsupported_format_message(file)
+    ):
         raise UserError(refusal)
     if format:
         return
-    if suffix in EXPECTED and suffix != ".txt" and not _CONTENT["voc"].search(head(file)):
-        raise UserError(unknown_text(file))
+    if suffix in EXPECTED_CONTENT and suffix != ".txt" and not _CONTENT_PATTERNS["voc"].search(read_head(file)):
+        raise UserError(unknown_format_message(file))
     remedy = "Unpack it and give" if suffix in _OTHER_ARCHIVES else "Give"
-    raise UserError(f"{named} is no file that labels a whole data set, and no .zip or .tar. {remedy} the set's folder.")
+    raise UserError(
+        f"{argument} is neither a label file for a whole data set nor a .zip or .tar. {remedy} the set's folder."
+    )
 
 
-def _opened(place: Path, warnings: list[str]) -> tuple[Path, Path | None]:
-    """The place itself or, for an archive, its data set's folder and its top folder."""
+def _unpack_if_archive(place: Path, warnings: list[str]) -> tuple[Path, Path | None]:
+    """Unpack `place` if it is an archive, and return the data set's folder and the archive's top folder.
+
+    Any other path gives `(place, None)`. Warnings from unpacking are logged and appended to `warnings`.
+    """
     if not archives.is_archive(place):
         return place, None
     content = archives.unpacked(place)
@@ -152,41 +190,48 @@ def _holds_images(folder: Path) -> bool:
 
 
 def read_labels(source: Source, wanted: tuple[str, ...]) -> tuple[Labels, Path]:
-    """The labels, and the folder that their paths are relative to."""
-    images, format = source.images, source.format
+    """Read a data set's labels from a folder, an archive or a label file, detecting the format if it is "auto".
+
+    `wanted` names the splits that the caller needs; a reader may skip the files of the others. Return the labels and
+    the folder that their images' paths are relative to.
+    """
+    images = source.images
     warnings: list[str] = []
-    (root, archive_top), file = _opened(_existing(source.path, source.flag), warnings), None
+    root, archive_top = _unpack_if_archive(_existing_path(source.path, source.flag), warnings)
+    file = None
     if not root.is_dir():
-        root, file = root.parent, root
-        _refuse_other_file(file, f"{source.flag} {source.path}")
+        file = root
+        root = file.parent
+        _check_label_file(file, f"{source.flag} {source.path}")
         if root.name.lower() == "annotations":
             root = root.parent
     if images and source.own_images_first and not file and _holds_images(root):
         images = None
     index = FolderIndex(root)
     if images:
-        index.scan(_opened(_existing(images, "--images", root), warnings)[0], take_files=False)
+        image_folder, _ = _unpack_if_archive(_existing_path(images, "--images", root), warnings)
+        index.scan(image_folder, take_files=False)
     index.scan(root, take_images=not images)
-    names_images = file and file.suffix.lower() not in (".yaml", ".yml")
-    if names_images and not index.images and name_key(f"{root.name}/x") == ("x",):
-        index.scan(root.parent, take_files=False)  # from a folder such as `labels`, the images lie beside it
+    file_lists_images = file and file.suffix.lower() not in (".yaml", ".yml")
+    if file_lists_images and not index.images and name_key(f"{root.name}/x") == ("x",):
+        index.scan(root.parent, take_files=False)  # `root` has a name such as `labels`, so the images are beside it
     index.note_classes(())
-    sources = {split: _existing(path, f"--{split}-split", root) for split, path in source.split_sources.items()}
+    sources = {split: _existing_path(path, f"--{split}-split", root) for split, path in source.split_sources.items()}
     request = Request(index, file, sources, wanted, source.box_format, source.unlabelled_images, archive_top)
-    format, others = _detect(request) if format == "auto" else (format, {})
-    passed_over = [f"{found[0]} ({name})" for name, found in others.items()]
+    format, others = _detect_format(request) if source.format == "auto" else (source.format, {})
+    ignored_labels = [f"{found[0]} ({name})" for name, found in others.items()]
     if others and format in _PREFERRED:
-        request = replace(request, index=_without(index, {path for found in others.values() for path in found}))
+        request = replace(request, index=_index_without(index, {path for found in others.values() for path in found}))
     labels = FORMATS[format].read(request)
     labels.folder = index.root
     may_name_test = "test" in sources or bool(index.files[".yaml"] or index.files[".yml"])
     names = chain(index.images, *index.files.values())
     labels.names_test = may_name_test or any("test" in name.lower() for name in names)
     labels.problems.hints |= dict.fromkeys(warnings)
-    labels.problems.add("noted", "labels in another format, not read unless --format names it", passed_over)
+    labels.problems.add("noted", "labels in another format, not read unless --format names it", ignored_labels)
     if source.unlabelled_images == "skip" and format != "yolo":
         labels.problems.add("noted", "labels that are not YOLO's, so --unlabelled-images has no effect", source.path)
     if source.box_format != "auto" and not labels.uses_box_format:
-        what = "labels that say what their numbers are, so --box-format has no effect"
+        what = "labels that state their own box format, so --box-format has no effect"
         labels.problems.add("noted", what, source.path)
     return labels, labels.image_root or index.root

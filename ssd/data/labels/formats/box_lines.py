@@ -1,4 +1,4 @@
-"""For the formats with a text file for each image, and a box in pixels on each of its lines."""
+"""The shared reader of KITTI, DOTA and VisDrone, which have one text file per image and one box per line."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from ssd.data.catalog import CROWD, PLAIN
 from ssd.data.labels.formats import lists, set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
 from ssd.data.labels.formats.geometry import NO_BOX, Corners
-from ssd.data.labels.formats.sniffing import head, sniffed
+from ssd.data.labels.formats.sniffing import find_recognised_files, read_head
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import folder_of, split_of
 from ssd.errors import UserError
@@ -19,13 +19,18 @@ from ssd.files import NotUnicode
 
 
 class Box(NamedTuple):
+    """One parsed line: the class name, the corners (x1, y1, x2, y2) in pixels, and the kind of box."""
+
     name: str | None  # None for a region that every class ignores
     corners: Corners
     kind: int = PLAIN
 
 
 def _labelled_only(index: FolderIndex, labels: Labels) -> FolderIndex:
-    """KITTI's lists give bare numbers, which the second camera and the unlabelled `testing` folder use too."""
+    """Return an index that has only the labelled images, and no test lists if a test folder has unlabelled images.
+
+    KITTI's split lists give bare numbers, which the second camera and the unlabelled `testing` folder use too.
+    """
     narrowed = FolderIndex(index.root)
     narrowed.images = sorted({entry.match.path for entry in labels.entries if entry.match})
     for path in narrowed.images:
@@ -38,28 +43,34 @@ def _labelled_only(index: FolderIndex, labels: Labels) -> FolderIndex:
 
 
 @dataclass(frozen=True)
-class BoxLines:
+class BoxLineFormat:
+    """A label format with one box per line, defined by how to recognise and parse a line."""
+
     title: str
-    shape: str  # of a line, for messages
+    line_description: str  # what a line holds, for messages
     is_label: Callable[[str], bool]  # whether a line is surely in this format
-    parse: Callable[[str], Box | None]  # None for a bad line
-    headers: tuple[str, ...] = ()  # the starts of lines that hold no box
-    classes: Sequence[str] = ()
+    parse: Callable[[str], Box | None]  # returns None for a bad line
+    headers: tuple[str, ...] = ()  # the prefixes of lines that hold no box
+    classes: Sequence[str] = ()  # the format's fixed class names, if it has any
 
     def format(self) -> LabelFormat:
+        """Return the `LabelFormat` that finds and reads such files."""
         return LabelFormat(f"{self.title} (.txt)", self._candidates, self._read)
 
     def _recognises(self, path: Path) -> bool:
-        return any(map(self.is_label, head(path).splitlines()[:5]))
+        return any(map(self.is_label, read_head(path).splitlines()[:5]))
 
     def _candidates(self, index: FolderIndex) -> list[str]:
-        return sniffed(index, [".txt"], self._recognises, per_image=True)
+        return find_recognised_files(index, [".txt"], self._recognises, per_image=True)
 
     def _read_file(self, index: FolderIndex, source: str, labels: Labels, ignored: list[tuple[int, Corners]]) -> None:
-        name, twin = os.path.basename(source), re.sub(r"(?i)(^|/)label(_\d+/)", r"\1image\2", source)
-        entry = labels.add_entry(Entry(name, source, index.find(name, twin)))
+        """Add one file's entry and boxes to `labels`, and its ignored regions to `ignored` as (entry, corners)."""
+        name = os.path.basename(source)
+        # KITTI keeps the images for `label_2` in `image_2`.
+        in_image_folder = re.sub(r"(?i)(^|/)label(_\d+/)", r"\1image\2", source)
+        entry = labels.add_entry(Entry(name, source, index.find(name, in_image_folder)))
         try:
-            lines = lists.lines_of(index.root / source)
+            lines = lists.read_stripped_lines(index.root / source)
         except NotUnicode:
             labels.entries[entry].fault = "its label file is not Unicode text"
             return
@@ -67,7 +78,7 @@ class BoxLines:
             if not line or line.startswith(self.headers):
                 continue
             if not (box := self.parse(line)):
-                labels.problems.add("noted", f"lines that are not {self.shape}", f"{source}:{line_number}")
+                labels.problems.add("noted", f"lines that are not {self.line_description}", f"{source}:{line_number}")
                 labels.add_box(entry, -1, NO_BOX)
             elif box.name is not None:
                 labels.add_box(entry, labels.class_of(box.name), box.corners, kind=box.kind)
@@ -77,14 +88,17 @@ class BoxLines:
                 labels.problems.add("left out", "ignored regions without width or height", f"{source}:{line_number}")
 
     def _read(self, request: Request) -> Labels:
-        labels, index = Labels(self.title.lower()), request.index
+        labels = Labels(self.title.lower())
+        index = request.index
         ignored: list[tuple[int, Corners]] = []
         for source in self._candidates(index):
             self._read_file(index, source, labels, ignored)
         if not labels.entries:
-            raise UserError(f"{index.root} has no {self.title} labels: a .txt file for each image, with {self.shape}.")
+            raise UserError(
+                f"{index.root} has no {self.title} labels: a .txt file for each image, with {self.line_description}."
+            )
         labels.order_classes(self.classes)
-        for entry, corners in ignored:  # scoring goes class by class, so each class needs the region
+        for entry, corners in ignored:  # evaluation is per class, so each class needs a copy of the region
             for label in labels.classes.values():
                 labels.add_box(entry, label, corners, kind=CROWD)
         lists.assign_splits(labels, replace(request, index=_labelled_only(index, labels)))

@@ -1,4 +1,4 @@
-"""COCO's JSON."""
+"""Read COCO JSON labels: one file per split, whose boxes are (left, top, width, height)."""
 
 import difflib
 import math
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
 from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
-from ssd.data.labels.formats.geometry import NO_BOX, polygon_bounds, turned_box
+from ssd.data.labels.formats.geometry import NO_BOX, polygon_bounds, rotated_box_bounds
 from ssd.data.labels.formats.parsing import as_dict, as_list, clean_name, is_set, number, read_json
-from ssd.data.labels.formats.sniffing import head, sniffed
+from ssd.data.labels.formats.sniffing import find_recognised_files, read_head
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import folder_of
 from ssd.data.labels.problems import counts_from_another_number
@@ -22,6 +22,8 @@ _OTHER_TASKS = re.compile(r"(^|/)(captions|person_keypoints|stuff|panoptic|image
 
 
 class _Annotation(NamedTuple):
+    """The parts of a COCO annotation that are kept. `corners` is (x1, y1, x2, y2)."""
+
     image_id: Any
     category_id: Any
     corners: tuple[float, ...]
@@ -31,8 +33,11 @@ class _Annotation(NamedTuple):
 
 
 def recognises(path: Path) -> bool:
-    """By COCO's keys near both ends of the file. A damaged file must match too, to be refused and not skipped."""
-    text = head(path, with_tail=True)
+    """Return whether a file has COCO's keys near its start or end, or one of COCO's usual names.
+
+    The file is not parsed, so that a damaged one matches too and is reported instead of skipped.
+    """
+    text = read_head(path, with_tail=True)
     if re.match(r"\W*\[\s*\{", text[:99]) and '"score"' in text:
         return False  # a model's detections
     has_lists = re.search(r'"(images?|annotations?|categor(y|ies))"\s*:\s*\[\s*\{', text)
@@ -41,13 +46,19 @@ def recognises(path: Path) -> bool:
 
 
 def candidates(index: FolderIndex) -> list[str]:
-    files = sniffed(index, [".json"], recognises)
+    """List the folder's COCO files.
+
+    Files for other tasks, such as captions, count only if there are no others, and `trainval` only if there is no
+    `train`.
+    """
+    files = find_recognised_files(index, [".json"], recognises)
     files = [path for path in files if not _OTHER_TASKS.search(path)] or files
     has_plain_train = any(index.split_of(path) == "train" and "trainval" not in path for path in files)
     return [path for path in files if not (has_plain_train and "trainval" in path and index.split_of(path) == "train")]
 
 
 def _corners(node: dict[str, Any]) -> tuple[float, ...]:
+    """Return an annotation's `bbox` as (x1, y1, x2, y2), or `NO_BOX` if it does not have four values."""
     box = node.get("bbox")
     if isinstance(box, str):
         box = re.findall(r"[^\s,()\[\]]+", box)
@@ -63,38 +74,45 @@ def _corners(node: dict[str, Any]) -> tuple[float, ...]:
         return x, y, width, height
     attributes = node.get("attributes")
     if isinstance(attributes, dict) and 0 < abs(degrees := number(attributes.get("rotation"))) < math.inf:  # CVAT's
-        return turned_box((x, y, x + width, y + height), degrees, (x + width / 2, y + height / 2))
+        return rotated_box_bounds((x, y, x + width, y + height), degrees, (x + width / 2, y + height / 2))
     return x, y, x + width, y + height
 
 
-def _compact(node: dict[str, Any]) -> Any:
-    """Shrink each annotation as soon as it is parsed: polygons are most of a COCO file and would take gigabytes."""
+def _compact_annotation(node: dict[str, Any]) -> Any:
+    """Replace each annotation by an `_Annotation` while the JSON is parsed. Other objects pass through.
+
+    Polygons are most of a COCO file, and keeping them would take gigabytes.
+    """
     if "coco_url" in node:
         node.setdefault("file_name", node["coco_url"])
     if "image_id" not in node or ("file_name" in node and "category_id" not in node):
         return node
-    box, polygons, corners = node.get("bbox"), node.get("segmentation"), _corners(node)
+    box = node.get("bbox")
+    polygons = node.get("segmentation")
+    corners = _corners(node)
     from_polygon = isinstance(polygons, list) and bool(polygons) and (not box or corners == (0, 0, 0, 0))
     if from_polygon:
         parts = [part if isinstance(part, list) else [part] for part in polygons or ()]
         corners = polygon_bounds([number(value) for part in parts for value in part])
     kind = PLAIN
-    if (node.get("iscrowd") or node.get("ignore") or node.get("difficult")) and (
-        marks := [key for key in ("difficult", "ignore", "iscrowd") if is_set(node.get(key))]
-    ):
-        kind = DIFFICULT if marks[0] == "difficult" else CROWD
+    if node.get("iscrowd") or node.get("ignore") or node.get("difficult"):  # a cheap test that most annotations fail
+        if is_set(node.get("difficult")):
+            kind = DIFFICULT
+        elif is_set(node.get("ignore")) or is_set(node.get("iscrowd")):
+            kind = CROWD
     return _Annotation(
         node["image_id"], node.get("category_id"), corners, number(node.get("area", 0)), kind, from_polygon
     )
 
 
 def _refuse_misspelt_keys(content: dict[str, Any], path: Path) -> None:
-    """Name all the keys that are near COCO's, such as "annotation" or "filename", in one message."""
+    """Raise one `UserError` that lists all the near misses of COCO's keys, such as "annotation" or "filename"."""
 
     def misspelt(record: object, *keys: str) -> dict[str, str]:
-        own = [key for key in as_dict(record) if key not in keys]
+        """Map each of `keys` that the record lacks to a similar key that it has, if there is one."""
+        other_keys = [key for key in as_dict(record) if key not in keys]
         missing = [key for key in keys if key not in as_dict(record)]
-        by_letters = {re.sub(r"[\W_]", "", key.lower()): key for key in own}
+        by_letters = {re.sub(r"[\W_]", "", key.lower()): key for key in other_keys}
         nearest = {key: difflib.get_close_matches(key.replace("_", ""), by_letters, 1, 0.75) for key in missing}
         return {key: by_letters[close[0]] for key, close in nearest.items() if close}
 
@@ -109,7 +127,8 @@ def _refuse_misspelt_keys(content: dict[str, Any], path: Path) -> None:
 
 
 def _load(path: Path, split: str | None) -> dict[str, list[Any]]:
-    content = read_json(path, "COCO", _compact)
+    """Parse a COCO file and check its top-level lists. A test split may lack annotations and categories."""
+    content = read_json(path, "COCO", _compact_annotation)
     if isinstance(content, dict):
         _refuse_misspelt_keys(content, path)
     if split == "test" and isinstance(content, dict):
@@ -118,24 +137,25 @@ def _load(path: Path, split: str | None) -> dict[str, list[Any]]:
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise UserError(f'{path} has no "{key}" list. Export the labels as COCO JSON for object detection.')
     for at, category in enumerate(content["categories"]):
-        if not _has(category, "id"):
+        if not _has_fields(category, "id"):
             raise UserError(f'{path}: categories[{at}] lacks "id". Export the labels again.')
     return content
 
 
-def _has(record: object, *fields: str) -> bool:
+def _has_fields(record: object, *fields: str) -> bool:
     return isinstance(record, dict) and all(record.get(name) is not None for name in fields)
 
 
 def _drop_incomplete_records(content: dict[str, list[Any]], source: str, labels: Labels) -> None:
-    for key, fields, whole in (
-        ("images", '"id" or "file_name"', [_has(image, "id", "file_name") for image in content["images"]]),
+    """Remove the images and annotations that lack a required field. Raise `UserError` if there are many."""
+    for key, fields, complete in (
+        ("images", '"id" or "file_name"', [_has_fields(image, "id", "file_name") for image in content["images"]]),
         ("annotations", '"image_id"', [isinstance(record, _Annotation) for record in content["annotations"]]),
     ):
-        places = [f"{key}[{at}] in {source}" for at, is_whole in enumerate(whole) if not is_whole]
-        labels.problems.refuse_if_many(len(places), len(whole), f"{key} lack {fields}", places)
+        places = [f"{key}[{at}] in {source}" for at, is_complete in enumerate(complete) if not is_complete]
+        labels.problems.refuse_if_many(len(places), len(complete), f"{key} lack {fields}", places)
         labels.problems.add("left out", f"{key} that lack {fields}", places)
-        content[key] = list(compress(content[key], whole))
+        content[key] = list(compress(content[key], complete))
 
 
 def _id_key(value: object) -> str:
@@ -144,14 +164,15 @@ def _id_key(value: object) -> str:
 
 
 def _read_categories(content: dict[str, list[Any]], path: Path, split: str, labels: Labels) -> dict[str, int]:
+    """Add a file's categories to `labels`, and return the class index of each normalised category id."""
     categories = content["categories"]
     if all(_id_key(category["id"]).isdecimal() for category in categories):
         categories = sorted(categories, key=lambda category: float(category["id"]))
     used = {_id_key(annotation.category_id) for annotation in content["annotations"]}
     parents = {str(category.get("supercategory")) for category in categories[1:]}
     positions: dict[str, int] = {}
-    named: set[str] = set()
-    own_ids = labels.category_ids.setdefault(split, {})
+    seen_names: set[str] = set()
+    category_ids = labels.category_ids.setdefault(split, {})
     for at, category in enumerate(categories):
         key = _id_key(category["id"])
         name = clean_name(str("" if category.get("name") is None else category["name"])) or key
@@ -159,13 +180,14 @@ def _read_categories(content: dict[str, list[Any]], path: Path, split: str, labe
         if key not in used and (is_parent or (key == "0" and name.strip("_").lower() == "background")):
             continue  # not a class: Roboflow's parent category, or a converter's background placeholder
         position = labels.add_class(name)
-        if key not in positions and name in named:
+        if key not in positions and name in seen_names:
             labels.problems.add("repaired", "classes listed under two ids, merged", name)
         if positions.setdefault(key, position) != position:
             raise UserError(f"{path}: the category id {key} is given to two classes. Give each its own.")
-        own_ids.setdefault(name, category["id"])
-        named.add(name)
-    listed_numbers, used_numbers = ({int(key) for key in keys if key.isdecimal()} for keys in (positions, used))
+        category_ids.setdefault(name, category["id"])
+        seen_names.add(name)
+    listed_numbers = {int(key) for key in positions if key.isdecimal()}
+    used_numbers = {int(key) for key in used if key.isdecimal()}
     if counts_from_another_number(listed_numbers, used_numbers):
         first = min(listed_numbers)
         raise UserError(
@@ -175,13 +197,15 @@ def _read_categories(content: dict[str, list[Any]], path: Path, split: str, labe
 
 
 def _read_file(request: Request, source: str, split: str | None, labels: Labels) -> None:
+    """Add one COCO file's classes, entries and boxes to `labels`."""
     path = request.index.root / source
     content = _load(path, split)
     _drop_incomplete_records(content, source, labels)
     positions = _read_categories(content, path, split or "train", labels)
     entries: dict[str, int] = {}
     for image in content["images"]:
-        key, name = _id_key(image["id"]), str(image["file_name"])
+        key = _id_key(image["id"])
+        name = str(image["file_name"])
         if key in entries:
             if (other := labels.entries[entries[key]].name) != name:
                 raise UserError(f"{path}: the image id {key} is given to both {other} and {name}. Give each its own.")
@@ -210,11 +234,18 @@ def _read_file(request: Request, source: str, split: str | None, labels: Labels)
 
 
 def read(request: Request) -> Labels:
-    labels, index = Labels("coco", as_xywh=True), request.index
-    files, flagged = set_files.files_to_read(request, labels, candidates), set_files.flagged_files(request)
+    """Read the COCO files of the wanted splits. The boxes are (x1, y1, x2, y2), in the unit of the files."""
+    labels = Labels("coco", as_xywh=True)
+    index = request.index
+    files = set_files.files_to_read(request, labels, candidates)
+    flagged = set_files.flagged_files(request)
     splits = {path: split or index.split_of(folder_of(path)) for path, split in files.items()}
-    needed = {*request.wanted, *(() if "val" in splits.values() else ("train",))}
-    for split in (split for split in ("train", None, "val", "test") if (split or "train") in needed):
+    needed = set(request.wanted)
+    if "val" not in splits.values():
+        needed.add("train")  # the validation images will be held out from it
+    for split in ("train", None, "val", "test"):  # a file that names no split counts as training data
+        if (split or "train") not in needed:
+            continue
         sources = flagged.get(split or "") or [path for path in files if splits[path] == split]
         if split not in flagged and len(set(map(folder_of, sources))) < len(sources):
             raise UserError(

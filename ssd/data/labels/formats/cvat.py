@@ -1,4 +1,4 @@
-"""CVAT for images: one XML file for a whole task or project."""
+"""Read the "CVAT for images" format: one XML file for a whole task or project."""
 
 import io
 import re
@@ -13,14 +13,14 @@ from ssd.data.labels.formats import set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
 from ssd.data.labels.formats.geometry import (
     Corners,
-    corners_of,
-    joint_bounds,
+    box_to_corners,
+    ellipse_bounds,
     polygon_bounds,
-    turned_box,
-    turned_ellipse,
+    rotated_box_bounds,
+    union_bounds,
 )
-from ssd.data.labels.formats.parsing import MAX_LABEL_FILE_BYTES, is_set, number, xml_bytes
-from ssd.data.labels.formats.sniffing import head, sniffed
+from ssd.data.labels.formats.parsing import MAX_LABEL_FILE_BYTES, is_set, number, read_xml_bytes
+from ssd.data.labels.formats.sniffing import find_recognised_files, read_head
 from ssd.data.labels.index import FolderIndex
 from ssd.errors import UserError
 
@@ -29,18 +29,20 @@ _WITHOUT_AREA = ("points", "polyline", "skeleton", "cuboid")
 
 
 def recognises(path: Path) -> bool:
-    text = head(path)
+    """Return whether a file has CVAT's <annotations> root. Video exports match too, so that `read` can refuse them."""
+    text = read_head(path)
     root = re.search(r"<([\w:]+)", text)
     return bool(root and root[1] == "annotations" and re.search(r"<(meta|image|track)\b", text))
 
 
 def candidates(index: FolderIndex) -> list[str]:
-    return sniffed(index, [".xml"], recognises)
+    """List the folder's CVAT files."""
+    return find_recognised_files(index, [".xml"], recognises)
 
 
 def _elements(path: Path) -> Iterator[etree._Element]:
-    """The root's children, each of which is dropped after use, so that a large file's tree is never in memory."""
-    data = xml_bytes(path, MAX_LABEL_FILE_BYTES)
+    """Yield the <meta>, <image> and <track> elements, clearing each after use so that the whole tree is never built."""
+    data = read_xml_bytes(path, MAX_LABEL_FILE_BYTES)
     if b"<!ENTITY" in data:
         raise UserError(f"{path} uses XML entities, which are never expanded. Write their values out.")
     tags = ("meta", "image", "track")
@@ -53,28 +55,35 @@ def _elements(path: Path) -> Iterator[etree._Element]:
 
 
 def _corners(shape: etree._Element) -> Corners:
+    """Return the bounds of a box, ellipse, mask or polygon as (x1, y1, x2, y2) in pixels."""
+
     def values(*names: str) -> Corners:
         return tuple(number(shape.get(name)) for name in names)
 
     degrees = number(shape.get("rotation") or 0)
     if shape.tag == "box":
         x1, y1, x2, y2 = values("xtl", "ytl", "xbr", "ybr")
-        return turned_box((x1, y1, x2, y2), degrees, ((x1 + x2) / 2, (y1 + y2) / 2))
+        return rotated_box_bounds((x1, y1, x2, y2), degrees, ((x1 + x2) / 2, (y1 + y2) / 2))
     if shape.tag == "ellipse":
         x, y, radius_x, radius_y = values("cx", "cy", "rx", "ry")
-        return turned_ellipse(x, y, radius_x, radius_y, degrees)
+        return ellipse_bounds(x, y, radius_x, radius_y, degrees)
     if shape.tag == "mask":
-        return corners_of(values("left", "top", "width", "height"), "xywh")
+        return box_to_corners(values("left", "top", "width", "height"), "xywh")
     return polygon_bounds([number(value) for value in re.findall("[^,;]+", shape.get("points") or "")])
 
 
 def _kind(shape: etree._Element) -> int:
-    marks = {(node.get("name") or "").lower() for node in shape.iterfind("attribute") if is_set(node.text)}
-    return DIFFICULT if "difficult" in marks else CROWD if marks & {"iscrowd", "is_crowd"} else PLAIN
+    """Return DIFFICULT, CROWD or PLAIN, according to a shape's attributes."""
+    flags = {(node.get("name") or "").lower() for node in shape.iterfind("attribute") if is_set(node.text)}
+    if "difficult" in flags:
+        return DIFFICULT
+    return CROWD if flags & {"iscrowd", "is_crowd"} else PLAIN
 
 
 def _add_image(image: etree._Element, index: FolderIndex, source: str, split: str | None, labels: Labels) -> None:
-    name, subset = image.get("name") or f"image {image.get('id')}", image.get("subset")
+    """Add an <image> element's entry and boxes to `labels`. Grouped shapes of the same class become one box."""
+    name = image.get("name") or f"image {image.get('id')}"
+    subset = image.get("subset")
     splits = set_files.splits_of(split, subset)
     # A project's export has a folder for each subset, and names may repeat between them.
     in_subset = subset and index.has_image(f"{Path(source).parent}/{subset}/{name}", beside=True)
@@ -91,14 +100,17 @@ def _add_image(image: etree._Element, index: FolderIndex, source: str, split: st
         elif shape.tag in _WITHOUT_AREA:
             labels.problems.add("left out", "points, lines, skeletons and cuboids", name)
     for parts in objects.values():
-        corners, kind = joint_bounds(list(map(_corners, parts))), max(map(_kind, parts))
+        corners = union_bounds(list(map(_corners, parts)))
+        kind = max(map(_kind, parts))
         labels.add_box(entry, labels.class_of(parts[0].get("label")), corners, kind=kind)
         if len(parts) > 1:
             labels.problems.add("repaired", "grouped shapes joined into one object", name)
 
 
 def read(request: Request) -> Labels:
-    labels, index = Labels("cvat"), request.index
+    """Read CVAT files. The boxes are (x1, y1, x2, y2) in pixels, and the classes keep the order of the label list."""
+    labels = Labels("cvat")
+    index = request.index
     listed = []
     for source, split in set_files.files_to_read(request, labels, candidates).items():
         for element in _elements(index.root / source):

@@ -1,4 +1,4 @@
-"""From a label file to values: JSON, XML and tables, whose records may lack anything or hold the wrong type."""
+"""Tolerant parsing of JSON, XML and CSV label files, whose records may lack any field or hold the wrong type."""
 
 import codecs
 import csv
@@ -17,10 +17,13 @@ from ssd.files import decoded, read_bytes, read_text, split_lines
 
 MAX_LABEL_FILE_BYTES = 4 * 2**30
 # Thousands separators that can't be decimal marks: 1,000.5 and 1.000,5, and 1 000 or 1'000 with or without decimals.
-_GROUPED = re.compile(r"\s*-?\d{1,3}(?:([.,])\d{3}(?=(?!\1)[.,])|[ '\u2019\xa0\u202f]\d{3})([.,]\d+)?\s*")
+_WITH_THOUSANDS_SEPARATOR = re.compile(
+    r"\s*-?\d{1,3}(?:([.,])\d{3}(?=(?!\1)[.,])|[ '\u2019\xa0\u202f]\d{3})([.,]\d+)?\s*"
+)
 
 
 def read_json(path: Path, title: str, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+    """Parse a JSON file, or raise `UserError` if it is invalid. `title` names the label format in messages."""
     try:
         return json.loads(read_text(path, MAX_LABEL_FILE_BYTES), object_hook=object_hook)
     except ValueError as error:
@@ -30,18 +33,23 @@ def read_json(path: Path, title: str, object_hook: Callable[[dict[str, Any]], An
 
 
 def read_json_list(path: Path, title: str) -> list[Any]:
+    """Parse a JSON file whose top level must be a list. `title` names the label format in messages."""
     if not isinstance(content := read_json(path, title), list):
         raise UserError(f"{path} is not a list with a record for each image, as {title} writes it. Export it again.")
     return content
 
 
-def _in_declared_encoding(content: bytes) -> str | None:
-    """Decode XML as its declaration says, unless that names Unicode, or an editor has plainly saved it as UTF-8."""
+def _decode_as_declared(content: bytes) -> str | None:
+    """Decode XML in the legacy encoding that it declares, or as UTF-8 if an editor has evidently saved it so.
+
+    Return None if the declaration is missing, names a Unicode encoding, or does not fit the content.
+    """
     if not (declared := re.match(rb"\s*<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)", content)):
         return None
     try:
         encoding = codecs.lookup(declared[1].decode()).name
-        text = content.decode("gb18030" if encoding in ("gb2312", "gbk") else encoding)  # which holds the other two
+        # GB18030 is a superset of GB2312 and GBK.
+        text = content.decode("gb18030" if encoding in ("gb2312", "gbk") else encoding)
     except (LookupError, UnicodeError):
         return None
     if encoding.startswith("utf"):
@@ -55,23 +63,28 @@ def _in_declared_encoding(content: bytes) -> str | None:
     return text
 
 
-def xml_bytes(path: Path, limit: int) -> bytes:
+def read_xml_bytes(path: Path, limit: int) -> bytes:
     """Return an XML file's content as UTF-8 without a declaration, or as it is if its encoding is unknown."""
     content = read_bytes(path, limit)
     try:
-        text = _in_declared_encoding(content) or decoded(content).rstrip("\x1a")
+        text = _decode_as_declared(content) or decoded(content).rstrip("\x1a")
     except UnicodeDecodeError:
         return content.lstrip()
     return re.sub(r"\A[\s\ufeff]*(<\?xml[^>]*>)?", "", text, count=1).encode()
 
 
 def parse_table(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not empty, with their line numbers. A stray quote spoils only its own line."""
-    if (longest := sum(map(len, lines))) > csv.field_size_limit():  # Label Studio puts an image's regions into one cell
-        csv.field_size_limit(min(longest + len(lines), 2**31 - 1))
+    """Yield the line number, from 1, and the stripped cells of each non-empty CSV row.
+
+    After a syntax error, such as a stray quote, that line is parsed alone so that it can't swallow the following rows.
+    """
+    total_length = sum(map(len, lines))
+    if total_length > csv.field_size_limit():  # Label Studio puts all of an image's regions into one cell
+        csv.field_size_limit(min(total_length + len(lines), 2**31 - 1))
     done = 0
     while done < len(lines):
-        start, rest = done, (f"{lines[at]}\n" for at in range(done, len(lines)))
+        start = done
+        rest = (f"{lines[at]}\n" for at in range(done, len(lines)))
         reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
         try:
             for row in reader:
@@ -85,18 +98,22 @@ def parse_table(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[st
 
 
 def read_table(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Read a CSV file and return its rows as `parse_table` yields them."""
     return parse_table(split_lines(read_text(path, MAX_LABEL_FILE_BYTES).replace("\0", "")), delimiter)
 
 
 def as_dict(value: object) -> dict[str, Any]:
+    """Return `value` if it is a dict, and an empty dict otherwise."""
     return value if isinstance(value, dict) else {}
 
 
 def as_list(value: object) -> list[Any]:
+    """Return `value` if it is a list, and an empty list otherwise."""
     return value if isinstance(value, list) else []
 
 
 def first_of(record: dict[str, Any], *keys: str) -> Any:
+    """Return the value of the first of `keys` that is present and not None, or else None."""
     for key in keys:
         if record.get(key) is not None:
             return record[key]
@@ -105,18 +122,20 @@ def first_of(record: dict[str, Any], *keys: str) -> Any:
 
 @lru_cache(maxsize=4096)
 def clean_name(name: str) -> str:
+    """Normalise a class name: convert it to Unicode NFC, drop NUL characters and collapse whitespace."""
     return " ".join(unicodedata.normalize("NFC", name).replace("\0", "").split())
 
 
 def number(value: object) -> float:
-    """Parse a number. As text it may have a decimal comma or a thousands separator. NaN if it is not a number."""
+    """Convert a value to float, or to NaN if it is no number. Text may have a decimal comma or thousands separator."""
     try:
         return float(value.replace(",", ".") if isinstance(value, str) else value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
-        if isinstance(value, str) and _GROUPED.fullmatch(value):
+        if isinstance(value, str) and _WITH_THOUSANDS_SEPARATOR.fullmatch(value):
             return number(re.sub(r"(?<=\d)\D", "", value, count=1))
         return math.nan
 
 
 def is_set(flag: object) -> bool:
+    """Return whether a flag in a label file is on: 1, "true" or "yes", in any letter case."""
     return bool(flag) and str(flag).strip().lower() in ("1", "1.0", "true", "yes")

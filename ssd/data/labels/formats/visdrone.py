@@ -1,9 +1,9 @@
-"""VisDrone's labels of images. A line has left, top, width, height, score, class, truncation and occlusion."""
+"""Read VisDrone's image labels. A line has left, top, width, height, score, class, truncation and occlusion."""
 
 import re
 
 from ssd.data.catalog import CROWD, PLAIN
-from ssd.data.labels.formats.box_lines import Box, BoxLines
+from ssd.data.labels.formats.box_lines import Box, BoxLineFormat
 from ssd.data.labels.formats.parsing import number
 
 CLASSES = ("pedestrian", "people", "bicycle", "car", "van", "truck", "tricycle", "awning-tricycle", "bus", "motor")
@@ -13,6 +13,7 @@ _LINE = re.compile(r"(-?\d+(\.\d+)?[,;\s]+){2}([1-9]\d*(\.\d+)?[,;\s]+){2}[01][,
 
 
 def _box(line: str) -> Box | None:
+    """Parse a line, or return None unless it has eight values. A score of 0 marks a box that evaluation ignores."""
     values = list(map(number, re.findall(r"[^,;\s]+", line)))
     if len(values) != 8:
         return None
@@ -24,4 +25,4 @@ def _is_label(line: str) -> bool:
     return bool(_LINE.fullmatch(line.strip()))
 
 
-FORMAT = BoxLines("VisDrone", "VisDrone's eight numbers", _is_label, _box, classes=CLASSES).format()
+FORMAT = BoxLineFormat("VisDrone", "VisDrone's eight numbers", _is_label, _box, classes=CLASSES).format()
