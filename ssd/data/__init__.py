@@ -1,1 +1,1 @@
-"""From a folder of labelled pictures to batches: formats, catalog, plan, loaders."""
+"""The data pipeline: label files are read into a catalog, split, planned into batches and loaded as pixels."""

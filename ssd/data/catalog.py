@@ -19,48 +19,57 @@ from ssd.spec import PixelRange
 
 # Kinds of box. Evaluation ignores difficult and crowd boxes. Training leaves out only the crowds.
 PLAIN, DIFFICULT, CROWD = 0, 1, 2
-_OPTIONAL = {"digests": np.int64, "group_keys": np.int64, "sets": np.int32} | dict.fromkeys(
-    ("by_model", "is_seen", "is_near_training"), bool
-)
+# The per-image columns that default to zeros, with their dtypes.
+_OPTIONAL = {
+    "digests": np.int64,
+    "group_keys": np.int64,
+    "sets": np.int32,
+    "by_model": bool,
+    "is_seen": bool,
+    "is_near_training": bool,
+}
 _PER_IMAGE = ("files", "ids", "sizes", "file_sizes", "pillow_only", *_OPTIONAL)
-_none = partial(np.zeros, 0)
 _PER_BOX = ("boxes", "labels", "kinds", "areas")
+_empty_column = partial(np.zeros, 0)
 
 
 @dataclass(frozen=True)
 class Catalog:
-    """One split, stored in flat arrays because forked workers share arrays but would copy a list of objects.
+    """The images and boxes of one split. An image is addressed by its index.
 
-    Sizes and boxes are those of the upright image, in pixels.
+    Everything is stored in flat arrays, because forked workers share arrays but would copy a list of objects. Sizes and
+    boxes are in pixels of the upright image, which is the image after its EXIF orientation is applied.
     """
 
     root: str
     classes: tuple[str, ...]
     category_ids: tuple[int | str | None, ...]  # each class's id in the data set; None if it is not listed there
-    files: np.ndarray  # bytes, relative to root
+    files: np.ndarray  # (images,): paths as bytes, relative to root
     ids: np.ndarray  # the data set's image ids, as JSON because they may be text or exceed 64 bits
     sizes: np.ndarray  # (images, 2): width, height
-    file_sizes: np.ndarray
-    pillow_only: np.ndarray
-    starts: np.ndarray  # image i has the boxes from starts[i] to starts[i + 1]
-    boxes: np.ndarray  # (boxes, 4)
-    labels: np.ndarray  # from 1
-    kinds: np.ndarray
-    areas: np.ndarray  # COCO's small, medium and large go by the mask's area, not the box's
-    is_voc: bool = False  # so it is also scored as the Pascal VOC devkit does
-    pixel_range: PixelRange = None  # in which its deep images are seen
+    file_sizes: np.ndarray  # (images,): in bytes
+    pillow_only: np.ndarray  # (images,): True where DALI would decode the file to different pixels than Pillow
+    starts: np.ndarray  # (images + 1,): image i has the boxes from starts[i] to starts[i + 1]
+    boxes: np.ndarray  # (boxes, 4): x1, y1, x2, y2
+    labels: np.ndarray  # (boxes,): from 1, so the name is classes[label - 1]
+    kinds: np.ndarray  # (boxes,): PLAIN, DIFFICULT or CROWD
+    areas: np.ndarray  # (boxes,): COCO's small, medium and large go by the mask's area, not the box's
+    is_voc: bool = False  # whether it is also scored as the Pascal VOC devkit does
+    pixel_range: PixelRange = None  # the values that are scaled to 0 and 255 in images with over 8 bits
     # These columns have a value for each image, which is 0 unless given.
-    digests: np.ndarray = field(default_factory=_none)  # of the encoded pixels, without any metadata
-    group_keys: np.ndarray = field(default_factory=_none)  # the same for nearly identical images
-    sets: np.ndarray = field(default_factory=_none)  # which of the merged data sets it is from; rising in training
-    by_model: np.ndarray = field(default_factory=_none)  # its boxes are a model's, and nobody has checked them
-    is_seen: np.ndarray = field(default_factory=_none)  # the model at hand, or an ancestor, was trained on it
-    is_near_training: np.ndarray = field(default_factory=_none)  # it is nearly identical to training images
+    digests: np.ndarray = field(default_factory=_empty_column)  # a hash of the encoded pixels, without any metadata
+    group_keys: np.ndarray = field(default_factory=_empty_column)  # equal among nearly identical images
+    sets: np.ndarray = field(
+        default_factory=_empty_column
+    )  # the index of its merged data set; sorted in the training split
+    by_model: np.ndarray = field(default_factory=_empty_column)  # its boxes are a model's, and nobody has checked them
+    is_seen: np.ndarray = field(default_factory=_empty_column)  # the model at hand, or an ancestor, was trained on it
+    is_near_training: np.ndarray = field(default_factory=_empty_column)  # it is nearly identical to training images
     knows_seen: bool = True  # otherwise the model's file names no images, and `is_seen` says nothing
     unreadable: int = 0  # how many more images could not be read when the split was scored
     lost_images: int = 0  # how many more were unusable when it was read
-    lost_boxes: int = 0  # likewise
-    is_compared: bool = False  # with the training images; otherwise `is_near_training` says nothing
+    lost_boxes: int = 0  # how many boxes were unusable when it was read
+    is_compared: bool = False  # whether it was compared with the training images, so `is_near_training` is valid
     unlabelled: tuple[frozenset[str], ...] = ()  # for each merged set, the classes that only the others label
 
     def __post_init__(self) -> None:
@@ -73,16 +82,17 @@ class Catalog:
 
     @property
     def box_counts(self) -> np.ndarray:
+        """The number of boxes in each image, (images,)."""
         return np.diff(self.starts)
 
     @property
     def owners(self) -> np.ndarray:
-        """The index of the image that each box belongs to."""
+        """The index of the image that each box belongs to, (boxes,)."""
         return np.repeat(np.arange(len(self)), self.box_counts)
 
     @property
     def most_of_one_class(self) -> np.ndarray:
-        """For each image, the number of boxes of its commonest class."""
+        """The number of boxes of each image's commonest class, (images,)."""
         stride = len(self.classes) + 1
         pairs, counts = np.unique(self.owners * stride + self.labels, return_counts=True)
         most = np.zeros(len(self), int)
@@ -91,20 +101,29 @@ class Catalog:
 
     @property
     def groups(self) -> np.ndarray:
-        """For each image, the first of those that are copies of it or, in a scored split, nearly identical to it."""
+        """The index of the first image in each image's group of duplicates, (images,).
+
+        The groups follow `group_keys` where those are set, and otherwise the digests.
+        """
         return firsts(np.where(self.group_keys == 0, self.digests, self.group_keys))
 
     def name(self, image: int) -> str:
+        """Return an image's path relative to `root`."""
         return os.fsdecode(self.files[image])
 
     def path(self, image: int) -> str:
+        """Return an image's full path."""
         return os.path.join(self.root, self.name(image))
 
     def picture(self, image: int, least_scale: float = 1.0) -> Image.Image:
+        """Decode an image upright. To save time, a JPEG may be reduced to no less than `least_scale` of its size."""
         return read_upright(self.path(image), least_scale, self.pixel_range)
 
     def reduced_picture(self, image: int, least_scale: float) -> tuple[Image.Image, int]:
-        """Decode an image at `least_scale` of its size or more. Returns it with the factor by which it was reduced."""
+        """Decode an image as `picture` does, and return it with the power of two by which it was reduced.
+
+        Raises an ImageFault if its size does not match the catalog's.
+        """
         picture = self.picture(image, least_scale)
         width, height = self.sizes[image].tolist()
         reduction = 2 ** max(round(math.log2(max(width, height) / max(picture.size))), 0)
@@ -113,14 +132,17 @@ class Catalog:
         return picture, reduction
 
     def image_id(self, image: int) -> int | str:
+        """Return an image's id in the data set, as COCO JSON files refer to it."""
         return json.loads(self.ids[image])
 
     def truth(self, image: int) -> Truth:
-        own = slice(self.starts[image], self.starts[image + 1])
-        kinds = self.kinds[own]
-        return Truth(self.boxes[own], self.labels[own], kinds != PLAIN, self.areas[own], kinds == CROWD)
+        """Return an image's ground truth, with boxes (n, 4) as x1, y1, x2, y2 in pixels."""
+        rows = slice(self.starts[image], self.starts[image + 1])
+        kinds = self.kinds[rows]
+        return Truth(self.boxes[rows], self.labels[rows], kinds != PLAIN, self.areas[rows], kinds == CROWD)
 
     def with_images(self, images: np.ndarray) -> "Catalog":
+        """Return a catalog of the images with these indices, in this order. Indices may repeat."""
         counts = self.box_counts[images]
         boxes = spans(self.starts[images], counts)
         columns: dict[str, Any] = {name: getattr(self, name)[images] for name in _PER_IMAGE}
@@ -128,33 +150,41 @@ class Catalog:
         return replace(self, starts=np.append(0, np.cumsum(counts)), **columns)
 
     def with_boxes(self, keep: np.ndarray) -> "Catalog":
+        """Return a catalog with all images, but only the boxes in the bool mask `keep` (boxes,)."""
         columns: dict[str, Any] = {name: getattr(self, name)[keep] for name in _PER_BOX}
         return replace(self, starts=np.append(0, np.cumsum(keep))[self.starts], **columns)
 
     def followed_by(self, *others: "Catalog") -> "Catalog":
-        """They must have the same classes and root."""
+        """Concatenate this catalog and `others`, which must have the same classes and root."""
         parts = self, *others
         columns: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts]) for name in (*_PER_IMAGE, *_PER_BOX)
         }
         columns |= {name: sum(getattr(part, name) for part in parts) for name in ("lost_images", "lost_boxes")}
-        return replace(self, starts=np.append(0, np.cumsum(np.concatenate([p.box_counts for p in parts]))), **columns)
+        box_counts = np.concatenate([part.box_counts for part in parts])
+        return replace(self, starts=np.append(0, np.cumsum(box_counts)), **columns)
 
     def unlabelled_in(self, images: np.ndarray) -> np.ndarray | None:
-        """(images, 1 + classes): the labels whose objects may be there without a box. None if no image has any."""
+        """Return a mask (images, 1 + classes) of the classes that were not annotated in each of these images.
+
+        Their objects may be there without a box. The result is None if all merged sets label all classes.
+        """
         if not any(self.unlabelled):
             return None
         by_set = [[False, *(name in names for name in self.classes)] for names in self.unlabelled]
         return np.array(by_set)[self.sets[images]]
 
     def scorable(self, found: Sequence[Found]) -> list[Found]:
-        """Each image's detections, without those of the classes that nobody labelled in it."""
-        if (unlabelled := self.unlabelled_in(np.arange(len(self)))) is None:
+        """Return each image's detections without those of the classes that were not annotated in it."""
+        unlabelled = self.unlabelled_in(np.arange(len(self)))
+        if unlabelled is None:
             return list(found)
-        return [one.rows(~own[one.labels]) for one, own in zip(found, unlabelled)]
+        return [
+            detections.rows(~is_unlabelled[detections.labels]) for detections, is_unlabelled in zip(found, unlabelled)
+        ]
 
     def caveat_counts(self) -> dict[str, int | None]:
-        """How many of its images distort a score, under a summary's keys. None is unknown."""
+        """Count the images and boxes that distort a score, under the run summary's keys. None means unknown."""
         return {
             "images_seen_in_training": int(self.is_seen.sum()) if self.knows_seen else None,
             "images_near_training": int(self.is_near_training.sum()) if self.is_compared else None,
@@ -164,9 +194,12 @@ class Catalog:
         }
 
     def caveats(self) -> list[str]:
-        """The sentences that belong beside a score on these images."""
-        seen, near, images = self.is_seen.sum(), self.is_near_training.sum(), f"of the {len(self):,} images"
-        lost_images, lost_boxes = self.unreadable + self.lost_images, self.lost_boxes
+        """Return a sentence for each thing that distorts a score on these images, such as leaks from training."""
+        seen = self.is_seen.sum()
+        near = self.is_near_training.sum()
+        lost_images = self.unreadable + self.lost_images
+        lost_boxes = self.lost_boxes
+        images = f"of the {len(self):,} images"
         sentences = {
             f"The model was trained on {seen:,} {images}, so the score overstates how well it does on new ones.": seen,
             f"{near:,} {images} are nearly identical to training images, so other scenes will score lower.": near,
@@ -176,6 +209,7 @@ class Catalog:
         return [sentence for sentence, count in sentences.items() if count]
 
     def for_training(self, background_images: bool) -> "Catalog":
+        """Return the catalog without crowd boxes. Images without a box are kept only with `background_images`."""
         catalog = self.with_boxes(self.kinds != CROWD)
         return catalog if background_images else catalog.with_images(np.flatnonzero(catalog.box_counts))
 
@@ -188,7 +222,7 @@ class Catalog:
         return replace(self, classes=names, category_ids=tuple(map(own_ids.get, names)), labels=labels)
 
     def fingerprint(self) -> str:
-        """A hash of the data that does not depend on where its folder is."""
+        """Return a hash of the classes, image sizes and boxes. It does not depend on where the folder is."""
         digest = hashlib.sha256(json.dumps(self.classes).encode())
         for column in (self.sizes, self.file_sizes, self.starts, self.boxes, self.labels, self.kinds):
             digest.update(column.tobytes())
@@ -204,13 +238,16 @@ class Catalog:
             yield ("," if image else "") + "\n" + json.dumps(entry)
         yield '],\n"annotations": ['
         for image in np.flatnonzero(self.box_counts).tolist():
-            first, end, image_id = int(self.starts[image]), self.starts[image + 1], self.image_id(image)
-            columns = to_xywh(self.boxes[first:end]).round(4), *(getattr(self, n)[first:end] for n in _PER_BOX[1:])
+            first, end = int(self.starts[image]), self.starts[image + 1]
+            image_id = self.image_id(image)
+            boxes = to_xywh(self.boxes[first:end]).round(4)
+            columns = boxes, self.labels[first:end], self.kinds[first:end], self.areas[first:end]
+            rows = zip(*(column.tolist() for column in columns))
             annotations = [
                 {"id": number, "image_id": image_id, "category_id": self.category_ids[label - 1], "bbox": box}
                 | {"area": round(area, 4), "iscrowd": int(kind != PLAIN)}
                 | ({"difficult": 1} if kind == DIFFICULT else {})
-                for number, (box, label, kind, area) in enumerate(zip(*(c.tolist() for c in columns)), first + 1)
+                for number, (box, label, kind, area) in enumerate(rows, first + 1)
             ]
             yield ("," if first else "") + "\n" + json.dumps(annotations)[1:-1]
         yield "]}\n"

@@ -1,4 +1,7 @@
-"""Reading the data sets that the settings name, as catalogs. It does not import torch."""
+"""Reading, merging and splitting the data sets that the settings name. This module does not import torch.
+
+A deep image is one with more than 8 bits per channel, such as a thermal TIFF. It is scaled to 8 bits by a pixel range.
+"""
 
 import logging
 import math
@@ -33,12 +36,15 @@ from ssd.spec import PixelRange
 
 log = logging.getLogger(__name__)
 
-SAMPLED_IMAGES = 64
+SAMPLED_IMAGES = 64  # about this many deep images are read to find the pixel range
 SAMPLED_BOXES_OF_A_CLASS = 8  # so that a rare class, such as a fire, is not missed
 
 
 def _extents(catalog: Catalog, every_image: bool = False) -> dict[str, Extent]:
-    """Of the deep images, by name. The sample is spread over the split, since neighbours are often alike."""
+    """Return the value ranges of a sample of the deep images, or of all of them, by name.
+
+    The sample is spread over the split, because neighbouring images are often alike.
+    """
 
     def extent(image: int) -> Extent | None:
         try:
@@ -56,35 +62,44 @@ def _extents(catalog: Catalog, every_image: bool = False) -> dict[str, Extent]:
         return {catalog.name(image): found for image, found in zip(images, pool.map(extent, images)) if found}
 
 
-def _flattened(extents: dict[str, Extent], pixel_range: PixelRange) -> Problem:
+def _low_contrast_problem(extents: dict[str, Extent], pixel_range: PixelRange) -> Problem:
+    """Report the deep images that keep little contrast when they are scaled by `pixel_range`."""
     names = [name for name, extent in extents.items() if extent.is_flat_in(pixel_range)]
-    return Problem("noted", f"deep images that show little contrast in {describe_range(pixel_range)}", names)
+    what = f"images of more than 8 bits that show little contrast in {describe_range(pixel_range)}"
+    return Problem("noted", what, names)
 
 
 def with_pixel_range(data: DataSet, thorough: bool) -> DataSet:
-    """Every split gets the range that the training images span. A `thorough` check tries it on every image."""
+    """Give every split the pixel range that the deep training images span, and report those that lose contrast.
+
+    With `thorough`, all images are checked for that, and not only a sample.
+    """
     if "train" not in data.splits:
         return data
     extents = _extents(data.splits["train"])
     pixel_range = shared_range(list(extents.values()))
-    notes = (f"Images of more than 8 bits are seen in {describe_range(pixel_range)}.",) if extents else ()
-    for catalog in data.splits.values() if thorough else ():
-        extents |= _extents(catalog, every_image=True)
-    flattened = _flattened(extents, pixel_range)
+    note = f"Images of more than 8 bits are scaled to 8 bits, using {describe_range(pixel_range)}."
+    notes = (note,) if extents else ()
+    if thorough:
+        for catalog in data.splits.values():
+            extents |= _extents(catalog, every_image=True)
+    flattened = _low_contrast_problem(extents, pixel_range)
     splits = {name: replace(catalog, pixel_range=pixel_range) for name, catalog in data.splits.items()}
     problems = data.problems + ([flattened] if flattened.places else [])
     return replace(data, splits=splits, problems=problems, notes=data.notes + notes)
 
 
 def in_models_range(catalog: Catalog, pixel_range: PixelRange) -> Catalog:
-    """A trained model sees other data as it saw its own."""
-    if pixel_range and (flattened := _flattened(_extents(catalog), pixel_range)).places:
-        log.warning(f"The model keeps the range that it was trained in. {flattened}")
+    """Give a catalog a trained model's pixel range, and warn if its deep images lose their contrast in it."""
+    if pixel_range:
+        flattened = _low_contrast_problem(_extents(catalog), pixel_range)
+        if flattened.places:
+            log.warning(f"Pixel values are scaled as in the model's training. This data has {flattened}")
     return replace(catalog, pixel_range=pixel_range)
 
 
 class Reading(NamedTuple):
-    """Which data sets to read, how to make one of them, and how to split that."""
+    """A request for data: which sets to read, which classes to keep, and how to split. `read` carries it out."""
 
     sources: list[Source]
     classes: ClassChoice
@@ -94,14 +109,14 @@ class Reading(NamedTuple):
         return split_of_set(source.path, [other.path for other in self.sources])
 
     def _read_one(self, source: Source, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> DataSet:
-        """Read one set. If it has no splits of its own, it takes the split that its name says, unless it is alone."""
+        """Read one set. If it has no splits of its own and is one of several, its name may give its split."""
         named = self._named_split(source) if self.rule.by_content else None
         takes_name = named in ("val", "test") and (len(self.sources) > 1 or wanted == (named,) == ("test",))
         data = read_dataset(source, SPLITS if takes_name else wanted, thorough)
         splits = data.splits
         if takes_name and list(splits) == ["train"]:
             splits = {str(named): splits["train"]}
-            data = replace(data, notes=(f"By its name, {source.path} is a {named} split.",))
+            data = replace(data, notes=(f"{source.path} is used as a {named} split, because of its name.",))
         kept = {*wanted, "train"} if "val" in wanted and "val" not in splits else set(wanted)
         splits = {split: catalog for split, catalog in splits.items() if split in kept}
         return replace(data, splits=without_model_guesses(splits, problems) if self.rule.by_content else splits)
@@ -131,19 +146,21 @@ class Reading(NamedTuple):
             "train": train.with_images(np.flatnonzero(~is_held)),
             "val": train.with_images(np.flatnonzero(is_held)),
         }
-        splits = {split: catalog for split in SPLITS if (catalog := (data.splits | parts).get(split))}
+        all_splits = data.splits | parts
+        splits = {split: all_splits[split] for split in SPLITS if all_splits.get(split)}
         fingerprint = f"{data.labels_fingerprint}/{rule.share}/{rule.seed}"
         return replace(data, splits=splits, labels_fingerprint=fingerprint, notes=self._held_out_note(is_held.sum()))
 
     def _held_out_note(self, images: int) -> tuple[str, ...]:
-        company = ", each with its copies and near duplicates" if self.rule.by_content else ""
+        """Return the log message that says how many images were held out, or nothing if none were."""
+        if not images:
+            return ()
+        with_duplicates = ", each with its copies and near duplicates" if self.rule.by_content else ""
         flags = f"--val-share {self.rule.share:g}, --split-seed {self.rule.seed}"
-        return (f"The data has no validation split, so {images:,} images are held out{company} ({flags}).",) * bool(
-            images
-        )
+        return (f"The data has no validation split, so {images:,} images are held out{with_duplicates} ({flags}).",)
 
     def _unsplit(self, sets: list[tuple[Source, DataSet]]) -> list[int]:
-        """Return the numbers of the sets from which images are held out: none, if one set is all validation."""
+        """Return the indices of the sets to hold images out of: none, if a whole set is the validation split."""
         is_given = any("train" not in data.splits and self._named_split(source) == "val" for source, data in sets)
         if is_given or not self.rule.by_content:
             return []
@@ -155,7 +172,7 @@ class Reading(NamedTuple):
         ]
 
     def _merged(self, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> tuple[DataSet, list[int]]:
-        """Read and merge the sets. Also returns the numbers of those that have yet to be split."""
+        """Read and merge the sets. Return the result, and the indices of the sets that have yet to be split."""
         every_set = self._read_each(wanted, thorough, problems)
         sets = [(source, data) for source, data in every_set if data.splits]
         parts = [data for _, data in sets]
@@ -167,10 +184,14 @@ class Reading(NamedTuple):
         may_have_test = data.may_have_test or any(self._named_split(source) == "test" for source in self.sources)
         notes = tuple(note for _, read in every_set if not read.splits for note in read.notes)
         notes += tuple(note for part in parts for note in part.notes)
-        return replace(data, may_have_test=may_have_test, notes=notes), self._unsplit(sets) if "val" in wanted else []
+        unsplit = self._unsplit(sets) if "val" in wanted else []
+        return replace(data, may_have_test=may_have_test, notes=notes), unsplit
 
     def _test_split(self, problems: Problems) -> dict[str, Catalog]:
-        """Read the test split apart from the others, so that neither its classes nor its faults reach a training."""
+        """Read the test split on its own, so that neither its classes nor its errors affect training.
+
+        It is only needed to keep copies of test images out of training.
+        """
         try:
             lenient = self._replace(classes=ClassChoice())
             test = lenient._merged(("test",), False, Problems())[0].splits["test"]
@@ -182,8 +203,9 @@ class Reading(NamedTuple):
         return {"test": test} if len(test.boxes) else {}
 
     def read(self, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
-        """Read the wanted splits in their final form. `thorough` decodes every image."""
-        rule, problems = self.rule, Problems()
+        """Read, merge and split the data, and return the wanted splits. `thorough` decodes every image."""
+        rule = self.rule
+        problems = Problems()
         data, unsplit = self._merged(wanted, thorough, problems)
         for catalog in data.splits.values():
             what = f"model-labelled images (change an image's boxes, or delete its line in {MODEL_LABELLED})"
@@ -193,12 +215,12 @@ class Reading(NamedTuple):
         if looks_for_test and data.may_have_test:
             splits = splits | self._test_split(problems)
         final = make_splits(splits, unsplit, rule, problems, thorough)
+        split_suffix = f"/{rule.share}/{rule.seed}" if unsplit or not rule.share else ""
         data = replace(
             data,
             splits={split: catalog for split, catalog in final.splits.items() if split in wanted},
             problems=data.problems + problems.found(),
-            labels_fingerprint=data.labels_fingerprint
-            + (f"/{rule.share}/{rule.seed}" if unsplit or not rule.share else ""),
+            labels_fingerprint=data.labels_fingerprint + split_suffix,
             lacking=final.lacking,
             record=final.record,
             notes=data.notes + self._held_out_note(final.drawn),
@@ -210,7 +232,10 @@ class Reading(NamedTuple):
 
 
 def reading_of(s: DataSettings, paths: Sequence[str], is_strict: bool = True) -> Reading:
-    """Prepare to read these data sets as the settings say. Unless `is_strict`, a named class may be missing."""
+    """Build the `Reading` of the data sets at `paths` from the settings.
+
+    With `is_strict`, it is an error if --classes or --rename-classes names a class that the data lacks.
+    """
     given = {"train": s.train_split, "val": s.val_split, "test": s.test_split}
     splits = {split: place for split, place in given.items() if place}
     source = Source("", s.format, s.images, splits, box_format=s.box_format, unlabelled_images=s.unlabelled_images)
@@ -221,16 +246,20 @@ def reading_of(s: DataSettings, paths: Sequence[str], is_strict: bool = True) ->
 
 
 def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thorough: bool = False) -> DataSet:
-    """Each node reads its own copy, with all its cores, and the nodes compare what they got."""
+    """Read the data once on each node, share it with that node's ranks, and log its notes and problems.
+
+    Each node reads its own copy with all its cores. A UserError is raised if the nodes' copies differ.
+    """
     data = ranks.once_a_node(lambda: reading.read(wanted, thorough))
     sizes = "; ".join(f"{name}: {len(c):,} images, {len(c.boxes):,} boxes" for name, c in data.splits.items())
-    seen = ranks.gather(([catalog.fingerprint() for catalog in data.splits.values()], sizes))
-    for rank, (fingerprints, other_sizes) in enumerate(seen):
-        if fingerprints != seen[0][0]:
+    by_rank = ranks.gather(([catalog.fingerprint() for catalog in data.splits.values()], sizes))
+    first_fingerprints, first_sizes = by_rank[0]
+    for rank, (fingerprints, other_sizes) in enumerate(by_rank):
+        if fingerprints != first_fingerprints:
+            difference = other_sizes if other_sizes != first_sizes else "as many, but other files or boxes"
             raise UserError(
-                f"The nodes see different data in {reading}: rank 0 has {seen[0][1]}, and rank {rank} has "
-                f"{other_sizes if other_sizes != seen[0][1] else 'as many, but other files or boxes'}. Copy the same "
-                "data to every node."
+                f"The nodes see different data in {reading}: rank 0 has {first_sizes}, and rank {rank} has "
+                f"{difference}. Copy the same data to every node."
             )
     for note in data.notes:
         log.info(note)
@@ -241,7 +270,11 @@ def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thoroug
 
 
 def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog:
-    """Classes are matched by name, so their order and ids may differ from the model's."""
+    """Renumber a catalog's labels to a model's `classes`, matching them by name. `where` names the data in messages.
+
+    Classes that the model lacks cause a warning. It is an error if it knows none of the classes that have boxes, or if
+    the names are numbers that seem to be shifted.
+    """
     boxed = {catalog.classes[label - 1] for label in set(catalog.labels.tolist())}
     if unknown := sorted(boxed - set(classes)):
         names = listed(unknown)
@@ -250,15 +283,15 @@ def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog
         if len(unknown) == len(boxed) or counts_from_another_number:
             raise UserError(
                 f"The model's classes ({listed(classes)}) are not those of "
-                f"{where} ({names}). Give the data that it is for, match the names with --rename-classes, or train on "
-                "this with --load-from."
+                f"{where} ({names}). Give data with the model's classes, match the names with --rename-classes, or "
+                "train on this with --load-from."
             )
         log.warning(f"{where} has classes that the model lacks, and they score 0: {names}")
     return catalog.with_classes(classes)
 
 
 def without_model_labels(catalog: Catalog) -> Catalog:
-    """Keep the images of a split that can be scored. Only a training split may hold a model's boxes."""
+    """Drop the model-labelled images, so that a training split can be scored. No other split holds any."""
     if catalog.by_model.all():
         raise UserError(f"All the images are model-labelled. Correct some, or delete their lines in {MODEL_LABELLED}.")
     return catalog.with_images(np.flatnonzero(~catalog.by_model))
@@ -279,7 +312,10 @@ def further_validation_sets(
 
 
 def log_caveats(sets: dict[str, Catalog]) -> None:
-    """Say beside a score what distorts it. Reading the data has warned of all but the images seen in training."""
+    """Log what distorts the score on each of the named sets.
+
+    Only images seen in training get a warning, because reading the data has already warned of the rest.
+    """
     for name, catalog in sets.items():
         for number, caveat in enumerate(catalog.caveats()):
             level = logging.WARNING if number == 0 and catalog.is_seen.any() else logging.INFO
@@ -287,12 +323,13 @@ def log_caveats(sets: dict[str, Catalog]) -> None:
 
 
 def crowding(catalogs: Iterable[Catalog]) -> Crowding:
+    """Return the most boxes, and the most boxes of one class, in any single image of these catalogs."""
     most = [(catalog.box_counts.max(initial=0), catalog.most_of_one_class.max(initial=0)) for catalog in catalogs]
     return Crowding(*np.max([(0, 0), *most], axis=0).tolist())
 
 
 def data_facts(catalog: Catalog) -> DataFacts:
-    """Describe the training split for a recipe."""
+    """Measure the image shapes and box sizes of the training split, from which a recipe chooses its settings."""
     aspect = np.exp(np.log(catalog.sizes[:, 0] / catalog.sizes[:, 1]).mean())
     shares = np.sqrt((sides(catalog.boxes) / catalog.sizes[catalog.owners]).prod(axis=1))
     small_box, median_box = np.percentile(shares[catalog.kinds != CROWD], [10, 50]).tolist()
@@ -302,7 +339,7 @@ def data_facts(catalog: Catalog) -> DataFacts:
 
 
 def without_unlabelled(catalog: Catalog, classes: Iterable[str]) -> Catalog:
-    """Mark those of these classes that have no box in a catalog as unlabelled, so that finding them is no error."""
+    """Mark those of `classes` that have no box in the catalog as unlabelled, so their detections are not scored."""
     lacking = frozenset(classes) - {catalog.classes[label - 1] for label in np.unique(catalog.labels)}
     by_set = catalog.unlabelled or (frozenset(),) * (int(catalog.sets.max()) + 1)
     return replace(catalog, unlabelled=tuple(names | lacking for names in by_set)) if lacking else catalog

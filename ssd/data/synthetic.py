@@ -18,33 +18,47 @@ Painter = Callable[[np.random.Generator], tuple[Image.Image, Objects]]
 
 
 def _backdrop(rng: np.random.Generator, size: tuple[int, int], low: int, high: int) -> Image.Image:
+    """Return a smooth random background, interpolated from 4 x 4 colours with values from `low` to `high`."""
     return Image.fromarray(rng.integers(low, high, (4, 4, 3), dtype=np.uint8)).resize(size, Image.Resampling.BICUBIC)
 
 
 def paint_shapes(rng: np.random.Generator) -> tuple[Image.Image, Objects]:
+    """Paint a 192 x 192 image with one to four bright shapes, each in its own quarter.
+
+    Returns the image and its objects, as (index in DEMO_CLASSES, [x, y, width, height]).
+    """
     side = 192
-    image, objects = _backdrop(rng, (side, side), 10, 110), []
+    image = _backdrop(rng, (side, side), 10, 110)
+    objects = []
     draw = ImageDraw.Draw(image)
     for quarter in rng.permutation(4)[: rng.integers(1, 5)].tolist():
-        size, label = int(rng.integers(40, 88)), int(rng.integers(len(DEMO_CLASSES)))
+        size = int(rng.integers(40, 88))
+        label = int(rng.integers(len(DEMO_CLASSES)))
         x, y = (half * side // 2 + int(rng.integers(side // 2 - size)) for half in divmod(quarter, 2))
-        colour, right, bottom = tuple(rng.integers(130, 256, 3).tolist()), x + size - 1, y + size - 1
+        colour = tuple(rng.integers(130, 256, 3).tolist())
+        right, bottom = x + size - 1, y + size - 1
         if DEMO_CLASSES[label] == "triangle":
             draw.polygon([(x, bottom), (right, bottom), ((x + right) / 2, y)], fill=colour)
+        elif DEMO_CLASSES[label] == "circle":
+            draw.ellipse([x, y, right, bottom], fill=colour)
         else:
-            (draw.ellipse if DEMO_CLASSES[label] == "circle" else draw.rectangle)([x, y, right, bottom], fill=colour)
+            draw.rectangle([x, y, right, bottom], fill=colour)
         objects.append((label, [x, y, size, size]))
     return image, objects
 
 
 def paint_like_coco(rng: np.random.Generator) -> tuple[Image.Image, Objects]:
-    """Use COCO's usual sizes and mean of 7.3 boxes. Noise makes the file as large and slow to decode as a photo."""
+    """Paint an image of random ellipses, with one of COCO's usual sizes and its mean of 7.3 boxes.
+
+    Noise makes the JPEG as large and as slow to decode as a photo. Returns the image and its objects, as (index in
+    COCO_CLASSES, [x, y, width, height]).
+    """
     width, height = [(640, 480), (640, 427), (480, 640), (640, 426)][rng.integers(4)]
-    image, objects = _backdrop(rng, (width, height), 30, 225), []
+    image = _backdrop(rng, (width, height), 30, 225)
+    objects = []
     for _ in range(rng.geometric(1 / 7.3)):
-        extent = (np.exp(rng.uniform(-3.6, -0.3) + rng.normal(0, 0.3, 2)).clip(0.01, 0.98) * (width, height)).astype(
-            int
-        )
+        fractions = np.exp(rng.uniform(-3.6, -0.3) + rng.normal(0, 0.3, 2)).clip(0.01, 0.98)
+        extent = (fractions * (width, height)).astype(int)
         x, y = rng.integers(0, (width, height) - extent).tolist()
         ImageDraw.Draw(image).ellipse([x, y, x + extent[0], y + extent[1]], tuple(rng.integers(256, size=3).tolist()))
         objects.append((int(rng.integers(len(COCO_CLASSES))), [x, y, *extent.tolist()]))
@@ -53,6 +67,7 @@ def paint_like_coco(rng: np.random.Generator) -> tuple[Image.Image, Objects]:
 
 
 def write_coco(folder: Path, paint: Painter, classes: Sequence[str], train: int, val: int, seed: int = 0) -> None:
+    """Paint `train` training and `val` validation images, and write them into `folder` as a COCO data set."""
     rng = np.random.default_rng(seed)
     for split, count in (("train", train), ("val", val)):
         (folder / split).mkdir(parents=True)
@@ -80,8 +95,10 @@ def _cached(name: str, paint: Painter, classes: Sequence[str], train: int, val: 
 
 
 def demo_set() -> Path:
+    """Return the folder of the demo's data set of shapes, which is generated on first use."""
     return _cached("demo-1", paint_shapes, DEMO_CLASSES, 256, 64)
 
 
 def benchmark_set() -> Path:
+    """Return the folder of the benchmarks' COCO-like data set, which is generated on first use."""
     return _cached("benchmark-1", paint_like_coco, COCO_CLASSES, 256, 32)

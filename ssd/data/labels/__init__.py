@@ -1,1 +1,1 @@
-"""From label files and archives to a catalog, and back."""
+"""Reading label files and archives into catalogs, repairing and merging them, and writing them back."""

@@ -18,15 +18,17 @@ from ssd.data.labels.problems import Problem
 from ssd.data.labels.reading import DataSet
 from ssd.errors import UserError
 
-NEARLY_THE_SAME = 0.85
-MOST_NAMES_COMPARED = 300  # comparing spellings takes time in the square of their number
+MIN_NAME_SIMILARITY = 0.85  # the difflib ratio from which two class names are reported as a near match
+MAX_NAMES_COMPARED = 300  # the time to compare spellings is quadratic in their number
 
 
 @dataclass(frozen=True)
 class ClassChoice:
-    renames: Mapping[str, str] = field(default_factory=dict)  # they are applied all at once, and first
-    kept: Sequence[str] = ()  # in the order of the model's classes; none means all
-    is_strict: bool = True  # a name that the data lacks is a mistake
+    """Which classes to rename and which to keep, from --rename-classes, --classes and --unlabelled-classes."""
+
+    renames: Mapping[str, str] = field(default_factory=dict)  # old to new; applied all at once, before `kept`
+    kept: Sequence[str] = ()  # in the order of the model's classes; empty keeps all
+    is_strict: bool = True  # naming a class that the data lacks is an error
     skips_unlabelled: bool = True  # otherwise a class that a set does not list is background in its images
 
 
@@ -35,13 +37,19 @@ def _classes_of(data: DataSet) -> tuple[str, ...]:
 
 
 def _require_known(flag: str, names: Sequence[str], classes: Sequence[str]) -> None:
+    """Raise a UserError, with suggestions, if `flag` names a class that is not among `classes`."""
     for name in sorted(set(names) - set(classes)):
         nearest = difflib.get_close_matches(name, classes, n=8, cutoff=0)
-        raise UserError(f"{flag} names {name}, which is no class of the data. The nearest are: {', '.join(nearest)}.")
+        raise UserError(
+            f"{flag} names {name}, which is not a class in the data. The nearest are: {', '.join(nearest)}."
+        )
 
 
 def _relabelled(catalog: Catalog, names: Sequence[str], classes: tuple[str, ...]) -> Catalog:
-    """`names` are the new names of the catalog's classes. Boxes whose name is not in `classes` are dropped."""
+    """Renumber a catalog's labels to `classes`, and drop the boxes of all other classes.
+
+    `names` holds the new name of each of the catalog's classes.
+    """
     numbers = {name: number for number, name in enumerate(classes, 1)}
     labels = np.array([0, *(numbers.get(name, 0) for name in names)])[catalog.labels]
     own_ids = dict(reversed(list(zip(names, catalog.category_ids))))  # joined classes take the first one's id
@@ -50,7 +58,10 @@ def _relabelled(catalog: Catalog, names: Sequence[str], classes: tuple[str, ...]
 
 
 def _joined(catalogs: list[Catalog], root: str) -> Catalog:
-    """They have the same classes. Their own ids could collide, so images are named by their paths."""
+    """Concatenate catalogs that have the same classes, with their files relative to `root`.
+
+    Image ids from different sets could collide, so each image's path becomes its id.
+    """
     paths = [os.path.relpath(catalog.path(image), root) for catalog in catalogs for image in range(len(catalog))]
     return replace(
         Catalog.followed_by(*catalogs),
@@ -63,7 +74,7 @@ def _joined(catalogs: list[Catalog], root: str) -> Catalog:
 
 
 def _near_matches(names_by_set: list[list[str]]) -> list[str]:
-    """Pairs of names that look alike, and that no one set has both of."""
+    """Return "a and b" for each pair of similar class names that never occur in the same set."""
     sets_of: dict[str, set[int]] = defaultdict(set)
     for number, names in enumerate(names_by_set):
         for name in names:
@@ -75,15 +86,15 @@ def _near_matches(names_by_set: list[list[str]]) -> list[str]:
     pairs = set()
     for spelling, names in by_spelling.items():
         close = [spelling]
-        if len(by_spelling) <= MOST_NAMES_COMPARED:
-            close = difflib.get_close_matches(spelling, by_spelling, cutoff=NEARLY_THE_SAME)
+        if len(by_spelling) <= MAX_NAMES_COMPARED:
+            close = difflib.get_close_matches(spelling, by_spelling, cutoff=MIN_NAME_SIMILARITY)
         others = [other for key in close for other in by_spelling[key]]
         pairs |= {(a, b) for a in names for b in others if a < b and not sets_of[a] & sets_of[b]}
     return [f"{a} and {b}" for a, b in sorted(pairs)]
 
 
 def _shared_files(splits: dict[str, Catalog]) -> list[Problem]:
-    """Two sets can label the same image."""
+    """Report the image files that occur more than once, which happens if two sets label the same image."""
     uses: dict[str, list[str]] = defaultdict(list)
     for split, catalog in splits.items():
         for image in np.flatnonzero(~catalog.by_model).tolist():  # a model's labels give way to the user's
@@ -93,7 +104,10 @@ def _shared_files(splits: dict[str, Catalog]) -> list[Problem]:
 
 
 def merged(sets: Sequence[DataSet], choice: ClassChoice) -> DataSet:
-    """The sets as one, by class name. Each image stays in its split."""
+    """Merge data sets into one, matching classes by name, and rename and select classes as `choice` says.
+
+    Each image stays in its split. `Catalog.sets` records which set it came from.
+    """
     if len(sets) == 1 and not (choice.renames or choice.kept):
         return sets[0]
     renames = {clean_name(old): clean_name(new) for old, new in choice.renames.items()}
@@ -115,15 +129,17 @@ def merged(sets: Sequence[DataSet], choice: ClassChoice) -> DataSet:
             if (part := data.splits.get(split))
         ]
         if parts:
-            splits[split] = catalog = _joined(parts, root) if len(sets) > 1 else parts[0]
-            if split != "test" and not (catalog.kinds != CROWD if split == "train" else catalog.kinds == PLAIN).any():
+            catalog = _joined(parts, root) if len(sets) > 1 else parts[0]
+            splits[split] = catalog
+            is_usable = catalog.kinds != CROWD if split == "train" else catalog.kinds == PLAIN
+            if split != "test" and not is_usable.any():
                 raise UserError(f"--classes leaves no box in the {split} split. Keep more classes, or add images.")
     problems = [problem for data in sets for problem in data.problems]
     if len(sets) > 1:
         problems += _shared_files(splits)
-    if partly := [name for name in classes if any(name in names for names in unlabelled)]:
+    if partly_labelled := [name for name in classes if any(name in names for names in unlabelled)]:
         what = "classes that only some sets label, and that are neither background nor scored in the others' images"
-        problems.append(Problem("noted", what, partly))
+        problems.append(Problem("noted", what, partly_labelled))
     if pairs := _near_matches(names_by_set):
         problems.append(Problem("noted", "class names that nearly match, kept apart (see --rename-classes)", pairs))
     may_have_test = any(data.may_have_test for data in sets)

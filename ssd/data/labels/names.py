@@ -1,4 +1,4 @@
-"""Interpreting names: which image a path refers to, which split it names, and which side a class is on."""
+"""Interpreting names: which image a path refers to, which split it names, and which classes mirror each other."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from ssd.data.media.images import SUFFIXES, UNREADABLE_SUFFIXES
 
 # Folder names that only say what kind of file is inside, and so don't help to identify an image.
-_ROLES = {
+_GENERIC_FOLDERS = {
     "", ".", "..", "images", "image", "imgs", "img", "jpegimages", "labels", "label", "annotations", "annotation",
     "xml", "xmls", "imagesets", "main",
 }  # fmt: skip
@@ -18,7 +18,7 @@ _SPLIT_WORDS = {
     "train": "train", "training": "train", "trainval": "train", "val": "val", "valid": "val", "validation": "val",
     "minival": "val", "eval": "val", "test": "test", "testing": "test",
 }  # fmt: skip
-_FILLERS = _ROLES | {"set", "split", "data", "obj", "instances", "coco", "list", "json"}
+_FILLER_WORDS = _GENERIC_FOLDERS | {"set", "split", "data", "obj", "instances", "coco", "list", "json"}
 _LABEL_FILES = (".json", ".jsonl", ".xml", ".csv", ".tsv", ".parquet", ".yaml", ".yml")
 IMAGE_ENDINGS = SUFFIXES + UNREADABLE_SUFFIXES
 _ENDINGS = re.compile("(?:{})*(?:\\?.*=.*)?$".format("|".join(map(re.escape, (*IMAGE_ENDINGS, ".txt", ".xml")))))
@@ -30,7 +30,7 @@ _SIDE_LETTER = re.compile(r"(?<![^\W_])[lr](?![^\W_])")
 
 @lru_cache(maxsize=4096)
 def split_of(path: str, plainly: bool = False) -> str | None:
-    """The split that a path names, searching from its last component to its first.
+    """Return the split ("train", "val" or "test") that a path names, or None. The last component is tried first.
 
     A clear name, such as `valid` or `instances_val2017`, wins over a loose one, such as `pets_test` or `test_tube`.
     With `plainly`, only clear names count.
@@ -41,35 +41,40 @@ def split_of(path: str, plainly: bool = False) -> str | None:
         words = re.findall("[a-z]+", spaced.lower())
         if named := [_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS]:
             split = "train" if named[-2:] == ["train", "val"] else named[-1]
-            if all(word in _SPLIT_WORDS or word in _FILLERS for word in words):
+            if all(word in _SPLIT_WORDS or word in _FILLER_WORDS for word in words):
                 return split
             loose = loose or split
     return None if plainly else loose
 
 
 def folder_of(path: str) -> str:
+    """Return the folder of a path with forward slashes, or "" for a bare name."""
     return path.rpartition("/")[0]
 
 
 def name_key(path: str) -> tuple[str, ...]:
-    """Normalise a path for matching: ignore case, Unicode form, URL escapes, extensions and folders like `images`."""
+    """Normalise a path for matching: ignore case, Unicode form, URL escapes, extensions and folders like `images`.
+
+    For example, `Train/images/Cat%201.JPG` gives ("train", "cat 1").
+    """
     text = unicodedata.normalize("NFC", unquote(path)).casefold().replace("\\", "/").replace("?d=", "/")
     *folders, name = text.strip().split("/")
-    return (*(folder for folder in folders if folder not in _ROLES), _ENDINGS.sub("", name, count=1))
+    return (*(folder for folder in folders if folder not in _GENERIC_FOLDERS), _ENDINGS.sub("", name, count=1))
 
 
 def _name_of_set(path: str) -> str:
-    """A folder such as `labels`, and a label file that names no split, go by the folder that holds them."""
+    """Return a data set's name. For a folder such as `labels`, or a label file of no split, it is the parent's."""
     *_, folder, name = ["", *os.path.abspath(os.path.expanduser(path)).split(os.sep)]
-    if name.lower() in _ROLES or (name.lower().endswith(_LABEL_FILES) and not split_of(name)):
+    if name.lower() in _GENERIC_FOLDERS or (name.lower().endswith(_LABEL_FILES) and not split_of(name)):
         return folder
     return name
 
 
 def split_of_set(path: str, among: Sequence[str]) -> str | None:
-    """The split that the name of a whole data set's folder, file or archive says, such as `valid` or `bees_test.zip`.
+    """Return the split that a whole data set is named after, as with `valid` or `bees_test.zip`, or None.
 
-    `test_tube` or `my-test-project` says one only if another set `among` these is named for another split.
+    A loose name such as `test_tube` or `my-test-project` counts only if one of the sets `among` is named after the
+    training or validation split.
     """
     name = _name_of_set(path)
     words = re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name.partition(".")[0])
@@ -80,7 +85,10 @@ def split_of_set(path: str, among: Sequence[str]) -> str | None:
 
 
 def mirror_images(classes: Sequence[str]) -> dict[str, str | None]:
-    """For each class that names a side, such as `left_arrow` or `TurnRight`, the class on the other side, if any."""
+    """Map each class that names a side, such as `left_arrow` or `TurnRight`, to its class after a horizontal flip.
+
+    The value is None if there is no class for the other side. Classes that name no side are not in the result.
+    """
     words = {name: re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in classes}
     spelt_out = {
         name: _SIDE_LETTER.sub(lambda side: "left" if side[0] == "l" else "right", text) for name, text in words.items()

@@ -1,4 +1,4 @@
-"""Writing catalogs as label files. The images are named by their path in the data set."""
+"""Writing catalogs as COCO, YOLO or Pascal VOC label files, which name each image by its path in the data set."""
 
 import logging
 import os
@@ -26,42 +26,46 @@ Splits = Mapping[str, Catalog]
 Files = Iterator[tuple[str, Iterable[str]]]  # each file's relative path, and its text in pieces
 
 
-def _coco(splits: Splits, origin: str = "") -> Files:
+def _coco_files(splits: Splits, origin: str = "") -> Files:
     for split, catalog in splits.items():
         yield f"annotations/instances_{split}.json", catalog.coco_json(origin)
 
 
-def inner_name(catalog: Catalog, image: int) -> str:
-    """The image's path, kept inside the labels' folder and out of hidden folders."""
+def safe_relative_path(catalog: Catalog, image: int) -> str:
+    """Return an image's relative path without `..` and leading dots, so that it neither escapes nor is hidden."""
     parts = (part.lstrip(".") for part in catalog.name(image).replace(os.sep, "/").split("/"))
     return "/".join(filter(None, parts))
 
 
 def _stem(catalog: Catalog, image: int) -> str:
-    return os.path.splitext(inner_name(catalog, image))[0]
+    return os.path.splitext(safe_relative_path(catalog, image))[0]
 
 
 def refuse_shared_stems(names: Iterable[str], format: str) -> None:
-    """YOLO and VOC name each image's label file by its stem."""
+    """Raise a UserError if two images would share a label file, as YOLO and VOC name it after the image's stem."""
     stems = Counter(os.path.splitext(name)[0] for name in set(names))
-    for stem in (stem for stem, count in stems.items() if count > 1 and format != "coco"):
-        raise UserError(f"Two images are named {stem}, and would share a {format} file. Use --write-labels coco.")
+    for stem, count in stems.items():
+        if count > 1 and format != "coco":
+            raise UserError(f"Two images are named {stem}, and would share a {format} file. Use --write-labels coco.")
 
 
 def _without_crowds(splits: Splits, format: str) -> Splits:
+    """Drop the crowd regions, with a warning, for a format that can't express them."""
     if crowds := sum(int((catalog.kinds == CROWD).sum()) for catalog in splits.values()):
         log.warning(f"{format} has no crowd regions, so {crowds:,} are left out of the written labels.")
     return {split: catalog.with_boxes(catalog.kinds != CROWD) for split, catalog in splits.items()}
 
 
 def _yolo_lines(catalog: Catalog, image: int) -> Iterator[str]:
-    truth, (width, height) = catalog.truth(image), catalog.sizes[image].tolist()
+    """Yield a line for each box: the class from 0, then centre x, centre y, width and height as fractions."""
+    truth = catalog.truth(image)
+    width, height = catalog.sizes[image].tolist()
     for (x1, y1, x2, y2), label in zip(truth.boxes.tolist(), truth.labels.tolist()):
         numbers = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
         yield f"{label - 1} {' '.join(f'{number:.8f}' for number in numbers)}\n"
 
 
-def _yolo(splits: Splits, origin: str = "") -> Files:
+def _yolo_files(splits: Splits, origin: str = "") -> Files:
     splits = _without_crowds(splits, "YOLO")
     if difficult := sum(int((catalog.kinds == DIFFICULT).sum()) for catalog in splits.values()):
         log.warning(f"YOLO has no mark for difficult boxes, so {difficult:,} are written as ordinary ones.")
@@ -71,26 +75,33 @@ def _yolo(splits: Splits, origin: str = "") -> Files:
         description |= {"description": origin}
     yield "data.yaml", [yaml.safe_dump(description, sort_keys=False, allow_unicode=True)]
     for split, catalog in splits.items():
-        yield f"{split}.txt", [f"images/{split}/{inner_name(catalog, image)}\n" for image in range(len(catalog))]
+        yield (
+            f"{split}.txt",
+            [f"images/{split}/{safe_relative_path(catalog, image)}\n" for image in range(len(catalog))],
+        )
         for image in range(len(catalog)):
             yield f"labels/{split}/{_stem(catalog, image)}.txt", _yolo_lines(catalog, image)
 
 
-def _add(parent: etree._Element, **values: object) -> None:
+def _add_elements(parent: etree._Element, **values: object) -> None:
+    """Append an XML child element for each keyword, with its value as the text."""
     for tag, value in values.items():
         etree.SubElement(parent, tag).text = f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
 def _voc_xml(catalog: Catalog, image: int, origin: str) -> str:
-    root, truth, (width, height) = etree.Element("annotation"), catalog.truth(image), catalog.sizes[image].tolist()
+    root = etree.Element("annotation")
+    truth = catalog.truth(image)
+    width, height = catalog.sizes[image].tolist()
     try:
-        _add(root, filename=os.path.basename(catalog.name(image)))
+        _add_elements(root, filename=os.path.basename(catalog.name(image)))
         if origin:
-            _add(etree.SubElement(root, "source"), annotation=origin)
-        _add(etree.SubElement(root, "size"), width=width, height=height, depth=3)
+            _add_elements(etree.SubElement(root, "source"), annotation=origin)
+        _add_elements(etree.SubElement(root, "size"), width=width, height=height, depth=3)
         for box, label, difficult in zip(truth.boxes.round(4).tolist(), truth.labels, truth.ignored):
-            _add(item := etree.SubElement(root, "object"), name=catalog.classes[label - 1], difficult=int(difficult))
-            _add(etree.SubElement(item, "bndbox"), **dict(zip(("xmin", "ymin", "xmax", "ymax"), box)))
+            item = etree.SubElement(root, "object")
+            _add_elements(item, name=catalog.classes[label - 1], difficult=int(difficult))
+            _add_elements(etree.SubElement(item, "bndbox"), **dict(zip(("xmin", "ymin", "xmax", "ymax"), box)))
     except ValueError as error:
         raise UserError(
             f"XML can't hold the name of {catalog.name(image)} or of one of its classes. Use --write-labels coco."
@@ -98,7 +109,7 @@ def _voc_xml(catalog: Catalog, image: int, origin: str) -> str:
     return etree.tostring(root, encoding="unicode", pretty_print=True)
 
 
-def _voc(splits: Splits, origin: str = "") -> Files:
+def _voc_files(splits: Splits, origin: str = "") -> Files:
     splits = _without_crowds(splits, "Pascal VOC")
     classes = next(iter(splits.values())).classes
     yield "classes.txt", [f"{name}\n" for name in classes]
@@ -111,11 +122,12 @@ def _voc(splits: Splits, origin: str = "") -> Files:
             yield f"Annotations/{_stem(catalog, image)}.xml", [_voc_xml(catalog, image, origin)]
 
 
-WRITERS: dict[str, Callable[[Splits, str], Files]] = {"coco": _coco, "yolo": _yolo, "voc": _voc}
+WRITERS: dict[str, Callable[[Splits, str], Files]] = {"coco": _coco_files, "yolo": _yolo_files, "voc": _voc_files}
 
 
 def _with_copied_images(catalog: Catalog, target: Path, folder: RunFolder) -> Catalog:
-    names = [inner_name(catalog, image) for image in range(len(catalog))]
+    """Copy a catalog's images into `target`, and return a catalog that points at the copies."""
+    names = [safe_relative_path(catalog, image) for image in range(len(catalog))]
     for image, name in enumerate(track(names, len(names), "Copying images")):
         with folder.replacing(target / name) as scratch:
             shutil.copyfile(catalog.path(image), scratch)
@@ -125,7 +137,14 @@ def _with_copied_images(catalog: Catalog, target: Path, folder: RunFolder) -> Ca
 def write_labels(
     splits: Mapping[str, Catalog], format: str, folder: RunFolder, *, is_merged: bool = False, model_note: str = ""
 ) -> Path:
-    """`model_note` is written into the files if some boxes are a model's. Returns their folder."""
+    """Write the splits as label files into the run's `labels` folder, and return that folder.
+
+    Args:
+        format: "coco", "yolo" or "voc".
+        is_merged: Whether the splits come from several data sets. The images are then copied beside the labels, as they
+            are if they lie in the cache.
+        model_note: A sentence that is written into the files if some boxes come from a model.
+    """
     model_note = model_note if any(part.by_model.any() for part in splits.values()) else ""
     if any(any(part.unlabelled) for part in splits.values()):
         raise UserError(
@@ -133,16 +152,19 @@ def write_labels(
             "label file can say so. Train on the sets as they are, by giving them all to --data. If those classes do "
             "not occur in the other sets' images, add --unlabelled-classes background."
         )
-    refuse_shared_stems((inner_name(part, image) for part in splits.values() for image in range(len(part))), format)
+    refuse_shared_stems(
+        (safe_relative_path(part, image) for part in splits.values() for image in range(len(part))), format
+    )
     in_use = (part.path(image) for part in splits.values() for image in range(len(part)))
     labels = folder.empty_subfolder("labels", in_use)
-    if model_note:  # first, so that an interrupted set has it too
+    if model_note:  # written first, so that a set whose writing is interrupted is still marked
         folder.write(labels / MODEL_LABELLED, "".join(marks_text(splits.values(), model_note)))
     images = os.path.commonpath([catalog.root for catalog in splits.values()])
     flags = ["--data", str(labels), "--images", images]
     paths = (Path(catalog.path(image)) for catalog in splits.values() for image in range(len(catalog)))
     cache = folder_in_cache("").resolve()
-    if is_merged or any(path.is_relative_to(cache) for path in paths):  # no folder of the user's holds just these
+    # In these cases the user has no folder with exactly these images that --images could name.
+    if is_merged or any(path.is_relative_to(cache) for path in paths):
         splits = {name: _with_copied_images(part, labels / "images" / name, folder) for name, part in splits.items()}
         flags = flags[:2]
     for name, pieces in WRITERS[format](splits, model_note):

@@ -1,1 +1,1 @@
-"""Which images are trained on and which are scored, and how a model knows its training images again."""
+"""Splitting data into training and validation without leaks, and recognising the images that a model has seen."""

@@ -1,4 +1,4 @@
-"""Reading data for a trained model: with its own run's flags, and with what it knows of its images."""
+"""Reading data for a trained model, with its run's data flags and its record of the images that it has seen."""
 
 import logging
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from ssd.storage.origin import READING_SETTINGS, Origin
 log = logging.getLogger(__name__)
 
 
-def _with_the_runs_labels(reading: Reading, origin: Origin) -> DataSet | None:
-    """Read the data, and return it if it has the training labels of the model's run."""
+def _read_if_same_labels(reading: Reading, origin: Origin) -> DataSet | None:
+    """Read the data, and return it if its training labels are those of the model's run, else None."""
     try:
         data = reading.read()
     except UserError:
@@ -28,57 +28,63 @@ def _with_the_runs_labels(reading: Reading, origin: Origin) -> DataSet | None:
 
 
 def reading_as_trained(settings: Settings, origin: Origin) -> Settings:
-    """Restore the flags that say how to read the model's own data, if that is what --data names, here or elsewhere."""
+    """Return the settings with the data flags of the model's run restored, if --data is that run's data.
+
+    The data is recognised by its path or, if it has moved, by its labels. Flags that the user gave are kept.
+    """
     if missing := [flag_name(name) for name in origin.withheld_paths if not settings.chosen(name)]:
         log.warning(
             f"The model was trained with {' and '.join(missing)}, and an export keeps no path outside the data set. "
-            "If this is the same data, give that again, or other images may be scored."
+            "If this is the same data, give those flags again, or other images may be scored."
         )
-    if origin.was_split_by_name:  # only drawing them again tells the held-out images
+    if origin.was_split_by_name:  # its held-out images can only be found by repeating the split
         settings = with_stored(settings, origin.settings, ["split_by"])
     stored = {name: origin.settings.get(name) for name in READING_SETTINGS if not settings.chosen(name)}
     stored = {name: value for name, value in stored.items() if value not in (None, getattr(settings, name))}
     if not (stored and settings.data):
         return settings
     restored = with_stored(settings, stored, READING_SETTINGS)
-    given, trained = (
-        [Path(path).expanduser().resolve() for path in s.data_paths]
-        for s in (settings, on_data(settings, origin.settings.get("data")))
-    )
-    if given != trained and not _with_the_runs_labels(reading_of(restored, restored.data_paths), origin):
+    trained_settings = on_data(settings, origin.settings.get("data"))
+    given = [Path(path).expanduser().resolve() for path in settings.data_paths]
+    trained = [Path(path).expanduser().resolve() for path in trained_settings.data_paths]
+    if given != trained and not _read_if_same_labels(reading_of(restored, restored.data_paths), origin):
         return settings
     log.info(f"Reading the data as training did: {' '.join(f'{flag_name(k)} {v}' for k, v in stored.items())}")
     return restored
 
 
 def split_record(origin: Origin, paths: Sequence[str]) -> SplitRecord | None:
-    """Return what a model knows of its images.
+    """Return the record of the images that a model was trained and validated on, or None if it is unknown.
 
-    This is also the migration for format versions 1 and 2, whose files may name no image: if `paths` hold the run's
-    labels, reading them as it did gives its record.
+    This is also the migration for checkpoint formats 1 and 2, which may list no images. If `paths` hold the run's
+    labels, the record is rebuilt by reading them with the run's settings.
     """
     if origin.split or origin.settings.get("split_by") != "name":
         return origin.split
     stored = {name: value for name, value in origin.settings.items() if name in DataSettings.model_fields}
-    data = _with_the_runs_labels(reading_of(DataSettings(**stored), paths), origin)
+    data = _read_if_same_labels(reading_of(DataSettings(**stored), paths), origin)
     return data.record if data else None
 
 
-def _for_model(reading: Reading, purpose: Purpose, record: SplitRecord | None) -> Reading:
+def _with_purpose(reading: Reading, purpose: Purpose, record: SplitRecord | None) -> Reading:
     return reading._replace(rule=replace(reading.rule, purpose=purpose, record=record))
 
 
 def reading_to_train(s: Settings, paths: Sequence[str], origin: Origin, is_resumed: bool) -> Reading:
-    """Prepare to read a run's data. `origin` is the starting model's. A resumed run keeps its split."""
+    """Return the `Reading` for a training run. `origin` describes the starting model.
+
+    A resumed run keeps its split.
+    """
     if is_resumed:
-        return _for_model(reading_of(s, paths), "resume", origin.split)
-    return _for_model(reading_of(s, paths), "train", split_record(origin, paths))
+        return _with_purpose(reading_of(s, paths), "resume", origin.split)
+    return _with_purpose(reading_of(s, paths), "train", split_record(origin, paths))
 
 
 def reading_to_score(s: Settings, paths: Sequence[str], origin: Origin, split: str = "val") -> Reading:
-    """Prepare to read the data on which a model is scored.
+    """Return the `Reading` for evaluating the model that `origin` describes on one split.
 
-    Without a validation split, all that it has not seen is scored, unless the user asks for another share or seed.
+    If the data has no validation split, all images that the model has not seen are scored, unless the user asks for
+    another --val-share or --split-seed.
     """
     # The checkpoint's names for classes need not all occur in other data.
     reading = reading_of(s, paths, is_strict=s.chosen("classes") or s.chosen("rename_classes"))
@@ -86,5 +92,11 @@ def reading_to_score(s: Settings, paths: Sequence[str], origin: Origin, split: s
     asks_for_share = bool(s.val_share) and any(
         s.chosen(name) and getattr(s, name) != origin.settings.get(name) for name in ("val_share", "split_seed")
     )
-    purpose: Purpose = "score a share" if asks_for_share else "score" if split == "val" else "other split"
-    return _for_model(reading, purpose, split_record(origin, paths))
+    purpose: Purpose
+    if asks_for_share:
+        purpose = "score a share"
+    elif split == "val":
+        purpose = "score"
+    else:
+        purpose = "other split"
+    return _with_purpose(reading, purpose, split_record(origin, paths))

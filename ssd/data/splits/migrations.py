@@ -1,4 +1,4 @@
-"""How format versions 2 and 3 knew an image. With it, their runs find their own images and their old split again."""
+"""The image identities of checkpoint formats 2 and 3, with which such models recognise their images and split."""
 
 import hashlib
 import os
@@ -15,7 +15,10 @@ _DIGESTED_BYTES = 8192
 
 
 def _digest_of_version_3(image: tuple[str, int, int]) -> int:
-    """Hash a file's size and its end, or 16 pieces of it if it is not compressed."""
+    """Hash a file's size and its end, or 16 pieces of it if it is not compressed.
+
+    `image` holds the path, the size in bytes and the number of pixels.
+    """
     path, size, pixels = image
     digest = hashlib.sha256(b"%d" % size)
     pieces = 1 if size <= _DIGESTED_BYTES or size < pixels else 16
@@ -27,7 +30,7 @@ def _digest_of_version_3(image: tuple[str, int, int]) -> int:
 
 
 def earlier_identities(catalog: Catalog) -> np.ndarray:
-    """Return (2, images): each image's identity in version 3, and in version 2."""
+    """Return int64 (2, images): each image's identity in format version 3, and in version 2."""
     paths = list(map(catalog.path, range(len(catalog))))
     file_sizes = catalog.file_sizes.tolist()
     images = list(zip(paths, file_sizes, catalog.sizes.prod(axis=1).tolist()))
@@ -37,9 +40,12 @@ def earlier_identities(catalog: Catalog) -> np.ndarray:
 
 
 def left_out_by_version_3(train: Catalog, val: Catalog) -> np.ndarray:
-    """Mark the training images that version 3 took for copies of validation images: by content, or by name."""
+    """Return a mask of the training images that version 3 took for copies of validation images.
+
+    It compared the files' content, and the photo names in Roboflow's file names.
+    """
     photos = {roboflow_photo(val.name(image)) for image in range(len(val))} - {""}
     is_namesake = np.array([roboflow_photo(train.name(image)) in photos for image in range(len(train))])
-    return is_namesake | (
-        np.isin(train.digests, val.digests) & np.isin(*(earlier_identities(c)[0] for c in (train, val)))
-    )
+    has_same_digest = np.isin(train.digests, val.digests)
+    has_same_identity = np.isin(earlier_identities(train)[0], earlier_identities(val)[0])
+    return is_namesake | (has_same_digest & has_same_identity)

@@ -1,7 +1,7 @@
-"""The identities of the images that a model was trained on and that its run kept apart, as its files store them.
+"""The record of the images that a model was trained and validated on, which checkpoints and exports store.
 
-An image is known by its digest, which ignores its name and metadata. A training image is also known by its sketch,
-which survives resizing, mirroring and another encoding.
+An image is identified by its digest, a 64-bit hash that ignores its name and metadata. A training image is also
+identified by its sketch (see `sketches_of`), which survives resizing, mirroring and re-encoding.
 """
 
 import base64
@@ -23,30 +23,36 @@ def _no_digests() -> np.ndarray:
 
 
 def any_is_in(identities: np.ndarray, digests: np.ndarray) -> np.ndarray:
-    """Mark the images of which one of the `identities` (kinds, images) is among the digests."""
+    """Return a mask (images,) of the images with any of their `identities` (kinds, images) among `digests`."""
     return np.asarray(np.isin(identities, digests).any(axis=0))
 
 
 @dataclass(frozen=True)
 class SplitRecord:
-    """Each array but `sketches` is a set of digests."""
+    """The images that a model has seen, and those that its run kept out of training.
 
-    trained: np.ndarray = field(default_factory=_no_digests)  # by this run and its ancestors
-    # Of those that were decoded: int16 (images, SKETCH_LENGTH).
+    Each array except `sketches` is a set of int64 digests.
+    """
+
+    trained: np.ndarray = field(default_factory=_no_digests)  # trained on by this run or its ancestors
+    # The sketches of the training images that were decoded: int16 (images, SKETCH_LENGTH).
     sketches: np.ndarray = field(default_factory=lambda: np.zeros((0, SKETCH_LENGTH), np.int16))
     held_out: np.ndarray = field(default_factory=_no_digests)  # this run's validation and test images
-    left_out: np.ndarray = field(default_factory=_no_digests)  # the copies of those that it kept out of training
-    near_training: np.ndarray = field(default_factory=_no_digests)  # those of them with a near duplicate in training
+    left_out: np.ndarray = field(default_factory=_no_digests)  # images kept out of training, such as their copies
+    near_training: np.ndarray = field(default_factory=_no_digests)  # held-out images with a near duplicate in training
     knows_trained: bool = True  # exports of format version 3 have only `held_out`
     has_earlier_identities: bool = False  # some of the digests are as format versions 2 and 3 made them
     is_earlier: bool = False  # the run itself is of such a version
 
     def identities(self, catalog: Catalog) -> np.ndarray:
-        """Return the numbers (kinds, images) by which this record may know each image."""
+        """Return int64 (kinds, images): each image's digest, and its older identities if this record uses them."""
         return np.vstack([catalog.digests, *(earlier_identities(catalog) if self.has_earlier_identities else ())])
 
     def _matches_a_sketch(self, sketches: np.ndarray) -> np.ndarray:
-        """Mark the images that have the sketch of just one training image. Several are a still scene's frames."""
+        """Return a mask of the images whose `sketches` (images, 8, SKETCH_LENGTH) match exactly one training image.
+
+        An image that is close to several is a frame of a still scene, and need not be a copy of any.
+        """
         stored = self.sketches.astype(np.float32) / SKETCH_UNIT
         squares = np.square(stored).sum(axis=1)
         marks = []
@@ -57,7 +63,11 @@ class SplitRecord:
         return np.concatenate(marks)
 
     def is_trained(self, identities: np.ndarray, sketches: np.ndarray | None) -> np.ndarray:
-        """Mark the images that were trained on, from their `identities` and their sketches (images, 8, length)."""
+        """Return a mask (images,) of the images that the model was trained on.
+
+        `identities` (kinds, images) comes from `identities`. `sketches` is (images, 8, SKETCH_LENGTH), or None to go by
+        the identities alone.
+        """
         marks = any_is_in(identities, self.trained)
         # The run compared its own held-out images pixel by pixel, which is surer than a sketch.
         unknown = np.flatnonzero(~marks & ~any_is_in(identities, self.held_out))
@@ -66,7 +76,10 @@ class SplitRecord:
         return marks
 
     def after_training_on(self, digests: np.ndarray, sketches: np.ndarray | None) -> "SplitRecord":
-        """Return the record of a run that starts from this model. `sketches` (images, length) are of distinct ones."""
+        """Return the record of a run that starts from this model and trains on the images with these `digests`.
+
+        `sketches` (images, SKETCH_LENGTH) has a row for each distinct new image. The held-out sets start empty.
+        """
         stored = self.sketches
         if sketches is not None:
             stored = np.vstack([stored, np.rint(sketches[sketches.any(axis=1)] * SKETCH_UNIT).astype(np.int16)])
@@ -92,19 +105,19 @@ class SplitRecord:
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "SplitRecord":
-        """Undo `as_json`. What is malformed raises a ValueError, TypeError or KeyError."""
+        """Rebuild a record from `as_json`'s output. Malformed input raises a ValueError, TypeError or KeyError."""
 
-        def decoded(name: str, like: Any) -> Any:
-            if not isinstance(like, np.ndarray):
+        def decoded(name: str, default: Any) -> Any:
+            if not isinstance(default, np.ndarray):
                 return bool(stored[name])
-            values = np.frombuffer(base64.b64decode(stored[name], validate=True), like.dtype.newbyteorder("<"))
-            return values.reshape(-1, *like.shape[1:])
+            values = np.frombuffer(base64.b64decode(stored[name], validate=True), default.dtype.newbyteorder("<"))
+            return values.reshape(-1, *default.shape[1:])
 
-        return replace(cls(), **{name: decoded(name, like) for name, like in vars(cls()).items()})
+        return replace(cls(), **{name: decoded(name, default) for name, default in vars(cls()).items()})
 
 
 def record_of_version_3(trained: Any, held_out: Any = (), near_training: Any = ()) -> SplitRecord:
-    """Migrate the lists of numbers that format versions 2 and 3 stored. Their exports had no `trained`."""
+    """Build a record from the lists of identities in format versions 2 and 3. `trained` is None for exports."""
     return SplitRecord(
         trained=np.array(() if trained is None else trained, np.int64),
         held_out=np.array(held_out, np.int64),
