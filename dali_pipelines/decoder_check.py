@@ -1,7 +1,7 @@
-"""The program that the probe runs: `python -m dali_pipelines.decoder_check DECODER DEVICE`.
+"""The program that `probe.py` runs in a child process: `python -m dali_pipelines.decoder_check DECODER DEVICE`.
 
-It makes batches of drawn JPEGs with one decoder, in each way that training does, compares the pixels with Pillow's, and
-prints one line.
+It makes batches of synthetic JPEGs with one decoder, in each way that training does, and compares the pixels with
+Pillow's. It prints the result as one line, and exits with status 1 on failure.
 """
 
 import sys
@@ -32,24 +32,31 @@ BATCHES = 2
 
 
 def _write_jpegs(folder: Path) -> None:
-    """nvJPEG has separate code for grey, progressive and turned images, and for each chroma subsampling."""
+    """Write a small synthetic COCO data set with several kinds of JPEG.
+
+    nvJPEG has separate code for grey, progressive and EXIF-rotated images, and for each chroma subsampling.
+    """
     write_coco(folder, paint_like_coco, COCO_CLASSES, IMAGES, 1)
-    grey, progressive, full_chroma, turned, *_ = sorted((folder / "train").iterdir())
+    grey, progressive, full_chroma, rotated, *_ = sorted((folder / "train").iterdir())
     Image.open(grey).convert("L").save(grey, quality=95)
     Image.open(progressive).convert("RGB").save(progressive, quality=95, progressive=True)
     Image.open(full_chroma).convert("RGB").save(full_chroma, quality=95, subsampling=0)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
-    Image.open(turned).transpose(Image.Transpose.ROTATE_90).save(turned, quality=95, exif=exif)
+    Image.open(rotated).transpose(Image.Transpose.ROTATE_90).save(rotated, quality=95, exif=exif)
 
 
 def difference_from_pillow(job: Job, plan: Plan, images: torch.Tensor) -> float:
-    """The mean difference of the batch's worst image, in grey levels."""
+    """Return the mean absolute difference from Pillow's pixels, in grey levels, of the batch's worst sample.
+
+    `images` (samples, 3, height, width) are the normalised images that a decoder made for `plan`.
+    """
     expected, _ = render(replace(job, device=torch.device("cpu"), dtype=torch.float32), plan)
     return float((images.float().cpu() - expected).abs().mean(dim=(1, 2, 3)).max()) * 255 * max(job.spec.std)
 
 
 def _decode(job: Job, plans: list[Plan], decoder: str) -> Iterator[torch.Tensor]:
+    """Return an iterator over the plans' normalised images, made by this decoder alone."""
     if decoder == PILLOW:
         return (images for _, images, _ in load_with_pillow(job, iter(plans)))
     from dali_pipelines.executor import run_alone  # DALI may not be installed
@@ -67,7 +74,10 @@ def _compare(job: Job, augmentation: Augmentation, decoder: str) -> float:
 
 
 def check_decoder(decoder: str, device: torch.device) -> str:
-    """Try SSD's crops, and mosaics both from files and from the image cache. Raises RuntimeError if one fails."""
+    """Compare a decoder with Pillow, and return a line that gives the difference. Raises RuntimeError on failure.
+
+    It tries SSD's crops, and mosaics both from files and from the image cache.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         _write_jpegs(Path(scratch))
         catalog = read_dataset(Source(scratch)).split("train")

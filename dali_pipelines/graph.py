@@ -23,21 +23,21 @@ class Pieces(NamedTuple):
     """A batch's pieces. Points are (x, y) and sizes are (width, height), in pixels."""
 
     sources: list[np.ndarray]  # uint8: a file's path, or an image (height, width, 3)
-    windows: np.ndarray  # (pieces, 4): the corners of the part that is used, which may lie between pixels
+    windows: np.ndarray  # (pieces, 4): x1, y1, x2, y2 of the part that is used, which may lie between pixels
     flips: np.ndarray  # (pieces,): whether it is mirrored
     samples: np.ndarray  # (pieces,): the sample that it belongs to, in rising order
-    places: np.ndarray  # (pieces, 4): its origin and size in that sample
+    places: np.ndarray  # (pieces, 4): its x, y, width and height in that sample
 
 
 class Samples(NamedTuple):
-    """What is done to each sample once its pieces are in place."""
+    """A batch's samples: what is done to each once its pieces are in place."""
 
     colours: np.ndarray  # (samples, 4): the factors of brightness, contrast and saturation, and the hue in degrees
-    blanks: list[np.ndarray]  # (rectangles, 4) for each sample: the origin and size of what no piece covers
+    blanks: list[np.ndarray]  # (rectangles, 4) for each sample: x, y, width and height of what no piece covers
 
 
 class Finishing(NamedTuple):
-    """How a GPU turns samples into the network's input. All colours are on the scale from 0 to 255."""
+    """The settings with which a GPU turns samples into the network's input. Colours are on the scale 0 to 255."""
 
     changes_colours: bool
     blank_colour: Sequence[float]
@@ -48,11 +48,11 @@ class Finishing(NamedTuple):
 
 
 def _windows(sources: Any, origins: Any, extents: Any, source: Input) -> Any:
-    """Add the operators that give each piece's window."""
+    """Add the operators that read and decode each piece's image, if it is a file, and crop its window."""
     window = {"axis_names": "WH", "normalized_anchor": False, "normalized_shape": False}
     if source == "pixels":
         return fn.slice(sources, origins, extents, **window)
-    # A mapped file that is cut short meanwhile would kill the process.
+    # A memory-mapped file that is truncated while it is read would kill the process.
     files = fn.io.file.read(sources, dont_use_mmap=True)
     device = "cpu" if source == "cpu-window" else "mixed"
     # Fancy upsampling makes the GPU's chroma agree with the CPU's.
@@ -62,7 +62,7 @@ def _windows(sources: Any, origins: Any, extents: Any, source: Input) -> Any:
     return fn.decoders.image_slice(files, origins, extents, **window, **options)
 
 
-def _rows_first(points: np.ndarray, dtype: type) -> np.ndarray:
+def _to_yx(points: np.ndarray, dtype: type) -> np.ndarray:
     """Convert (n, 2) from (x, y) to DALI's (y, x)."""
     return points[:, ::-1].astype(dtype, order="C")
 
@@ -93,10 +93,14 @@ class DetectionPipeline:
         device: torch.device,
         finishing: Finishing | None,
     ) -> None:
-        self._source, self._size, self._pastes = source, size, pastes
-        self._device, self._finishing = device, finishing
+        self._source = source
+        self._size = size
+        self._pastes = pastes
+        self._device = device
+        self._finishing = finishing
         names = self._input_names()
-        feed = ([inputs[name] for name in names] for inputs in (self._inputs(*batch) for batch in batches))
+        named_inputs = (self._inputs(*batch) for batch in batches)
+        feed = ([inputs[name] for name in names] for inputs in named_inputs)
         layouts = ["HWC" if name == "sources" and source == "pixels" else "" for name in names]
         self.pipeline = Pipeline(most_pieces, threads, device.index, exec_dynamic=True, prefetch_queue_depth=2)
         with self.pipeline:
@@ -104,6 +108,7 @@ class DetectionPipeline:
             self.pipeline.set_outputs(self._graph(dict(zip(names, inputs))))
 
     def _input_names(self) -> list[str]:
+        """Return the names of the inputs that this configuration of the graph uses, in the order of feeding."""
         names = ["sources", "origins", "extents", "roi_start", "roi_end", "sizes"]
         if self._pastes:
             names += ["in_ids", "out_anchors", "output_size"]
@@ -114,11 +119,12 @@ class DetectionPipeline:
         return names
 
     def _inputs(self, pieces: Pieces, samples: Samples) -> dict[str, Any]:
-        """Describe a batch as the graph's inputs.
+        """Convert a batch's description into the graph's inputs, by name.
 
-        All of DALI's operators take equally many items, so the samples are followed by outputs of one pixel until
-        they are as many as the pieces.
+        All of DALI's operators need the same batch size, so the samples are padded with dummy outputs of one pixel
+        until they are as many as the pieces.
         """
+        # The crop takes whole pixels. The resize takes the exact window from it, and flips it if the ends are swapped.
         origins = np.floor(pieces.windows[:, :2]).astype(np.int32)
         extents = np.ceil(pieces.windows[:, 2:]).astype(np.int32) - origins
         start, end = pieces.windows[:, :2] - origins, pieces.windows[:, 2:] - origins
@@ -127,28 +133,30 @@ class DetectionPipeline:
             "sources": pieces.sources,
             "origins": origins,
             "extents": extents,
-            "roi_start": _rows_first(start, np.float32),
-            "roi_end": _rows_first(end, np.float32),
-            "sizes": _rows_first(pieces.places[:, 2:], np.float32),
+            "roi_start": _to_yx(start, np.float32),
+            "roi_end": _to_yx(end, np.float32),
+            "sizes": _to_yx(pieces.places[:, 2:], np.float32),
         }
         count = len(samples.colours)
-        spare = len(pieces.sources) - count
-        colours = np.pad(samples.colours.astype(np.float32), ((0, spare), (0, 0)))
+        dummies = len(pieces.sources) - count
+        colours = np.pad(samples.colours.astype(np.float32), ((0, dummies), (0, 0)))
         inputs |= dict(zip(_COLOURS, colours.T.copy()))
         if self._pastes:
-            firsts = np.searchsorted(pieces.samples, np.arange(1, count + spare))
-            inputs["in_ids"] = np.split(np.arange(count + spare, dtype=np.int32), firsts)
-            inputs["out_anchors"] = np.split(_rows_first(pieces.places[:, :2], np.int32), firsts)
-            inputs["output_size"] = np.array([self._size[::-1]] * count + [(1, 1)] * spare, np.int32)
+            first_pieces = np.searchsorted(pieces.samples, np.arange(1, count + dummies))
+            inputs["in_ids"] = np.split(np.arange(count + dummies, dtype=np.int32), first_pieces)
+            inputs["out_anchors"] = np.split(_to_yx(pieces.places[:, :2], np.int32), first_pieces)
+            inputs["output_size"] = np.array([self._size[::-1]] * count + [(1, 1)] * dummies, np.int32)
         if self._pastes and self._finishing:
-            # An empty rectangle stands in for none.
-            blanks = [np.vstack([own, [0, 0, 0, 0]]).astype(np.float32) for own in samples.blanks]
-            blanks += [np.zeros((1, 4), np.float32)] * spare
-            inputs["blank_origins"] = [own[:, :2].flatten() for own in blanks]
-            inputs["blank_sizes"] = [own[:, 2:].flatten() for own in blanks]
+            # Each sample gets an empty rectangle too, so that none has an empty list.
+            blanks = [np.vstack([rectangles, [0, 0, 0, 0]]).astype(np.float32) for rectangles in samples.blanks]
+            blanks += [np.zeros((1, 4), np.float32)] * dummies
+            inputs["blank_origins"] = [rectangles[:, :2].flatten() for rectangles in blanks]
+            inputs["blank_sizes"] = [rectangles[:, 2:].flatten() for rectangles in blanks]
         return inputs
 
     def _graph(self, inputs: dict[str, Any]) -> Any:
+        """Add the operators: decode, crop, resize and flip, paste, and then the finishing. Return the output node."""
+
         def arguments(*names: str) -> dict[str, Any]:
             return {name: inputs[name] for name in names}
 
@@ -160,7 +168,8 @@ class DetectionPipeline:
         images = fn.resize(images, size=inputs["sizes"], interp_type=types.INTERP_LINEAR, **region)
         if self._pastes:
             images = fn.multi_paste(images, **arguments("in_ids", "out_anchors", "output_size"))
-        if not (finishing := self._finishing):
+        finishing = self._finishing
+        if not finishing:
             return images
 
         if finishing.changes_colours:
@@ -191,13 +200,17 @@ class DetectionPipeline:
         return values, shapes
 
     def next_pieces(self) -> list[Tensor]:
-        """Return the next batch's resized pieces, each of its own size. The pipeline must not paste."""
+        """Return the next batch's resized pieces, which may differ in size, as uint8 (height, width, 3).
+
+        The pipeline must have been built without `pastes` and `finishing`.
+        """
         values, shapes = self._next_outputs()
         return [piece.view(shape) for piece, shape in zip(values.split(list(map(math.prod, shapes))), shapes)]
 
     def next_batch(self, samples: int) -> Tensor:
-        """Return the next batch, which has this many samples."""
-        finishing, (width, height) = self._finishing, self._size
+        """Return the next batch, which has `samples` samples. The class's docstring gives its shape and dtype."""
+        finishing = self._finishing
+        width, height = self._size
         values = self._next_outputs()[0][: samples * height * width * 3]
         if finishing and not finishing.channels_last:
             return values.view(samples, 3, height, width)

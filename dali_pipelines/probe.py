@@ -28,10 +28,12 @@ _LIBRARIES = ("nvidia-dali", "nvidia-nvimgcodec", "nvidia-nvjpeg", "torch")
 
 
 def probe_arguments(decoder: str, device: torch.device) -> list[str]:
+    """Return the arguments for Python that run the check of one decoder."""
     return ["-m", "dali_pipelines.decoder_check", decoder, str(device)]
 
 
 def _verdict_file(decoder: str, device: torch.device) -> Path:
+    """Return the file that caches a probe's result for this decoder, GPU model, driver and set of libraries."""
     installed = {f"{package.name} {package.version}" for package in importlib.metadata.distributions()}
     libraries = sorted(name for name in installed if name.replace("_", "-").startswith(_LIBRARIES))
     gpu = torch.cuda.get_device_name(device) if torch.cuda.is_available() else ""
@@ -41,7 +43,11 @@ def _verdict_file(decoder: str, device: torch.device) -> Path:
 
 
 def probe(decoder: str, device: torch.device, seconds: float = PROBE_SECONDS, anew: bool = False) -> ChildResult:
-    """The verdict is cached for these versions of the libraries and the driver, and for this model of GPU."""
+    """Check a decoder in a child process, for at most `seconds`, and return the result.
+
+    A conclusive result is cached for these versions of the libraries and the driver, and for this model of GPU. `anew`
+    ignores the cached result.
+    """
     path = _verdict_file(decoder, device)
     if not anew:
         with suppress(OSError, ValueError, TypeError):
@@ -56,6 +62,7 @@ def probe(decoder: str, device: torch.device, seconds: float = PROBE_SECONDS, an
 
 
 def dali_import_error() -> str:
+    """Try to import DALI, and return the error's message, or an empty string if it works."""
     try:
         importlib.import_module("dali_pipelines.executor")
     except (ImportError, OSError, RuntimeError) as error:
@@ -64,12 +71,12 @@ def dali_import_error() -> str:
 
 
 def choose_decoder(loader: str, device: torch.device) -> Decoding:
-    """The first decoder that works on this device. `loader` is the value of --loader."""
+    """Choose the first decoder that works on this device. `loader` is the value of --loader."""
     if loader == "torch":
         return Decoding(PILLOW, "--loader torch was given")
     decoding = Decoding(best_decoder(device.type), needs_dali=loader == "dali")
     if decoding.decoder != PILLOW and (cause := dali_import_error()):
-        decoding.decoder = best_decoder("cpu")  # without DALI there is no other of its decoders to try
+        decoding.decoder = best_decoder("cpu")  # DALI's last decoder, so that the fallback goes straight to Pillow
         decoding.fall_back(cause)
     while device.type == "cuda" and decoding.decoder != PILLOW:
         result = probe(decoding.decoder, device)

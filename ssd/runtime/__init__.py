@@ -1,1 +1,1 @@
-"""The machine: the device and its precision, the ranks, signals and memory."""
+"""What a run needs from the machine: the device and its precision, distributed ranks, signals and memory."""

@@ -16,19 +16,22 @@ from ssd.errors import OUT_OF_MEMORY
 
 
 class ChildResult(NamedTuple):
+    """The outcome of a child process."""
+
     succeeded: bool
     detail: str  # the last line that the child printed, or how it ended
     timed_out: bool = False
 
     @property
     def is_inconclusive(self) -> bool:
-        """It says that the machine is busy, and nothing about the child's work."""
+        """Whether the child timed out, lacked memory or the GPU, or was stopped, which says nothing about its work."""
         signs = "busy or unavailable", "sigkill", "sigterm", "sigint"
         lacked_memory = bool(OUT_OF_MEMORY.search(self.detail))
         return self.timed_out or lacked_memory or any(sign in self.detail.lower() for sign in signs)
 
 
 def kill_with_descendants(pid: int) -> None:
+    """Kill a process and all of its descendants, ignoring those that have already ended."""
     with suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         for process in [*parent.children(recursive=True), parent]:
@@ -37,6 +40,7 @@ def kill_with_descendants(pid: int) -> None:
 
 
 def describe_exit(status: int) -> str:
+    """Return a child's exit status in words. A negative status is the signal that killed it."""
     return f"it died of {signal.Signals(-status).name}" if status < 0 else f"it ended with status {status}"
 
 
@@ -45,7 +49,10 @@ def _last_line(path: Path) -> str:
 
 
 def run_python(arguments: Sequence[str], seconds: float) -> ChildResult:
-    """The child imports the same copy of this package as its parent, whether or not that is installed."""
+    """Run this Python interpreter with `arguments` in a temporary folder, and kill it after `seconds`.
+
+    The child imports the same copy of this package as its parent, whether or not that is installed.
+    """
     search_path = [str(Path(__file__).resolve().parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""Several ranks, over torch.distributed. No shared disk is assumed."""
+"""Running on several ranks with torch.distributed. The ranks need no shared disk."""
 
 import contextlib
 import gc
@@ -19,24 +19,30 @@ from ssd.errors import Stopped, UserError, brief
 from ssd.runtime.ranks import Placement, Ranks
 
 T = TypeVar("T")
-MEETING_TIMEOUT = timedelta(minutes=5)
+RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 STEP_TIMEOUT = timedelta(minutes=10)
-# For waits on one rank's long work, such as reading data or scoring. A dead rank closes its sockets and ends it.
+# For waits on one rank's long work, such as reading data or scoring. A dead rank's closed sockets end the wait.
 LONG_TIMEOUT = timedelta(hours=6)
-SPOOLED_IN_MEMORY = 2**26
+SPOOLED_IN_MEMORY = 2**26  # bytes of items that `relay` holds in memory before it moves them to disk
 _FAILURE_KEY = "failure"
-_LOST_PEER = ("connection closed", "connection reset", "broken pipe", "timed out waiting", "nccl", "gloo")
+_LOST_PEER_MESSAGES = ("connection closed", "connection reset", "broken pipe", "timed out waiting", "nccl", "gloo")
 
 
 class _PeerFailed(UserError):
-    """Another rank's failure, which every rank has been told."""
+    """Raised when another rank has failed and every rank has been told the cause."""
 
 
-class ManyRanks(Ranks):
+class DistributedRanks(Ranks):
+    """The collective operations of `Ranks` for several processes.
+
+    Python objects travel over gloo. Tensors travel over `tensor_group`, which `connect` creates.
+    """
+
     def __init__(self, placement: Placement) -> None:
         super().__init__(placement)
         self._step_group: Any = dist.new_group(backend="gloo", timeout=STEP_TIMEOUT)
         hosts = self.gather((socket.gethostname(), self.local_rank))
+        # A node is a run of ranks on one host whose local ranks count up.
         nodes: list[list[int]] = []
         for rank, (host, local_rank) in enumerate(hosts):
             if rank == 0 or hosts[rank - 1] != (host, local_rank - 1):
@@ -63,17 +69,21 @@ class ManyRanks(Ranks):
         dist.gather_object(value, values or None, dst=0)
         return values
 
-    def _received(self, rank: int) -> Any:
-        dist.recv_object_list(box := [None], src=rank)
+    def _receive(self, rank: int) -> Any:
+        """Receive one Python object from `rank`."""
+        box = [None]
+        dist.recv_object_list(box, src=rank)
         return box[0]
 
     def relay(self, items: Iterable[T]) -> Iterator[T]:
         if self.is_first:
             yield from items
             for rank in range(1, self.size):
-                yield from (self._received(rank) for _ in range(self._received(rank)))
+                count = self._receive(rank)
+                for _ in range(count):
+                    yield self._receive(rank)
             return
-        # Sending waits for this rank's turn, so the items are all made before.
+        # Sending waits for this rank's turn, so all items are computed and spooled first.
         with tempfile.SpooledTemporaryFile(SPOOLED_IN_MEMORY) as spool:
             count = 0
             for item in items:
@@ -84,17 +94,18 @@ class ManyRanks(Ranks):
             for _ in range(count):
                 dist.send_object_list([pickle.load(spool)], dst=0)
 
-    def _shared(self, make: Callable[[], T], maker: int, group: Any) -> T:
+    def _make_and_broadcast(self, make: Callable[[], T], maker: int, group: Any) -> T:
+        """Call `make` on the rank `maker`, and broadcast the result to `group`. An error is raised on all ranks."""
         with self.together():
             box: list[Any] = [make() if self.rank == maker else None]
         dist.broadcast_object_list(box, src=maker, group=group)
         return box[0]
 
     def from_first(self, make: Callable[[], T]) -> T:
-        return self._shared(make, 0, None)
+        return self._make_and_broadcast(make, 0, None)
 
     def once_a_node(self, make: Callable[[], T]) -> T:
-        return self._shared(make, self._node_leader, self._node_group)
+        return self._make_and_broadcast(make, self._node_leader, self._node_group)
 
     def highest(self, number: int) -> int:
         value = torch.tensor(number)
@@ -119,7 +130,8 @@ class ManyRanks(Ranks):
         except Exception as error:
             self.gather(self.describe(error))
             raise
-        if failures := [failure for failure in self.gather("") if failure]:
+        failures = [failure for failure in self.gather("") if failure]
+        if failures:
             raise _PeerFailed(failures[0])
 
     def release(self) -> None:
@@ -133,15 +145,16 @@ class ManyRanks(Ranks):
         gc.collect()  # DDP's wrapper holds a group, and is part of a reference cycle
 
     def describe(self, error: BaseException) -> str:
+        """Return a message for the other ranks that names this rank, its host and its error."""
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {brief(error)}"
         return f"Rank {self.rank} on {socket.gethostname()} failed: {cause}"
 
 
 def _fresh_prefix(store: dist.Store, placement: Placement) -> str:
-    """A name for this attempt that all ranks share.
+    """Agree with the other ranks on a prefix for the store's keys that is unique to this attempt.
 
-    torchrun's store outlives a restart, with the dead ranks' addresses in it, and its count of restarts can
-    differ between nodes. So each rank posts a new token and waits for the first rank's answer to that token.
+    torchrun's store outlives a restart, with the dead ranks' addresses in it, and its count of restarts can differ
+    between nodes. So each rank posts a new token and waits for the first rank's answer to that token.
     """
     token = uuid.uuid4().hex
     if placement.rank:
@@ -149,7 +162,7 @@ def _fresh_prefix(store: dist.Store, placement: Placement) -> str:
         prefix = store.get(f"ssd/welcome/{token}").decode()
         store.add(f"{prefix}/arrived", 1)
         return prefix
-    deadline = time.monotonic() + MEETING_TIMEOUT.total_seconds()
+    deadline = time.monotonic() + RENDEZVOUS_TIMEOUT.total_seconds()
     while store.add(f"{token}/arrived", 0) < placement.size - 1:
         if time.monotonic() > deadline:
             raise dist.DistStoreError("not all ranks arrived")
@@ -159,9 +172,10 @@ def _fresh_prefix(store: dist.Store, placement: Placement) -> str:
     return token
 
 
-def _meet(placement: Placement) -> dist.Store:
+def _rendezvous(placement: Placement) -> dist.Store:
+    """Connect to the other ranks, create the default process group, and return the key-value store they share."""
     try:
-        store, _, _ = next(dist.rendezvous("env://", placement.rank, placement.size, timeout=MEETING_TIMEOUT))
+        store, _, _ = next(dist.rendezvous("env://", placement.rank, placement.size, timeout=RENDEZVOUS_TIMEOUT))
         store = dist.PrefixStore(_fresh_prefix(store, placement), store)
         dist.init_process_group(
             "gloo", store=store, rank=placement.rank, world_size=placement.size, timeout=LONG_TIMEOUT
@@ -175,6 +189,7 @@ def _meet(placement: Placement) -> dist.Store:
 
 
 def _posted_failure(store: dist.Store) -> str:
+    """Return the error message that a failed rank left in the store, or an empty string."""
     with contextlib.suppress(RuntimeError):  # the store may have gone with the first node
         if store.check([_FAILURE_KEY]):
             return store.get(_FAILURE_KEY).decode()
@@ -183,17 +198,20 @@ def _posted_failure(store: dist.Store) -> str:
 
 @contextlib.contextmanager
 def join(placement: Placement) -> Iterator[Ranks]:
-    """A rank that fails leaves its cause in the store, where the others find it when their next exchange breaks."""
-    store = _meet(placement)
-    ranks = ManyRanks(placement)
-    in_step = True
+    """Join the other ranks for the duration of the block, and release the process groups afterwards.
+
+    A rank that fails leaves its error in the store, where the others find it when their next collective breaks.
+    """
+    store = _rendezvous(placement)
+    ranks = DistributedRanks(placement)
+    in_sync = True  # whether all ranks are at the same point, with no collective left pending
     try:
         yield ranks
     except (Stopped, _PeerFailed):
         raise
     except Exception as error:
-        in_step = False
-        if isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _LOST_PEER):
+        in_sync = False
+        if isinstance(error, RuntimeError) and any(text in str(error).lower() for text in _LOST_PEER_MESSAGES):
             raise UserError(
                 _posted_failure(store)
                 or f"Another rank died or can't be reached ({brief(error)}). Its node's output has the cause; "
@@ -203,6 +221,6 @@ def join(placement: Placement) -> Iterator[Ranks]:
             store.compare_set(_FAILURE_KEY, "", ranks.describe(error))
         raise
     finally:
-        if not in_step and ranks.tensor_group and dist.get_backend(ranks.tensor_group) == "nccl":
-            ranks.tensor_group.abort()  # an orderly end would wait for an exchange that can't finish
+        if not in_sync and ranks.tensor_group and dist.get_backend(ranks.tensor_group) == "nccl":
+            ranks.tensor_group.abort()  # an orderly end would wait for a collective that can't finish
         ranks.release()

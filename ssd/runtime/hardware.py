@@ -42,24 +42,31 @@ def cpu_quota() -> float:
 
 
 def usable_cores() -> int:
-    """Count the cores that are worth a thread each. A container may see many more than its quota allows."""
+    """Return the number of cores that this process can keep busy. A container may see more than its quota allows."""
     return math.ceil(min(len(core_numbers()), cpu_quota()))
 
 
 def allowed_threads() -> int:
-    """Return the threads for a library that heeds no limits by itself. 0 leaves the choice to it, if there are none."""
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
+    """Return the thread count for a library that ignores OMP_NUM_THREADS, CPU affinity and container quotas.
+
+    It is 0, which leaves the choice to the library, if none of these sets a limit.
+    """
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal():
         return int(asked)
     return 0 if usable_cores() == os.cpu_count() else usable_cores()
 
 
 class Gpu(NamedTuple):
+    """A GPU's model name and driver version."""
+
     name: str
     driver: str
 
 
 @cache
 def installed_gpus() -> tuple[Gpu, ...]:
+    """Return the GPUs that nvidia-smi lists, without initialising CUDA. There are none if it is missing or fails."""
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     try:
         listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout
@@ -81,8 +88,8 @@ _LIBRARIES = (
 )
 
 
-def cpu_fact(key: str) -> str:
-    """Return a line of /proc/cpuinfo, or nothing."""
+def cpu_info(key: str) -> str:
+    """Return the value of the first line of /proc/cpuinfo that starts with `key`, or an empty string."""
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith(key):
@@ -100,7 +107,7 @@ def environment() -> dict[str, Any]:
         "ssd": __version__,
         "python": platform.python_version(),
         "platform": platform.platform(),
-        "cpu": cpu_fact("model name") or platform.processor(),
+        "cpu": cpu_info("model name") or platform.processor(),
         "cores": usable_cores(),
         "memory_bytes": psutil.virtual_memory().total,
     }
@@ -114,11 +121,11 @@ def environment() -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class BareRuntime:
-    """Where a model runs without torch: on the CPU. `Runtime` adds torch's device."""
+    """The runtime of a model that runs on the CPU without torch. The subclass `Runtime` adds torch's device."""
 
     precision: str = "fp32"
     workers: int = 1  # threads that decode images
-    threads: int = 0  # of an export's runtime; 0 leaves the choice to that
+    threads: int = 0  # threads of the library that runs an exported model; 0 lets it choose
 
     @property
     def on_gpu(self) -> bool:
@@ -126,7 +133,7 @@ class BareRuntime:
         return False
 
     def peak_memory(self) -> int:
-        """Return the most bytes that this process has had in memory."""
+        """Return this process's peak resident memory, in bytes."""
         if sys.platform == "win32":
             import psutil
 
@@ -136,6 +143,6 @@ class BareRuntime:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     def summary(self) -> dict[str, Any]:
-        """Return the keys of a summary that describe the machine."""
+        """Return the entries about the machine for a run's summary."""
         facts = {"device": "cpu", "precision": self.precision, "peak_memory_bytes": self.peak_memory()}
         return facts | {"environment": environment()}

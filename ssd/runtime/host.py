@@ -1,6 +1,6 @@
-"""Settings of the whole process: changing one for a moment, and how long OpenMP's idle threads spin.
+"""Process-wide state: the command's start time, garbage collection, library logging, and OpenMP's spin-wait.
 
-The spin must be settled before torch is imported. Spinning is faster on free cores, but beside another busy process,
+The spin-wait must be set before torch is imported. Spinning is faster on free cores, but beside another busy process,
 spinning threads can hold the cores that the working threads need. docs/performance.md has the figures.
 """
 
@@ -21,17 +21,20 @@ LONGEST_START = 30.0  # seconds. A process that is older did other work first, a
 
 
 class CommandStart(NamedTuple):
-    """How the running command was started."""
+    """When and how the running command was started."""
 
     clock: float  # `time.monotonic()` at that moment
-    from_python: bool  # and not from a command line
+    from_python: bool  # it was called through the Python API, not from a command line
 
 
 command_start: ContextVar[CommandStart] = ContextVar("command_start")
 
 
 def note_start_of_command(owns_process: bool) -> None:
-    """Set `command_start`. A command line's time includes the start of Python, and of torchrun."""
+    """Record when the command started, in `command_start`.
+
+    `owns_process` means that it came from a command line. Its time then includes the start of Python, and of torchrun.
+    """
     import psutil
 
     age = 0.0
@@ -48,7 +51,7 @@ def note_start_of_command(owns_process: bool) -> None:
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """Pause Python's collector of reference cycles, if it is on."""
+    """Pause Python's cyclic garbage collector during the block."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -70,22 +73,26 @@ def logging_only_errors(name: str) -> Iterator[None]:
         logger.setLevel(level)
 
 
-SHORT_SPIN = "3000"  # the default is 300,000
-WATCHED_SECONDS = 0.1
+SHORT_SPIN = "3000"  # iterations that an idle thread spins before it sleeps; the default is 300,000
+LOAD_SAMPLE_SECONDS = 0.1
 
 
 def _cores_are_shared() -> bool:
-    """Whether other processes leave fewer cores free than torch will have threads."""
+    """Return whether other processes leave fewer cores free than torch will have threads."""
     import psutil
 
-    mine = core_numbers()
-    percents = psutil.cpu_percent(WATCHED_SECONDS, percpu=True)
-    busy = sum(percent for core, percent in enumerate(percents) if core in mine) / 100
-    threads = min(len(mine), psutil.cpu_count(logical=False) or 1)
-    return len(mine) - busy < threads - 0.5
+    own_cores = core_numbers()
+    percents = psutil.cpu_percent(LOAD_SAMPLE_SECONDS, percpu=True)
+    busy = sum(percent for core, percent in enumerate(percents) if core in own_cores) / 100
+    threads = min(len(own_cores), psutil.cpu_count(logical=False) or 1)
+    return len(own_cores) - busy < threads - 0.5
 
 
 def shorten_spin_on_shared_cores() -> None:
+    """Make OpenMP's idle threads sleep sooner if other processes are using the cores.
+
+    It does nothing if torch is already imported, if the user has set OpenMP's waiting, or if there is only one thread.
+    """
     user_chose = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
     has_one_thread = os.environ.get("OMP_NUM_THREADS") == "1" or len(core_numbers()) == 1
     if "torch" not in sys.modules and not user_chose and not has_one_thread and _cores_are_shared():

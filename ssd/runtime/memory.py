@@ -1,4 +1,7 @@
-"""Whether a batch fits in main memory. Linux kills a process that takes too much, so this is worked out before."""
+"""Estimating whether a batch fits in main memory, and how large a batch fits on the GPU.
+
+Linux kills a process that takes too much main memory, so that has to be worked out in advance.
+"""
 
 import math
 from contextlib import suppress
@@ -13,10 +16,11 @@ from ssd.model.network import SSD
 from ssd.runtime.runtime import Runtime, building_a_network
 from ssd.spec import ModelSpec
 
-SURELY_FITTING_PIXELS = 4 * 300 * 300
+SURELY_FITTING_PIXELS = 4 * 300 * 300  # a batch of up to this size is not checked
 
 
 def available_bytes() -> int:
+    """Return the main memory that this process can still take, within its container's limit if it has one."""
     available = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # a container's limit, where there is one
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
@@ -25,7 +29,10 @@ def available_bytes() -> int:
 
 
 def _values_per_image(network: SSD, runtime: Runtime, training: bool) -> int:
-    """A lower bound. Training holds every layer's output for the backward pass; inference holds the largest few."""
+    """Return a lower bound on the number of activation values that one image needs at once.
+
+    Training holds every layer's output for the backward pass. Inference holds only the largest few.
+    """
     sizes: list[int] = []
     layers = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.BatchNorm2d)]
     hooks = [layer.register_forward_hook(lambda _, __, output: sizes.append(output.numel())) for layer in layers]
@@ -36,15 +43,22 @@ def _values_per_image(network: SSD, runtime: Runtime, training: bool) -> int:
         hook.remove()
     for module, mode in modes:
         module.training = mode
-    return sum(sizes) + 3 * logits.numel() if training else 2 * max(*sizes, logits.numel())
+    if training:
+        return sum(sizes) + 3 * logits.numel()
+    return 2 * max(*sizes, logits.numel())
 
 
 def check_batch_fits(network: SSD, runtime: Runtime, batch_size: int, processes: int, training: bool) -> None:
-    """On a GPU nothing is checked: there, running out is an error that can be caught."""
+    """Raise UserError if `processes` processes, each with a batch of this size, would not fit in main memory.
+
+    Nothing is checked on a GPU, where running out of memory is an error that can be caught.
+    """
     if runtime.on_gpu or batch_size * math.prod(network.spec.size) <= SURELY_FITTING_PIXELS:
         return
-    per_image = _values_per_image(network, runtime, training) * (4 if runtime.precision == "fp32" else 2) * processes
-    if batch_size * per_image > (available := available_bytes()):
+    bytes_per_value = 4 if runtime.precision == "fp32" else 2
+    per_image = _values_per_image(network, runtime, training) * bytes_per_value * processes
+    available = available_bytes()
+    if batch_size * per_image > available:
         flag = "--batch-size" if training else "--eval-batch-size"
         raise UserError(
             f"{flag} {batch_size} needs over {batch_size * per_image / 2**30:.1f} GiB of memory on this machine, and "
@@ -54,8 +68,8 @@ def check_batch_fits(network: SSD, runtime: Runtime, batch_size: int, processes:
 
 
 LEFT_FOR_LIBRARIES = 2 * 2**30  # DALI's buffers, cuDNN's workspaces and the kernels' code
-# torch's peak over the activations that the backward pass needs. It covers gradients, the allocator's gaps, and a
-# validation at half the batch size beside the CUDA graph's pool.
+# The ratio of torch's peak memory to the activations saved for the backward pass. It covers gradients, the allocator's
+# gaps, and a validation at half the batch size beside the CUDA graph's pool.
 PEAK_PER_SAVED_BYTE = 1.7
 BYTES_PER_PARAMETER = 40  # weights, gradients, two moments, the EMA, and the copies that checks and validation make
 
@@ -65,18 +79,19 @@ def _saved_values(network: SSD) -> int:
     weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
     saved: dict[int, Tensor] = {}
 
-    def note(tensor: Tensor) -> None:
-        if (address := tensor.untyped_storage().data_ptr()) not in weights:
+    def record(tensor: Tensor) -> None:
+        address = tensor.untyped_storage().data_ptr()
+        if address not in weights:
             saved[address] = tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda _: torch.empty(0)):
         _, logits = network.eval()(network.blank_images(1))
     in_the_loss = 8 * logits.numel()  # a few copies in fp32
     return sum(tensor.numel() for tensor in saved.values()) + in_the_loss
 
 
 def most_pixels_a_batch(spec: ModelSpec, runtime: Runtime) -> int:
-    """Estimate the largest batch, in pixels, that trains and validates in the GPU's free memory."""
+    """Estimate the largest batch, in pixels, that can train and validate in the GPU's free memory."""
     with building_a_network, torch.random.fork_rng(devices=[]):
         network = SSD(spec)
     bytes_per_value = 4 if runtime.precision == "fp32" else 2

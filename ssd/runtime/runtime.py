@@ -30,39 +30,51 @@ _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 @dataclass(frozen=True)
 class Runtime(BareRuntime):
-    """Where and how torch computes."""
+    """The device, precision and memory format with which torch computes in this process."""
 
     device: torch.device
     layout: torch.memory_format = torch.channels_last
     gpu_problem: str = ""  # why the run is on the CPU although the machine has a GPU
-    gpu_decoding: Decoding | None = None
+    gpu_decoding: Decoding | None = None  # the decoder that was chosen before this process opened the GPU
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
     def autocast(self) -> AbstractContextManager[Any]:
+        """Return the autocast context for the run's precision. For fp32 it turns autocast off."""
         if self.precision == "fp32":
             return torch.autocast(self.device.type, enabled=False)
         # A CUDA graph would go on reading cached half-precision weights after they had been freed.
         return torch.autocast(self.device.type, _DTYPES[self.precision], cache_enabled=False)
 
     def place(self, network: torch.nn.Module) -> None:
+        """Move a network to the device and the memory format, in place."""
         network.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
 
     def job(self, catalog: Catalog, spec: ModelSpec, batch_size: int) -> Job:
-        """A loader's job, without colour changes, whose batches the network can take without another copy."""
+        """Return a loader configuration without colour jitter, whose batches the network takes without a copy."""
         dtype = torch.float16 if self.on_gpu and self.precision == "fp16" else torch.float32
         channels_last = self.layout == torch.channels_last
         catalog = replace(catalog, pixel_range=spec.pixel_range)
-        return Job(catalog, spec, self.device, batch_size, self.workers, False, None, dtype, channels_last)
+        return Job(
+            catalog,
+            spec,
+            self.device,
+            batch_size,
+            self.workers,
+            coloured=False,
+            dtype=dtype,
+            channels_last=channels_last,
+        )
 
     def synchronize(self) -> None:
+        """Wait until the device has finished its queued work."""
         if self.device.type != "cpu":
             torch.accelerator.synchronize(self.device)
 
     def peak_memory(self) -> int:
-        """On a GPU it is what torch has taken from the driver, which is what a card must hold."""
+        """Return the peak memory in bytes. On a GPU, it is what torch reserved, which is what a card must hold."""
         return torch.cuda.max_memory_reserved(self.device) if self.on_gpu else super().peak_memory()
 
     def summary(self) -> dict[str, Any]:
@@ -74,6 +86,7 @@ class Runtime(BareRuntime):
 
 
 def _precision(settings: DeviceSettings, device: torch.device) -> str:
+    """Return the precision to use. With AMP, "auto" is fp16 on a GPU, and bf16 on a CPU that has it natively."""
     if settings.precision != "auto":
         return settings.precision
     if not settings.amp:
@@ -84,10 +97,15 @@ def _precision(settings: DeviceSettings, device: torch.device) -> str:
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """glibc hands each large tensor back to the kernel, and faulting the pages in again takes a sixth of a step."""
+    """Make glibc's malloc keep freed memory for reuse, or undo that if `keep` is False.
+
+    By default, glibc hands each large tensor back to the kernel, and faulting the pages in again takes a sixth of a
+    training step.
+    """
     if platform.libc_ver()[0] == "glibc":
-        libc, trim_threshold, mmap_threshold, mmap_max = ctypes.CDLL(None), -1, -3, -4
-        # glibc can't say what these were, so they go back to where its own adjustment of them ends.
+        libc = ctypes.CDLL(None)
+        trim_threshold, mmap_threshold, mmap_max = -1, -3, -4  # mallopt's parameter numbers, from malloc.h
+        # glibc can't report the earlier values, so undoing sets those at which its own dynamic adjustment ends.
         libc.mallopt(trim_threshold, 2**31 - 1 if keep else 2**26)
         libc.mallopt(mmap_threshold, 2**25)
         libc.mallopt(mmap_max, 0 if keep else 2**16)
@@ -96,7 +114,10 @@ def keep_freed_memory(keep: bool = True) -> None:
 
 
 def choose_runtime(settings: DeviceSettings, ranks: Ranks) -> Runtime:
-    """This leaves the GPU unopened, so that a child process can still have it in exclusive-process mode."""
+    """Choose the device, memory format and precision from the settings.
+
+    This creates no CUDA context, so a child process can still use a GPU that is in exclusive-process mode.
+    """
     device = device_of_rank(settings, ranks)
     layout = torch.channels_last if settings.data_layout == "channels_last" else torch.contiguous_format
     return Runtime(
@@ -105,6 +126,11 @@ def choose_runtime(settings: DeviceSettings, ranks: Ranks) -> Runtime:
 
 
 def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = False) -> Runtime:
+    """Choose the runtime and set the process up for it. All ranks must call this.
+
+    It sets torch's switches for determinism and TF32, probes the GPU's decoders, connects the ranks, and divides the
+    CPU cores among them.
+    """
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if deterministic != torch.are_deterministic_algorithms_enabled():
@@ -119,19 +145,22 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
         elif settings.cuda_graph:
             log.warning("--cuda-graph has no effect without a GPU.")
     ranks.connect(runtime.device)
-    mine = platform.node(), core_numbers()
-    sharing = ranks.gather(mine).count(mine)  # srun may have given each task cores of its own
-    cores = max(math.ceil(min(len(core_numbers()) // sharing, cpu_quota() / ranks.local_size)), 1)
+    affinity = platform.node(), core_numbers()
+    ranks_on_these_cores = ranks.gather(affinity).count(affinity)  # srun may have given each task cores of its own
+    share_of_cores = len(core_numbers()) // ranks_on_these_cores
+    share_of_quota = cpu_quota() / ranks.local_size
+    cores = max(math.ceil(min(share_of_cores, share_of_quota)), 1)
     if not runtime.on_gpu:
         keep_freed_memory()
-        # torchrun would leave each rank a single thread, and torch heeds no container's quota.
+        # torchrun would leave each rank a single thread, and torch ignores a container's quota.
         if ranks.size > 1 or (torch.get_num_threads() > cores and "OMP_NUM_THREADS" not in os.environ):
             torch.set_num_threads(cores)
     return replace(runtime, workers=min(settings.num_workers, cores), threads=torch.get_num_threads())
 
 
-_turn = threading.RLock()  # a callback may call another mode
-# A detector is loaded without waiting for its turn, and must not draw from the numbers that a training has seeded.
+_torch_state_lock = threading.RLock()  # re-entrant, because a user's callback may run another command
+# A detector is loaded without the lock above. This one keeps it from drawing the random numbers that a training run has
+# seeded for its own network.
 building_a_network = threading.Lock()
 
 
@@ -141,7 +170,7 @@ def _set_deterministic(mode: int) -> None:
 
 
 def _restore_on_exit(stack: ExitStack) -> None:
-    """The stack runs these last to first."""
+    """Push callbacks that restore torch's current global state. The stack runs them last to first."""
     if torch.cuda.is_initialized():
         stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
     stack.callback(torch.set_rng_state, torch.get_rng_state())
@@ -163,12 +192,15 @@ def _restore_on_exit(stack: ExitStack) -> None:
 
 @contextmanager
 def preserve_torch_state() -> Iterator[None]:
-    """Wait for other threads' calls, run with torch as a new process has it, and leave it as it was."""
-    if not _turn.acquire(blocking=False):
+    """Run the block with torch's default dtype and grad mode, and restore torch's global state afterwards.
+
+    That state belongs to the whole process, so the block first waits for any such block in another thread.
+    """
+    if not _torch_state_lock.acquire(blocking=False):
         log.info("Waiting for a call in another thread to end.")
-        _turn.acquire()
+        _torch_state_lock.acquire()
     with ExitStack() as stack:
-        stack.callback(_turn.release)
+        stack.callback(_torch_state_lock.release)
         _restore_on_exit(stack)
         torch.set_default_dtype(torch.float32)
         with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):

@@ -1,1 +1,1 @@
-"""From a catalog to batches: the plan, and the executors that give it pixels."""
+"""Batch loading: a plan makes every random choice of a batch, and an executor (DALI or Pillow) makes its pixels."""

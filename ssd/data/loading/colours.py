@@ -12,7 +12,7 @@ CONTRAST_PIVOT = 128
 @kernel()
 def _transform(values: np.ndarray, matrix: np.ndarray, shift: np.float32) -> None:
     """Replace each RGB triple of the flat uint8 array `values` by matrix @ triple + shift, rounded down and clipped."""
-    # As local numbers, these stay in registers, and the loop is vectorised.
+    # Local scalars stay in registers, which lets the compiler vectorise the loop.
     (rr, rg, rb), (gr, gg, gb), (br, bg, bb) = matrix[0], matrix[1], matrix[2]
     darkest, brightest = np.float32(0), np.float32(255)
     for pixel in range(len(values) // 3):
@@ -29,12 +29,12 @@ def change_colours(pixels: np.ndarray, colours: np.ndarray) -> None:
 
     Args:
         pixels: Contiguous uint8 (samples, height, width, 3), in RGB.
-        colours: (samples, 4): the factors of brightness, contrast and saturation, and the hue's turn in degrees.
+        colours: (samples, 4): the factors of brightness, contrast and saturation, and the hue shift in degrees.
     """
     for sample, (brightness, contrast, saturation, hue) in zip(pixels, colours.tolist()):
         cos = saturation * np.cos(np.radians(hue))
         sin = saturation * np.sin(np.radians(hue))
         chroma = np.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]])
         matrix = brightness * contrast * (_YIQ_TO_RGB @ chroma @ _RGB_TO_YIQ)
-        shift = brightness * CONTRAST_PIVOT * (1 - contrast) + 0.5  # the half rounds to the nearest level
+        shift = brightness * CONTRAST_PIVOT * (1 - contrast) + 0.5  # adding 0.5 makes truncation round to nearest
         _transform(sample.reshape(-1), matrix.astype(np.float32), np.float32(shift))

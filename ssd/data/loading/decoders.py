@@ -14,36 +14,45 @@ DECODERS = (GPU_WINDOW, GPU_IMAGE, CPU_WINDOW, PILLOW)
 
 
 def best_decoder(device_type: str) -> str:
-    """DALI knows only CUDA devices and the CPU."""
+    """Return the preferred decoder for a torch device type. DALI supports only CUDA devices and the CPU."""
     return {"cuda": GPU_WINDOW, "cpu": CPU_WINDOW}.get(device_type, PILLOW)
 
 
 @dataclass
 class Decoding:
-    """The decoder that a run uses, and why. All of the run's loaders share one, so a change holds for all."""
+    """The decoder that a run uses, and why. The run's loaders share one instance, so a fallback applies to all."""
 
     decoder: str
     reason: str = "it is the first choice on this device"
     needs_dali: bool = False  # the user gave --loader dali
-    failed_batches: int = 0  # on which this decoder raised an error although Pillow could read every file
+    failed_batches: int = 0  # batches on which this decoder raised an error although Pillow could read every file
 
     def fall_back(self, cause: str) -> None:
-        following = DECODERS[DECODERS.index(self.decoder) + 1]
-        if following == PILLOW and self.needs_dali:
+        """Switch to the next decoder in `DECODERS`, and log a warning that gives `cause`.
+
+        Raises UserError if only Pillow is left and the user asked for DALI.
+        """
+        next_decoder = DECODERS[DECODERS.index(self.decoder) + 1]
+        if next_decoder == PILLOW and self.needs_dali:
             raise UserError(
                 f"--loader dali does not work here: {cause}. DALI needs Linux and a build that suits the GPU's "
                 "driver (see docs/gpu.md). Install that, or use --loader torch."
             )
-        replacement = "the torch loader" if following == PILLOW else f"the decoder {following}"
+        replacement = "the torch loader" if next_decoder == PILLOW else f"the decoder {next_decoder}"
         log.warning(f"DALI's decoder {self.decoder} does not work here ({cause}), so {replacement} is used.")
-        self.decoder, self.reason, self.failed_batches = following, f"{self.decoder} failed: {cause}", 0
+        self.reason = f"{self.decoder} failed: {cause}"
+        self.decoder = next_decoder
+        self.failed_batches = 0
 
     def describe(self) -> str:
+        """Return a line for the log that names the loader, the decoder and the reason for the choice."""
         return f"Loader: {self.loader}, with the decoder {self.decoder} ({self.reason})."
 
     @property
     def loader(self) -> str:
+        """The value of --loader that this decoder belongs to: "torch" or "dali"."""
         return "torch" if self.decoder == PILLOW else "dali"
 
     def summary(self) -> dict[str, str]:
+        """Return the entries about decoding for a run's summary."""
         return {"loader": self.loader, "decoder": self.decoder, "decoder_reason": self.reason}

@@ -1,7 +1,8 @@
-"""Keeping decoded images, so that each file is decoded only once in a run.
+"""A cache of decoded images, so that each file is decoded only once in a run.
 
-The pixels lie in a file without a name, in memory or on disk. It goes when the run's processes end, however they end.
-What the cache returns never depends on whether it had room for an image, so a run resumes exactly on any machine.
+The pixels are stored in an anonymous file, in memory or on disk, which the system frees when the run's processes end,
+even after a crash. An image has the same pixels whether or not it fitted into the cache, so a run resumes exactly on
+any machine.
 """
 
 import logging
@@ -35,8 +36,8 @@ class Contents(NamedTuple):
     stamps: dict[int, Stamp]
 
 
-def _nameless_file(in_memory: bool) -> BinaryIO:
-    """Memory is not taken from /dev/shm, of which a container may have only 64 MB."""
+def _anonymous_file(in_memory: bool) -> BinaryIO:
+    """Open an anonymous file in memory or on disk. /dev/shm is avoided, since a container may give it only 64 MB."""
     if in_memory and hasattr(os, "memfd_create"):
         return open(os.memfd_create("ssd-images"), "w+b", buffering=0)
     folder = folder_in_cache("images")
@@ -45,56 +46,69 @@ def _nameless_file(in_memory: bool) -> BinaryIO:
 
 
 def _identity(file: BinaryIO) -> tuple[int, int]:
+    """Return an open file's device and inode numbers."""
     status = os.fstat(file.fileno())
     return status.st_dev, status.st_ino
 
 
 class ImageCache:
-    """A catalog's images as uint8 arrays (height, width, 3). It holds none until it is opened or shared.
+    """A catalog's decoded images, as uint8 RGB arrays (height, width, 3).
+
+    The cache starts empty. Call `open` and then `fill` or `keep`, or call `share` to use another process's cache.
+    Methods take an image as its index in the catalog.
 
     Args:
-        sizes: (images, 2): the width and height at which each image is kept.
+        sizes: (images, 2): the width and height at which each image is cached.
     """
 
     def __init__(self, catalog: Catalog, sizes: np.ndarray) -> None:
-        self.catalog, self.sizes = catalog, sizes
-        self._starts = np.append(0, np.cumsum(3 * sizes.prod(axis=1)))
-        self._stamps: dict[int, Stamp] = {}  # of the files whose pixels are held
+        self.catalog = catalog
+        self.sizes = sizes
+        self._offsets = np.append(0, np.cumsum(3 * sizes.prod(axis=1)))  # each image's byte offset in the file
+        self._stamps: dict[int, Stamp] = {}  # for each cached image, the stamp that its file had
         self._file: BinaryIO | None = None
         self._pixels = np.zeros(0, np.uint8)
-        self._room = 0  # the images before this one fit
+        self._capacity = 0  # the number of images, from the first, that fit
 
     @property
     def needed_bytes(self) -> int:
-        return int(self._starts[-1])
+        """The size of the cache if it held every image."""
+        return int(self._offsets[-1])
 
     def _map(self, file: BinaryIO) -> None:
         self._file = file
         self._pixels = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
 
     def open(self, most_bytes: int, in_memory: bool) -> None:
-        """Make room for as many of the first images as fit into `most_bytes`. Space is taken only as they are kept."""
-        room = int(np.searchsorted(self._starts, most_bytes, side="right")) - 1
-        if room <= 0:
+        """Create the file for as many of the first images as fit into `most_bytes`.
+
+        The file is sparse, so it takes space only as images are stored.
+        """
+        capacity = int(np.searchsorted(self._offsets, most_bytes, side="right")) - 1
+        if capacity <= 0:
             return
         try:
-            file = _nameless_file(in_memory)
-            file.truncate(int(self._starts[room]))
+            file = _anonymous_file(in_memory)
+            file.truncate(int(self._offsets[capacity]))
             self._map(file)
-            self._room = room
+            self._capacity = capacity
         except OSError as error:
             log.warning(f"The image cache can't be made ({error.strerror}), so images are decoded at each use.")
 
     def keep(self, image: int, pixels: np.ndarray, stamp: Stamp | None) -> None:
-        """Hold an image if there is room. `stamp` is its file's, from before it was read. Use one thread for this."""
-        if image >= self._room or stamp is None:
+        """Store an image's pixels if the cache has room for it. Call this from one thread only.
+
+        `pixels` is uint8 (height, width, 3) at the image's cached size. `stamp` is the stamp of the image's file, taken
+        before the file was read.
+        """
+        if image >= self._capacity or stamp is None:
             return
         assert self._file and pixels.shape == (*self.sizes[image][::-1], 3)
         self._stamps.pop(image, None)
         unwritten = pixels.ravel().data
         try:
-            # Writing through the map would kill the process when the disk is full.
-            self._file.seek(int(self._starts[image]))
+            # Writing through the memory map would kill the process when the disk is full.
+            self._file.seek(int(self._offsets[image]))
             while unwritten:
                 unwritten = unwritten[self._file.write(unwritten) :]
         except OSError as error:
@@ -104,27 +118,34 @@ class ImageCache:
             self._stamps[image] = stamp
 
     def _release(self) -> None:
-        """Give all space back, since the run's checkpoints may need it."""
+        """Empty the cache and free all of its space, since the run's checkpoints may need it."""
         assert self._file
-        self._stamps, self._room, self._pixels = {}, 0, np.zeros(0, np.uint8)
+        self._stamps = {}
+        self._capacity = 0
+        self._pixels = np.zeros(0, np.uint8)
         self._file.close()
         self._file = None
 
     def held(self, image: int) -> np.ndarray | None:
-        """Return an image's pixels if they are held, and if its file has not changed since."""
+        """Return an image's cached pixels, or None if it is not cached or its file has changed since."""
         stamp = self._stamps.get(image)
         if stamp is None or stamp != stamp_of(self.catalog.path(image)):
             return None
         width, height = self.sizes[image].tolist()
-        return self._pixels[self._starts[image] : self._starts[image + 1]].reshape(height, width, 3)
+        return self._pixels[self._offsets[image] : self._offsets[image + 1]].reshape(height, width, 3)
 
     def _decode(self, image: int) -> np.ndarray:
-        full_size, size = self.catalog.sizes[image], self.sizes[image]
+        """Read an image from its file, and resize it to its cached size."""
+        full_size = self.catalog.sizes[image]
+        size = self.sizes[image]
         picture, reduction = self.catalog.reduced_picture(image, DECODING_MARGIN * (size / full_size).max())
         return resized(picture, tuple(size.tolist()), (0, 0, *(full_size / reduction).tolist()))
 
     def fill(self, workers: int, most_seconds: float = math.inf) -> None:
-        """Decode and keep all images that fit. One that can't be read is left for the loader to report."""
+        """Decode and store the images that fit, in `workers` threads, for at most `most_seconds`.
+
+        An image that can't be read is skipped, and the loader reports it later.
+        """
 
         def read(image: int) -> tuple[np.ndarray, Stamp | None] | None:
             stamp = stamp_of(self.catalog.path(image))
@@ -133,8 +154,8 @@ class ImageCache:
             return None
 
         deadline = time.monotonic() + most_seconds
-        decoded = ahead(read, range(self._room), lambda image: int(self.sizes[image].prod()), workers)
-        for image, result in enumerate(track(decoded, self._room, "Decoding the images")):
+        decoded = ahead(read, range(self._capacity), lambda image: int(self.sizes[image].prod()), workers)
+        for image, result in enumerate(track(decoded, self._capacity, "Decoding the images")):
             if result:
                 self.keep(image, *result)
             if not self._file:
@@ -144,16 +165,16 @@ class ImageCache:
                 break
 
     def contents(self) -> Contents | None:
-        """Describe the cache for `share`. It is None if nothing is held."""
+        """Return what another process passes to `share`, or None if this cache has no file."""
         if not self._file:
             return None
         return Contents(f"/proc/{os.getpid()}/fd/{self._file.fileno()}", _identity(self._file), self._stamps)
 
     def share(self, contents: Contents) -> bool:
-        """Use the pixels that another process holds. Returns False if this one can't reach them."""
+        """Map the cache of another process on this machine. Returns False if its file can't be reached."""
         try:
             status = os.stat(contents.path)
-            if (status.st_dev, status.st_ino) != contents.identity:  # it is in another container
+            if (status.st_dev, status.st_ino) != contents.identity:  # the owner is in another container
                 return False
             self._map(open(contents.path, "r+b", buffering=0))  # noqa: SIM115
         except OSError:
@@ -162,10 +183,15 @@ class ImageCache:
         return True
 
     def window(self, image: int, window: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the rows of an image that a window spans, and the window's corners in them.
+        """Return the rows of the cached image that a crop window spans, and the window's position in them.
 
-        `window` is x, y, width and height in the full image. An image that is not held is decoded, which may raise
-        ImageFault.
+        An image that is not cached is decoded, which may raise ImageFault.
+
+        Args:
+            window: (4,): x, y, width and height in the pixels of the full-size image.
+
+        Returns:
+            The uint8 rows (rows, cached width, 3), and the window (4,) as x1, y1, x2, y2 in their fractional pixels.
         """
         size = self.sizes[image]
         corners = np.concatenate([window[:2], window[:2] + window[2:]]) * np.tile(size, 2)

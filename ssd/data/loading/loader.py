@@ -1,4 +1,4 @@
-"""Plans become batches, through either executor, whatever happens to the files meanwhile."""
+"""The loader: it turns plans into batches with DALI or Pillow, and copes with files that become unreadable."""
 
 import contextlib
 import logging
@@ -21,26 +21,32 @@ _REMEDY = "Check the disk and the files with --mode check-data, then continue wi
 
 
 class Batch(NamedTuple):
+    """A batch's images, with the plan that holds their boxes and labels."""
+
     plan: Plan
     images: Tensor  # (samples, 3, height, width), normalised
 
 
 class BadImages:
+    """Tracks the images that became unreadable during a run, and stops the run if there are too many."""
+
     def __init__(self, job: Job) -> None:
         self.catalog = job.catalog
         self.seen: set[int] = set()
 
     def report(self, image: int, fault: str, consequence: str) -> None:
+        """Warn once about an unreadable image, given by its catalog index. Raises UserError after too many."""
         if image in self.seen:
             return
         self.seen.add(image)
         log.warning(f"{self.catalog.path(image)} can't be read any more ({fault}); {consequence}.")
-        if len(self.seen) > max(TOLERATED_BAD_IMAGES, min(TOLERATED_BAD_SHARE * len(self.catalog), 100)):
+        tolerated = max(TOLERATED_BAD_IMAGES, min(TOLERATED_BAD_SHARE * len(self.catalog), 100))
+        if len(self.seen) > tolerated:
             raise UserError(f"{len(self.seen)} images have gone bad, the last {self.catalog.path(image)}. {_REMEDY}")
 
 
 def _without_faulty_samples(batch: Batch, faults: Faults) -> Batch:
-    """Each is replaced by a good sample of the batch. If there is none, the batch loses its boxes."""
+    """Replace each sample that has an unreadable image by a good one. If none is good, remove the batch's boxes."""
     plan, images = batch
     faulty = set(plan.samples[list(faults)].tolist())
     good = [sample for sample in range(len(plan)) if sample not in faulty]
@@ -53,7 +59,11 @@ def _without_faulty_samples(batch: Batch, faults: Faults) -> Batch:
 def load(
     job: Job, plans: Iterator[Plan], decoding: Decoding, training: bool, bad: BadImages | None = None
 ) -> Generator[Batch, None, None]:
-    """In training a bad image is replaced by a neighbour: a step skipped on one rank would hang the others."""
+    """Yield the batch of each plan, made by the decoder that `decoding` names.
+
+    Unreadable images are reported to `bad`. In training, their samples are replaced by others of the same batch,
+    because a step skipped on one rank would hang the other ranks. Otherwise they stay in the batch as black images.
+    """
     bad = bad or BadImages(job)
     if decoding.decoder == PILLOW:
         results = load_with_pillow(job, plans)
@@ -61,14 +71,14 @@ def load(
         from dali_pipelines import executor  # DALI may not be installed
 
         results = executor.execute(job, plans, decoding)
+    consequence = "another takes its place" if training else "it is left out of the score"
     with contextlib.closing(results):
         for plan, images, faults in results:
             for piece, fault in faults.items():
-                bad.report(
-                    plan.images[piece], fault, "another takes its place" if training else "it is left out of the score"
-                )
+                bad.report(plan.images[piece], fault, consequence)
             if plan.upended is not None:
-                images = images.flip(2).where(to_device(plan.upended, images.device).view(-1, 1, 1, 1), images)
+                is_flipped = to_device(plan.upended, images.device).view(-1, 1, 1, 1)
+                images = images.flip(2).where(is_flipped, images)
             if training and faults:
                 plan, images = _without_faulty_samples(Batch(plan, images), faults)
             yield Batch(plan, images)

@@ -1,4 +1,4 @@
-"""Making a plan's pixels without DALI: Pillow cuts and resizes each piece, in threads."""
+"""The Pillow executor, which makes a plan's pixels without DALI, and the conversions that both executors share."""
 
 import math
 from collections.abc import Generator, Iterator
@@ -17,28 +17,29 @@ from ssd.data.media.images import ImageFault, cropped, least_scale, resized
 from ssd.data.parallel import ahead
 from ssd.spec import ModelSpec
 
-PLAIN_COLOURS = (1, 1, 1, 0)
+NEUTRAL_COLOURS = (1, 1, 1, 0)  # the brightness, contrast, saturation and hue that change nothing
 SAMPLES_PER_TASK = 8
-Faults = dict[int, str]  # by piece: why its image could not be read
+Faults = dict[int, str]  # maps a piece's index in its plan to the reason why its image could not be read
 
 
 @dataclass(frozen=True)
 class Job:
-    """What an executor needs besides the plans."""
+    """The configuration of a loader: everything that an executor (DALI or Pillow) needs besides the plans."""
 
     catalog: Catalog
     spec: ModelSpec
     device: torch.device
     batch_size: int
-    workers: int
-    coloured: bool = True
+    workers: int  # decoding threads
+    coloured: bool = True  # the plans may have colour jitter
     cache: ImageCache | None = None
     dtype: torch.dtype = torch.float32
     channels_last: bool = True
-    in_pieces: bool = False  # the plans have mosaic or zoom-out
+    in_pieces: bool = False  # the plans have mosaic, zoom-out or padding
 
 
 def _window_pixels(job: Job, image: int, window: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Crop `window` (x, y, width, height) from an image, and resize it to `size`, as uint8 (height, width, 3)."""
     if job.cache:
         rows, corners = job.cache.window(image, window)
         return resized(Image.fromarray(rows), size, tuple(corners.tolist()))
@@ -51,8 +52,8 @@ def _window_pixels(job: Job, image: int, window: np.ndarray, size: tuple[int, in
 
 def apply_colours(pixels: np.ndarray, plan: Plan, spec: ModelSpec) -> None:
     """Change the colours of uint8 samples (samples, height, width, 3), and paint what no piece covers, in place."""
-    if (plan.colours != PLAIN_COLOURS).any():
-        from ssd.data.loading.colours import change_colours  # late, since only training needs Numba
+    if (plan.colours != NEUTRAL_COLOURS).any():
+        from ssd.data.loading.colours import change_colours  # imported late: only training needs Numba
 
         change_colours(pixels, plan.colours)
     if plan.places is not None:
@@ -63,7 +64,10 @@ def apply_colours(pixels: np.ndarray, plan: Plan, spec: ModelSpec) -> None:
 
 
 def make_pixels(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
-    """Return a plan's samples as uint8 (samples, height, width, 3). A piece whose image can't be read is black."""
+    """Return a plan's samples as uint8 (samples, height, width, 3), and the errors of its unreadable pieces.
+
+    A piece whose image can't be read is left black. Vertical flips are left to `loader.load`.
+    """
     pixels = np.zeros((len(plan), *job.spec.size[::-1], 3), np.uint8)
     faults = {}
     for piece, (x, y, width, height) in enumerate(plan.rectangles(job.spec.size).tolist()):
@@ -78,7 +82,7 @@ def make_pixels(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
 
 
 def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
-    """Through pinned memory, so that the host does not wait for the GPU's earlier work."""
+    """Copy an array to a device. A GPU gets it through pinned memory, so the host does not wait for queued work."""
     tensor = torch.as_tensor(array)
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -86,49 +90,50 @@ def to_device(array: np.ndarray | Tensor, device: torch.device) -> Tensor:
 
 
 def copy_to_device(array: np.ndarray | Tensor, target: Tensor) -> None:
-    """The same, into a tensor that must keep its address."""
+    """Copy an array as `to_device` does, but into `target`, for a tensor that must keep its address."""
     tensor = torch.as_tensor(array)
     target.copy_(tensor.pin_memory() if target.is_cuda else tensor, non_blocking=target.is_cuda)
 
 
 def normalised(pixels: Tensor, spec: ModelSpec, device: torch.device) -> Tensor:
-    """Convert uint8 (samples, height, width, 3) to the network's input: (samples, 3, height, width), channels last."""
-    # Whole rows are much faster on a CPU than a last dimension of 3.
-    mean, std = to_device(np.tile(np.array([spec.mean, spec.std], np.float32) * 255, pixels.shape[2]), device)
+    """Normalise uint8 (samples, height, width, 3) into float32 (samples, 3, height, width), channels last."""
+    # On a CPU, broadcasting over whole rows is much faster than over a last dimension of 3.
+    statistics = np.array([spec.mean, spec.std], np.float32) * 255
+    mean, std = to_device(np.tile(statistics, pixels.shape[2]), device)
     rows = to_device(pixels, device).flatten(2).float()
     return rows.sub_(mean).div_(std).view(pixels.shape).permute(0, 3, 1, 2)
 
 
 def as_pictures(images: Tensor, spec: ModelSpec) -> np.ndarray:
-    """The network's input as uint8 (samples, height, width, 3), to look at."""
+    """Undo `normalised`: convert (samples, 3, height, width) to uint8 (samples, height, width, 3) for viewing."""
     values = (images.permute(0, 2, 3, 1).float().cpu().numpy() * spec.std + spec.mean) * 255
     return values.round().clip(0, 255).astype(np.uint8)
 
 
 def render(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
-    """Return one plan's samples as the network's input, made in this thread."""
+    """Return what `make_pixels` does, but as the network's input (samples, 3, height, width). It uses no threads."""
     pixels, faults = make_pixels(job, plan)
     return normalised(pixels, job.spec, job.device).to(job.dtype), faults
 
 
 def load_with_pillow(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
-    """Yield each plan with its samples as the network's input, working ahead in threads.
+    """Yield each plan with its normalised images (samples, 3, height, width) and the errors of unreadable pieces.
 
-    Unlike worker processes, threads need no shared memory, and work alike on every system.
+    Threads prefetch the batches. Unlike worker processes, they need no shared memory, and work alike on every system.
     """
     pixels_per_sample = math.prod(job.spec.size)
-    # A whole batch would leave most threads idle where batches are large and few fit in memory.
+
+    def make_part(item: tuple[Plan, np.ndarray]) -> tuple[Plan, np.ndarray, Tensor, Faults]:
+        plan, samples = item
+        return plan, samples, *make_pixels(job, plan.rows(samples))
+
+    # A task is part of a batch. Whole batches would leave most threads idle when only a few of them fit in memory.
     parts = (
         (plan, part)
         for plan in plans
         for part in np.array_split(np.arange(len(plan)), math.ceil(len(plan) / SAMPLES_PER_TASK))
     )
-    made = ahead(
-        lambda item: (*item, *make_pixels(job, item[0].rows(item[1]))),
-        parts,
-        lambda item: len(item[1]) * pixels_per_sample,
-        job.workers,
-    )
+    made = ahead(make_part, parts, lambda item: len(item[1]) * pixels_per_sample, job.workers)
     pixels: list[Tensor] = []
     faults: Faults = {}
     with closing(made):

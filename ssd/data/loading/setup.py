@@ -28,23 +28,24 @@ log = logging.getLogger(__name__)
 
 SHARE_OF_FREE_MEMORY = 0.5
 SHARE_OF_FREE_DISK = 0.5
-LARGE_PHOTO = 3  # it has this many times the pixels that training needs
+LARGE_PHOTO = 3  # images count as large if they have this many times the pixels that training needs
 
 
 class Room(NamedTuple):
-    """Where a cache of some size would go."""
+    """Where an image cache would be stored, and how much of it fits there."""
 
     in_memory: bool
     bytes: int  # how much of it fits
 
 
 def _free_disk() -> int:
+    """Return the free bytes on the disk of the cache folder, which may not exist yet."""
     folder = folder_in_cache("images")
     return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
 
 def find_room(needed: int) -> Room:
-    """Choose memory if all fits there, and otherwise whichever of memory and the cache folder's disk has more room."""
+    """Choose where to cache `needed` bytes: in memory if they fit, else in memory or on disk, whichever has more."""
     memory = int(SHARE_OF_FREE_MEMORY * available_bytes())
     disk = int(SHARE_OF_FREE_DISK * _free_disk())
     in_memory = needed <= memory or disk <= memory
@@ -52,7 +53,10 @@ def find_room(needed: int) -> Room:
 
 
 def training_sizes(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings) -> np.ndarray:
-    """Return the size (images, 2) at which even the smallest crop of each image needs no enlarging, or its own size."""
+    """Return the width and height (images, 2) at which to cache each training image.
+
+    It is the smallest size at which even the smallest crop needs no upscaling, but never more than the image's own.
+    """
     smallest_crop = settings.crop_min_scale if settings.crop else 1.0
     views = np.minimum(catalog.sizes, spec.window) if spec.window else catalog.sizes
     scales = spec.scales(views)[:, None] if spec.keep_aspect else np.array(spec.size) / views
@@ -60,8 +64,11 @@ def training_sizes(catalog: Catalog, spec: ModelSpec, settings: AugmentationSett
 
 
 def caching_pays(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks) -> bool:
-    """Decide for a run that was given neither --cache-images nor its opposite. All ranks get the same answer."""
-    if spec.tile:  # each window would decode its large image anew
+    """Return whether caching the decoded images would speed up training. All ranks get the same answer.
+
+    This decides for a run that was given neither --cache-images nor its opposite.
+    """
+    if spec.tile:  # without a cache, each tile would decode its whole large image again
         return True
     needed = 3 * int(training_sizes(catalog, spec, settings).prod(axis=1).sum())
     room = find_room(needed)
@@ -80,7 +87,12 @@ def caching_pays(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettin
 
 
 def open_cache(cache: ImageCache, what: str, sharers: int = 1) -> None:
-    """Give a cache its room, and say where that is. `sharers` processes on this node are each opening one."""
+    """Open a cache with as much space as can be spared, and log where it is stored.
+
+    Args:
+        what: Names the images in messages, such as "training images".
+        sharers: The number of processes on this node that each open such a cache.
+    """
     needed = cache.needed_bytes
     room = find_room(needed * sharers)
     room = room._replace(bytes=room.bytes // sharers)
@@ -91,14 +103,15 @@ def open_cache(cache: ImageCache, what: str, sharers: int = 1) -> None:
             f"{needed / 2**30:,.1f} GiB. The others are decoded at each use, which is slower."
         )
     else:
-        log.log(logging.INFO if what == "training images" else DETAIL, f"Keeping the {what} decoded, in {needed / 2**20:,.0f} MiB of {place}.")
+        level = logging.INFO if what == "training images" else DETAIL
+        log.log(level, f"Keeping the {what} decoded, in {needed / 2**20:,.0f} MiB of {place}.")
     cache.open(room.bytes, room.in_memory)
 
 
 def training_cache(
     catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks, most_seconds: float = math.inf
 ) -> ImageCache:
-    """Decode the training images once on each node, for no longer than `most_seconds`. Its ranks share that copy."""
+    """Cache the training images once on each node, decoding for at most `most_seconds`. Its ranks share the cache."""
     cache = ImageCache(catalog, training_sizes(catalog, spec, settings))
 
     def fill() -> Contents | None:
@@ -107,14 +120,19 @@ def training_cache(
         return cache.contents()
 
     contents = ranks.once_a_node(fill)
-    is_cut_off = bool(contents and not cache.contents() and not cache.share(contents))
+    is_cut_off = False
+    if contents and not cache.contents():  # another rank filled this node's cache
+        is_cut_off = not cache.share(contents)
     if ranks.highest(is_cut_off):
         log.warning("Some ranks can't reach their node's image cache, so they decode images at each use.")
     return cache
 
 
 def agree_on_decoder(loader: str, runtime: Runtime, ranks: Ranks) -> Decoding:
-    """If one rank has to fall back, all do. A node that was given --loader torch speaks only for itself."""
+    """Choose the decoder together with the other ranks: if one has to fall back, all do.
+
+    `loader` is the value of --loader. A node that was given --loader torch does not make the other nodes fall back.
+    """
     with ranks.together():
         decoding = runtime.gpu_decoding or choose_decoder(loader, runtime.device)
     choices = [choice for choice in ranks.gather(None if loader == "torch" else decoding) if choice]
@@ -128,30 +146,34 @@ def agree_on_decoder(loader: str, runtime: Runtime, ranks: Ranks) -> Decoding:
 
 
 def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
+    """Translate the user's augmentation settings into the `Augmentation` for this model."""
     brightness, contrast, saturation, hue = (s.brightness, s.contrast, s.saturation, s.hue) if s.color else (0, 0, 0, 0)
     partners = mirror_images(spec.classes) if s.swap_sides else {}
     labels = {name: label for label, name in enumerate(spec.classes, 1)}
+    mirrored_labels: tuple[int, ...] = ()
+    if any(partners.values()):  # a flip swaps classes such as "left hand" and "right hand"; the background stays 0
+        mirrored_labels = (0, *(labels[partners.get(name) or name] for name in spec.classes))
     return Augmentation(
-        s.crop,
-        s.crop_min_scale,
-        s.flip_probability if s.flip else 0.0,
-        brightness,
-        contrast,
-        saturation,
-        hue,
-        s.mosaic,
-        s.zoom_out,
-        spec.size,
-        s.vertical_flip,
-        (0, *(labels[partners.get(name) or name] for name in spec.classes)) if any(partners.values()) else (),
-        s.mosaic_balance,
-        spec if spec.keep_aspect else None,
+        crop=s.crop,
+        min_scale=s.crop_min_scale,
+        flip_probability=s.flip_probability if s.flip else 0.0,
+        brightness=brightness,
+        contrast=contrast,
+        saturation=saturation,
+        hue=hue,
+        mosaic=s.mosaic,
+        zoom_out=s.zoom_out,
+        input_size=spec.size,
+        vertical_flip=s.vertical_flip,
+        mirrored_labels=mirrored_labels,
+        mosaic_balance=s.mosaic_balance,
+        own_shape=spec if spec.keep_aspect else None,
     )
 
 
 def training_job(
     job: Job, s: AugmentationSettings, cache_images: bool | None, ranks: Ranks, seconds_to_cache: float = math.inf
 ) -> Job:
-    """Add what training needs to a loader's job: colour changes, pasting, and the image cache."""
+    """Return a copy of `job` with what training needs: colour jitter, pasting of pieces, and the image cache."""
     cache = training_cache(job.catalog, job.spec, s, ranks, seconds_to_cache) if cache_images else None
     return replace(job, coloured=s.color, cache=cache, in_pieces=augmentation_of(s, job.spec).has_pieces)

@@ -1,1 +1,1 @@
-"""Images and video as upright uint8 RGB: the one way in for pixels."""
+"""Reading images and video as upright uint8 RGB."""

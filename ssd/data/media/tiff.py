@@ -1,4 +1,4 @@
-"""TIFF files, through tifffile. Pillow garbles or refuses many that microscopes and mapping programs write."""
+"""Reading TIFF files with tifffile, since Pillow garbles or refuses many that microscopes and GIS programs write."""
 
 import copy
 import logging
@@ -22,13 +22,17 @@ _COMMON_COMPRESSIONS = (
     COMPRESSION.NONE, COMPRESSION.CCITTRLE, COMPRESSION.CCITTFAX3, COMPRESSION.CCITTFAX4, COMPRESSION.LZW, *_JPEGS,
     COMPRESSION.ADOBE_DEFLATE, COMPRESSION.DEFLATE, COMPRESSION.PACKBITS,
 )  # fmt: skip
-_DALIS_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.PACKBITS)
+_DALI_COMPRESSIONS = (COMPRESSION.NONE, COMPRESSION.LZW, COMPRESSION.ADOBE_DEFLATE, COMPRESSION.PACKBITS)
 
-logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its remarks name no file; faults are raised
+# tifffile's warnings are silenced: they name no file, and real faults raise exceptions.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 def _is_plain(page: Any) -> bool:
-    """Up to 8 bits, and only the colour model's own bands, side by side. Pillow reads these, in half the memory."""
+    """Return whether a page has up to 8 bits a band, no extra bands, interleaved pixels and a common compression.
+
+    Pillow can read such pages, and needs half the memory that tifffile does.
+    """
     return (
         page.bitspersample in (1, 2, 4, 8)
         and page.sampleformat == SAMPLEFORMAT.UINT
@@ -40,8 +44,9 @@ def _is_plain(page: Any) -> bool:
 
 
 def _bands(page: Any) -> tuple[int, int | None]:
-    """How many of the first bands make the colour, and which band is the alpha channel."""
-    count, extras = page.samplesperpixel, page.extrasamples
+    """Return how many of a page's first bands hold colour, and the index of its alpha band or None."""
+    count = page.samplesperpixel
+    extras = page.extrasamples
     alpha = next((count - len(extras) + at for at, extra in enumerate(extras) if extra in _ALPHAS), None)
     if page.photometric == PHOTOMETRIC.RGB and count == 4 and not extras:
         alpha = 3
@@ -59,13 +64,15 @@ def _bands(page: Any) -> tuple[int, int | None]:
 
 
 def _decoded(page: Any) -> Image.Image | DeepImage:
+    """Decode a page with tifffile, and convert it to grey or RGB, with unpremultiplied alpha if it has any."""
     colours, alpha = _bands(page)
     if page.imagedepth > 1 or page.dtype is None or page.dtype.kind not in "buif":
         raise ValueError("it holds a volume or numbers that make no picture")
     planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]  # (planes, height, width, bands of a plane)
     values = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, 2)
     if values.shape[2] > colours + (alpha is not None):
-        values = values[..., [*range(colours), *([] if alpha is None else [alpha])]]
+        alpha_bands = [] if alpha is None else [alpha]
+        values = values[..., [*range(colours), *alpha_bands]]
     white = 1 if values.dtype.kind == "f" else 2**page.bitspersample - 1
 
     if page.photometric == PHOTOMETRIC.PALETTE:
@@ -73,20 +80,21 @@ def _decoded(page: Any) -> Image.Image | DeepImage:
         opacity = (values[..., 1:] * (255 / white)).astype(np.uint8)
         return as_image(np.dstack([palette[values[..., 0].astype(int)], opacity]), alpha is not None)
     if page.bitspersample < 8:
-        values, white = values.astype(np.uint8) * np.uint8(255 // white), 255
+        values = values.astype(np.uint8) * np.uint8(255 // white)
+        white = 255
     if page.photometric == PHOTOMETRIC.MINISWHITE:
         values[..., :colours] = (-1 if values.dtype.kind == "i" else white) - values[..., :colours]
-    if page.photometric == PHOTOMETRIC.SEPARATED:
+    if page.photometric == PHOTOMETRIC.SEPARATED:  # CMYK
         rgb = (white - values[..., :3]) * (1 - values[..., 3:4] / np.float32(white))
         values = np.dstack([rgb.astype(values.dtype), values[..., 4:]])
-    if alpha is not None and EXTRASAMPLE.ASSOCALPHA in page.extrasamples:  # the colours are multiplied by it
+    if alpha is not None and EXTRASAMPLE.ASSOCALPHA in page.extrasamples:  # premultiplied alpha
         opacity = np.maximum(values[..., -1:] / np.float32(white), 1e-6)
         values[..., :-1] = np.minimum(values[..., :-1] / opacity, white)
     return as_image(values, alpha is not None, page.nodata if "GDAL_NODATA" in page.tags else None)
 
 
 def _unlisted_pages(first: Any, count: int, file_size: int) -> list[Any]:
-    """ImageJ describes only the first page of a large stack. The others' pixels follow that one's."""
+    """Return the pages of a large ImageJ stack, which lists only its first. The others' pixels follow that one's."""
     pages = [copy.copy(first) for _ in range(min(count, file_size // first.nbytes + 1))]
     for number, page in enumerate(pages):
         page.dataoffsets = tuple(start + number * first.nbytes for start in first.dataoffsets)
@@ -94,50 +102,57 @@ def _unlisted_pages(first: Any, count: int, file_size: int) -> list[Any]:
 
 
 class Tiff:
-    """A file's pages, without its thumbnails, overviews and masks. A fault raises any kind of exception."""
+    """An open TIFF file's pages, without its thumbnails, overviews and masks.
+
+    A damaged file may raise any type of exception, here or in any method.
+    """
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._in_pillow: Image.Image | None = None
-        self._size = file.seek(0, os.SEEK_END)
+        self._pillow_image: Image.Image | None = None
+        self._file_size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        tiff = tifffile.TiffFile(file, name="", is_lsm=False, is_scanimage=False)  # those would get special pages
+        # tifffile would give LSM and ScanImage files a special kind of page.
+        tiff = tifffile.TiffFile(file, name="", is_lsm=False, is_scanimage=False)
         pages: list[Any] = list(tiff.pages)
         if not pages:
             raise ValueError("the file is truncated")
         self.pages = [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
-        self._starts_plainly = _is_plain(pages[0])
-        if len(pages) == 1 and (tiff.is_imagej or tiff.is_shaped) and (stack := tiff.series[0]).is_truncated:
-            self.pages, self._starts_plainly = _unlisted_pages(pages[0], stack.size // pages[0].size, self._size), False
-        file.seek(tiff.pages.next_page_offset or self._size)
+        self._first_page_is_plain = _is_plain(pages[0])
+        if len(pages) == 1 and (tiff.is_imagej or tiff.is_shaped):
+            stack = tiff.series[0]
+            if stack.is_truncated:
+                self.pages = _unlisted_pages(pages[0], stack.size // pages[0].size, self._file_size)
+                self._first_page_is_plain = False
+        file.seek(tiff.pages.next_page_offset or self._file_size)
         self.lacks_pages = any(file.read(tiff.tiff.offsetsize))  # the last page that was found points to another
 
     def values_in(self, number: int) -> int:
-        """Its pixels. Bands beyond four count too, since they are all decoded."""
+        """Return a page's size in pixels, scaled up if it has over four bands, since all of them are decoded."""
         page = self.pages[number]
         return page.imagewidth * page.imagelength * max(page.samplesperpixel, 4) // 4
 
     def suits_dali(self) -> bool:
-        """Whether it is of the one simple kind that DALI is known to read as Pillow does."""
+        """Return whether the file is of the one simple kind that DALI is known to read as Pillow does."""
         page = self.pages[0]
         is_usual = page.bitspersample == 8 and page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.MINISBLACK)
         is_upright = page.tags.valueof("Orientation", 1) == 1
-        is_simple = not (page.is_tiled or page.parent.is_bigtiff) and page.compression in _DALIS_COMPRESSIONS
+        is_simple = not (page.is_tiled or page.parent.is_bigtiff) and page.compression in _DALI_COMPRESSIONS
         return is_usual and is_upright and is_simple and page.fillorder == 1 and _is_plain(page) and page.index == 0
 
     def read(self, number: int) -> tuple[Image.Image | DeepImage, int]:
-        """A page, and the EXIF orientation that is still to be applied to it."""
+        """Decode a page, and return it with the EXIF orientation that is still to be applied to it."""
         page = self.pages[number]
-        if any(start + length > self._size for start, length in zip(page.dataoffsets, page.databytecounts)):
+        if any(start + length > self._file_size for start, length in zip(page.dataoffsets, page.databytecounts)):
             raise ValueError("the file is truncated")
         orientation = page.tags.valueof("Orientation", 1)
         is_within_pillows_limit = self.values_in(number) <= (Image.MAX_IMAGE_PIXELS or math.inf)
-        # Pillow garbles some turned pages, but only it knows the rarer colour models.
+        # Pillow garbles some rotated pages, but only it knows the rarer colour models.
         prefers_pillow = orientation == 1 or page.photometric not in (*_BANDS, PHOTOMETRIC.RGB)
-        if self._starts_plainly and _is_plain(page) and is_within_pillows_limit and prefers_pillow:
+        if self._first_page_is_plain and _is_plain(page) and is_within_pillows_limit and prefers_pillow:
             with suppress(OSError, SyntaxError, ValueError):  # tifffile reads more than Pillow does
-                image = self._in_pillow = self._in_pillow or Image.open(self._file, formats=["TIFF"])
+                image = self._pillow_image = self._pillow_image or Image.open(self._file, formats=["TIFF"])
                 image.seek(page.index)
-                image.load()  # which also turns it
+                image.load()  # this also applies the orientation
                 return image.copy() if len(self.pages) > 1 else image, 1
         return _decoded(page), orientation
