@@ -19,10 +19,10 @@ def rank_in_group(keys: np.ndarray) -> np.ndarray:
 
 
 def varied_order(priorities: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Order items by falling priority, alternating between classes and between groups of duplicates.
+    """Return the indices that sort items by descending priority, alternating between classes and duplicate groups.
 
-    No group gets a second turn before all have had one. Within a round, the priority of a class's Nth item is divided
-    by N. All arrays are (items,), and priorities are not negative.
+    Every group's best item comes before any group's second best. Within such a round, the priority of a class's Nth
+    item is divided by N. All arrays are (items,), and priorities are not negative.
     """
     order = np.argsort(-priorities, kind="stable")
     rounds = rank_in_group(groups[order])
@@ -31,11 +31,14 @@ def varied_order(priorities: np.ndarray, labels: np.ndarray, groups: np.ndarray)
 
 
 def firsts(keys: np.ndarray) -> np.ndarray:
-    """Return for each key the position of the first that equals it. 0 is no key, and equals nothing."""
+    """Return the index of each key's first occurrence: [7, 3, 7, 0, 0] gives [0, 1, 0, 3, 4].
+
+    The key 0 means "no key", so it matches nothing and keeps its own index.
+    """
     _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
     return np.where(keys == 0, np.arange(len(keys)), first[inverse])
 
 
 def as_number(content: bytes) -> int:
-    """Hash bytes to a signed 64-bit integer, which fits into an array."""
+    """Hash bytes with BLAKE2b to a signed 64-bit integer, which fits into an int64 array."""
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)

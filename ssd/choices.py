@@ -1,6 +1,6 @@
-"""The tables of label formats, necks, heads, losses and exports. Each name is a flag's choice and a module's name.
+"""The names of the label formats, necks, heads, losses and exports. Each is a flag's choice and a module's name.
 
-They stand apart from their modules so that --help can list them without importing torch.
+They are kept apart from their modules so that --help can list them without importing torch.
 """
 
 import os
@@ -23,14 +23,21 @@ NCNN_SUFFIXES = (".ncnn.param", ".ncnn.bin")  # the graph, and the weights
 
 
 def is_repository(location: str) -> bool:
-    """Whether it is a Hugging Face model: a folder of one, or an OWNER/NAME that can't be a mistyped path."""
+    """Return whether a location names a Hugging Face model.
+
+    That is a folder with a config.json, or an OWNER/NAME that does not look like a mistyped local path.
+    """
     if os.path.isfile(os.path.join(os.path.expanduser(location), "config.json")):
         return bool(location)
     names_a_file = location.lower().endswith((".pt", ".pth", ".onnx", ".safetensors", ".pt2", ".ckpt", ".bin"))
-    name = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", location)
-    return bool(name and not names_a_file and name[1] != "runs" and not os.path.exists(name[1]))
+    owner_and_name = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", location)
+    if not owner_and_name or names_a_file:
+        return False
+    owner = owner_and_name[1]
+    return owner != "runs" and not os.path.exists(owner)
 
 
 def is_export(location: str) -> bool:
-    """Tell by its name whether a file is an ONNX or ncnn export, which runs without torch. A URL may have a query."""
-    return (location.partition("?")[0] if "://" in location else location).lower().endswith((".onnx", *NCNN_SUFFIXES))
+    """Return whether a path or URL names an ONNX or ncnn export, which runs without torch."""
+    without_query = location.partition("?")[0] if "://" in location else location
+    return without_query.lower().endswith((".onnx", *NCNN_SUFFIXES))

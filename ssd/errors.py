@@ -1,4 +1,4 @@
-"""What ends a run without a traceback."""
+"""The errors that end a run without a traceback, and helpers that word their messages."""
 
 import difflib
 import functools
@@ -18,8 +18,8 @@ NON_FINITE_OUTPUTS = (
 )
 
 
-# What other trainers call our settings.
-_OUR_NAMES = {
+# Our flags, by the names that other trainers give the same settings.
+_FLAGS_BY_FOREIGN_NAME = {
     "conf": "--score-threshold, or --draw-threshold for what predict draws and counts",
     "iou": "--nms-iou", "imgsz": "--image-size", "img": "--image-size", "max-det": "--max-detections",
     "source": "--input", "batch": "--batch-size", "workers": "--num-workers", "lr0": "--learning-rate",
@@ -31,19 +31,22 @@ _OUR_NAMES = {
 
 
 def name_elsewhere(name: str, as_flag: bool) -> str:
-    """Return our flag or keyword for what another trainer calls `name`, or nothing."""
-    ours = _OUR_NAMES.get(name.lower().replace("_", "-"), "")
+    """Return our name for the setting that another trainer calls `name`, or "" if none is known.
+
+    For example, "imgsz" gives "--image-size" with `as_flag`, and the Python keyword "image_size" without it.
+    """
+    ours = _FLAGS_BY_FOREIGN_NAME.get(name.lower().replace("_", "-"), "")
     if as_flag:
         return ours
     return re.sub(r"--[\w-]+", lambda flag: flag[0][2:].replace("-", "_"), ours.replace("--no-cuda", "cuda=False"))
 
 
 class UserError(Exception):
-    """A mistake that the user can mend. The message names the file or flag, the cause and the remedy."""
+    """A mistake that the user can fix. The message names the file or flag, the cause and the remedy."""
 
 
 class Stopped(Exception):
-    """A signal ended the run early."""
+    """A signal ended the run early. `status` is the exit status that a shell reports for that signal."""
 
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
@@ -51,14 +54,20 @@ class Stopped(Exception):
 
 
 def require_count(name: str, value: object, allowed: range = range(1, 2**31)) -> None:
-    """For a keyword of a Python call that the settings' schema does not check."""
+    """Raise UserError unless `value` is an integer in `allowed`.
+
+    This is for the keywords of Python calls that the settings' schema does not check.
+    """
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) not in allowed:
         raise UserError(f"{name} can't be {value!r}. Give a whole number from {allowed[0]:,} to {allowed[-1]:,}.")
 
 
 @contextmanager
 def needing_the_trainer(what: str) -> Iterator[None]:
-    """Around the imports that fail where the package was installed without its dependencies."""
+    """Turn a missing module into a UserError that says how to install the trainer's dependencies.
+
+    Wrap the imports that fail where the package was installed without them. `what` names the feature that needs them.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
@@ -69,26 +78,27 @@ def needing_the_trainer(what: str) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error of Python, torch, CUDA or DALI says that the host or the GPU has no memory left."""
+    """Return whether an error of Python, torch, CUDA or DALI says that the host or the GPU has no memory left."""
     return isinstance(error, MemoryError) or bool(OUT_OF_MEMORY.search(str(error)))
 
 
 def without_secrets(text: str) -> str:
-    """Blank what can hold credentials in each URL of a text: its user part and its query."""
-    return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1***", re.sub(r"://[^\s@]*:[^\s@]*@", "://***@", text))
+    """Mask the parts of each URL in a text that can hold credentials: its user and password, and its query."""
+    without_logins = re.sub(r"://[^\s@]*:[^\s@]*@", "://***@", text)
+    return re.sub(r"(://[^\s?]*\?)[^\s'\"]+", r"\1***", without_logins)
 
 
 def brief(error: BaseException) -> str:
-    """Another library's error as one line that is safe to print."""
+    """Summarise another library's error in one line of at most 300 characters, with credentials in URLs masked."""
     text = str(error)
-    if text.lstrip().startswith("Critical error"):  # DALI's name the operator and its call stack before the cause
+    if text.lstrip().startswith("Critical error"):  # DALI puts the operator and its call stack before the cause
         text = re.split(r"encountered:|^Critical error.*", text.strip())[-1]
     lines = text.strip().splitlines()
     return without_secrets(lines[0])[:300] if lines else type(error).__name__
 
 
 def suggesting_keywords(function: Callable[P, R]) -> Callable[P, R]:
-    """A misspelt keyword gets the nearest name, as a misspelt setting does."""
+    """Decorate a function so that an unknown keyword raises a UserError that suggests the nearest known one."""
     known = [name for name in inspect.signature(function).parameters if name != "self"]
 
     @functools.wraps(function)

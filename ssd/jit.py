@@ -5,7 +5,7 @@ from typing import Any
 
 import numba
 
-# Not all of fastmath: NaN and infinity must survive, so that a step that overflows is skipped.
+# Only some fastmath flags are set: NaN and infinity must survive, so that a step that overflows is skipped.
 OPTIONS: dict[str, Any] = {"fastmath": {"contract", "arcp"}, "error_model": "numpy", "nogil": True}
 
 

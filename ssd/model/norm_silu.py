@@ -1,4 +1,7 @@
-"""BatchNorm and SiLU as one operation, for training on a CPU. Apart, they take two fifths of YOLOX-Nano's step."""
+"""BatchNorm and SiLU fused into one operation, for training on a CPU.
+
+As separate operations, they take two fifths of YOLOX-Nano's training step.
+"""
 
 import logging
 import math
@@ -13,13 +16,16 @@ from torch.autograd.function import once_differentiable
 
 log = logging.getLogger(__name__)
 LANES = 512  # a row is widened to a multiple of this many values, where the number of pixels allows
-fallbacks: list[str] = []  # for the run's summary
+fallbacks: list[str] = []  # why the fused operation could not be used, for the run's summary
 
 
 @cache
 def _has_fast_threads() -> bool:
-    """Start Numba's threads. Without OpenMP or TBB it uses a queue of its own, which is slower than plain torch."""
-    import numba  # late, since only training on a CPU needs it
+    """Start Numba's threads, and return whether they use OpenMP or TBB.
+
+    Without those, Numba uses a work queue of its own, which is slower than plain torch.
+    """
+    import numba  # imported late, since only training on a CPU needs it
 
     threads = torch.get_num_threads()
     numba.get_num_threads()  # this also resets the count that OpenMP shares with torch
@@ -52,6 +58,8 @@ def _as_rows(features: Tensor) -> np.ndarray:
 
 
 class _NormSilu(torch.autograd.Function):
+    """Connects the Numba kernels to autograd. The forward pass also updates `norm`'s running statistics."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
         y = torch.empty_like(x)
@@ -84,7 +92,7 @@ def _can_fuse(features: Tensor, norm: nn.Module) -> bool:
 
 
 def norm_silu(features: Tensor, norm: nn.Module) -> Tensor:
-    """Return silu(norm(features)) for features of shape (batch, channels, height, width)."""
+    """Return silu(norm(features)) for features (batch, channels, height, width), by the fused kernels if they apply."""
     if _can_fuse(features, norm):
         return _NormSilu.apply(features, norm.weight, norm.bias, norm)
     return nn.functional.silu(norm(features))

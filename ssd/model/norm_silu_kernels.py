@@ -15,7 +15,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 
 from ssd.jit import OPTIONS, kernel
 
-PARTS = 16
+PARTS = 16  # the rows are split into this many parts, which run in parallel
 ONE = np.float32(1)
 LARGEST_EXPONENT = np.float32(80)
 LOG2_E = np.float32(math.log2(math.e))
@@ -49,9 +49,12 @@ def _to_element_by_type(number: Any, array: Any) -> Any:
 
 @numba.njit(**OPTIONS)
 def _sigmoid(z: Any) -> Any:
-    """The library's exp() is not vectorised, so e^-z is computed as 2^whole x 2^rest."""
-    size = abs(z) * LOG2_E
-    exponent = -np.copysign(size if size < LARGEST_EXPONENT else LARGEST_EXPONENT, z)
+    """Return the sigmoid of a float32, in a form that the compiler can vectorise.
+
+    The library's exp() is not vectorised, so e^-z is computed as 2^whole x 2^rest, where `whole` is an integer.
+    """
+    magnitude = abs(z) * LOG2_E
+    exponent = -np.copysign(magnitude if magnitude < LARGEST_EXPONENT else LARGEST_EXPONENT, z)
     rounded = np.float32(exponent + ROUNDER)
     rest = exponent - (rounded - ROUNDER)
     power_of_rest = np.float32(C0 + rest * (C1 + rest * (C2 + rest * (C3 + rest * C4))))
@@ -62,6 +65,7 @@ def _sigmoid(z: Any) -> Any:
 
 @numba.njit(**OPTIONS)
 def _rows_of_part(part: int, rows: int) -> Any:
+    """Return the range of rows that belong to one of the parts."""
     return range(rows * part // PARTS, rows * (part + 1) // PARTS)
 
 
@@ -111,7 +115,7 @@ def forward(
     channels = len(weight)
     pixels = x.size // channels
 
-    # Measured from the first pixel, the squares keep their precision in a channel that is far from zero.
+    # Values are measured from the first pixel, so that the variance stays precise in a channel that is far from zero.
     for channel in range(channels):
         mean[channel] = _to_float(x[0, channel])
     origin = _by_lane(mean, lanes)
@@ -173,7 +177,10 @@ def backward(
     grad_weight: np.ndarray,
     grad_bias: np.ndarray,
 ) -> None:
-    """Fill the last three arrays with the gradients of `forward`. The shapes are the same as there."""
+    """Fill `grad_x`, `grad_weight` and `grad_bias` with the gradients of `forward`.
+
+    `x`, `grad_y` and `grad_x` are (rows, lanes). The other arrays are float32 (channels,).
+    """
     lanes = x.shape[1]
     channels = len(weight)
     pixels = x.size // channels
@@ -191,18 +198,19 @@ def backward(
 
     total = _sum_by_channel(sums, channels)
     total_product = _sum_by_channel(products, channels)
-    tilt = np.empty(channels, np.float32)
+    # BatchNorm's backward pass is linear in each channel: grad_x = slope * grad_z + x_slope * x + shift.
+    x_slope = np.empty(channels, np.float32)
     shift = np.empty(channels, np.float32)
     for channel in range(channels):
         grad_bias[channel] = total[channel]
         grad_weight[channel] = total_product[channel] * inverse_std[channel]
-        tilt[channel] = -slope[channel] * grad_weight[channel] * inverse_std[channel] / pixels
-        shift[channel] = -slope[channel] * grad_bias[channel] / pixels - mean[channel] * tilt[channel]
+        x_slope[channel] = -slope[channel] * grad_weight[channel] * inverse_std[channel] / pixels
+        shift[channel] = -slope[channel] * grad_bias[channel] / pixels - mean[channel] * x_slope[channel]
 
-    lane_tilt = _by_lane(tilt, lanes)
+    lane_x_slope = _by_lane(x_slope, lanes)
     lane_shift = _by_lane(shift, lanes)
     for part in numba.prange(PARTS):
-        _norm_backward(x, part, lane_slope, lane_tilt, lane_shift, grad_x)
+        _norm_backward(x, part, lane_slope, lane_x_slope, lane_shift, grad_x)
 
 
 @numba.njit(**OPTIONS)
@@ -236,10 +244,10 @@ def _silu_backward(
 
 @numba.njit(**OPTIONS)
 def _norm_backward(
-    x: np.ndarray, part: int, slope: np.ndarray, tilt: np.ndarray, shift: np.ndarray, gradient: np.ndarray
+    x: np.ndarray, part: int, slope: np.ndarray, x_slope: np.ndarray, shift: np.ndarray, gradient: np.ndarray
 ) -> None:
     """Turn the gradient of z into that of x, in place, in one part's rows."""
     for row in _rows_of_part(part, len(x)):
         for lane in range(x.shape[1]):
-            value = _to_float(gradient[row, lane]) * slope[lane] + _to_float(x[row, lane]) * tilt[lane] + shift[lane]
+            value = _to_float(gradient[row, lane]) * slope[lane] + _to_float(x[row, lane]) * x_slope[lane] + shift[lane]
             gradient[row, lane] = _to_element(value, gradient)

@@ -1,4 +1,4 @@
-"""Which parameters train, and with what rate, momentum and weight decay."""
+"""Freezing parameters, and grouping the others by their learning rate, momentum and weight decay."""
 
 import logging
 import re
@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Rule:
-    """For parameters whose name `match` is found in: set a value, multiply it, or both."""
+    """One entry of --param-rules. It applies to the parameters in whose names the pattern `match` is found.
+
+    It can set their learning rate, momentum and weight decay, multiply them, or both.
+    """
 
     match: re.Pattern[str]
     name: str | None = None
@@ -28,7 +31,7 @@ class Rule:
 
 
 class Part(NamedTuple):
-    """A part of the network, such as the backbone, whose rate is multiplied."""
+    """A named set of parameters, such as the backbone's, whose learning rate is multiplied by `lr_mult`."""
 
     name: str
     parameters: Collection[str]
@@ -37,7 +40,10 @@ class Part(NamedTuple):
 
 @dataclass
 class Group:
-    """Rate and weight decay are kept as ratios to the scheduled values, so schedules keep the ratios."""
+    """Parameters that share their optimizer settings.
+
+    The learning rate and weight decay are stored as ratios to the scheduled values, so that they follow the schedules.
+    """
 
     name: str
     lr_ratio: float
@@ -45,20 +51,26 @@ class Group:
     decay_ratio: float
     fixed_decay: float = 0.0  # a rule's weight decay where the run's is 0, so that there is no ratio
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
-    parts: list[str] = field(default_factory=list)  # the names of those that it belongs to
+    parts: list[str] = field(default_factory=list)  # the names of the `Part`s that the group belongs to
 
     def weight_decay(self, scheduled: float) -> float:
+        """Return this group's weight decay for a step whose scheduled weight decay is `scheduled`."""
         return self.decay_ratio * scheduled + self.fixed_decay
 
     def apply(self, rule: Rule, lr: float, weight_decay: float) -> None:
+        """Apply a rule to this group. `lr` and `weight_decay` are the run's, to which the ratios refer."""
         self.name += f" + {rule.name or rule.match.pattern}"
         if rule.lr is not None:
             if lr == 0:
                 raise UserError("--param-rules can't set a rate beside --learning-rate 0. Use --freeze instead.")
             self.lr_ratio = rule.lr / lr
         if rule.weight_decay is not None:
-            ratio = rule.weight_decay / weight_decay if weight_decay else 0.0
-            self.decay_ratio, self.fixed_decay = ratio, 0.0 if weight_decay else rule.weight_decay
+            if weight_decay:
+                self.decay_ratio = rule.weight_decay / weight_decay
+                self.fixed_decay = 0.0
+            else:
+                self.decay_ratio = 0.0
+                self.fixed_decay = rule.weight_decay
         self.lr_ratio *= rule.lr_mult
         self.decay_ratio *= rule.weight_decay_mult
         self.fixed_decay *= rule.weight_decay_mult
@@ -68,13 +80,17 @@ class Group:
 
 
 def tencent_trick(name: str, parameter: Tensor) -> bool:
-    """Whether the "tencent trick" exempts a parameter from weight decay: BatchNorm's, and every bias."""
+    """Return whether a parameter is exempt from weight decay: a normalisation layer's, or a bias.
+
+    NVIDIA's SSD code calls this the "tencent trick".
+    """
     return parameter.dim() == 1 or name.endswith(".bias")
 
 
-def _warn_of_idle(flag: str, entries: Iterable[Any], names: list[str], fits: Callable[[Any, str], Any]) -> None:
+def _warn_of_unmatched(flag: str, entries: Iterable[Any], names: list[str], matches: Callable[[Any, str], Any]) -> None:
+    """Warn of each of a flag's entries that matches none of the parameter names."""
     for entry in entries:
-        if not any(fits(entry, name) for name in names):
+        if not any(matches(entry, name) for name in names):
             log.warning(
                 f"{flag} '{getattr(entry, 'pattern', entry)}' matches no trainable parameter. Names look like "
                 f"{', '.join(names[:: max(len(names) // 3, 1)][:3])} and {names[-1]}."
@@ -86,7 +102,7 @@ def freeze(network: nn.Module, patterns: Sequence[re.Pattern[str]], norms_of: nn
 
     Frozen BatchNorm layers are put in eval mode, so call this after `network.train()`.
     """
-    _warn_of_idle("--freeze", patterns, [name for name, _ in network.named_parameters()], re.search)
+    _warn_of_unmatched("--freeze", patterns, [name for name, _ in network.named_parameters()], re.search)
     for name, parameter in network.named_parameters():
         if any(pattern.search(name) for pattern in patterns):
             parameter.requires_grad_(False)
@@ -107,26 +123,30 @@ def parameter_groups(
     parts: Sequence[Part] = (),
     rules: Sequence[Rule] = (),
 ) -> list[Group]:
-    """Sort the trainable parameters into named groups: by the tencent trick, by stage, by part, then by rule.
+    """Sort the trainable parameters into named groups, by exemption from weight decay, stage, part and rule.
 
-    `stages` gives each of the backbone's parameters its stage's name, and the power to which `layer_decay` is raised.
+    `stages` maps the name of each of the backbone's parameters to its stage's name and depth. Layer-wise learning rate
+    decay multiplies the stage's rate by `layer_decay` to the power of its depth.
     """
     trainable = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     if not trainable:
         raise UserError("--freeze leaves no parameter to train. Narrow its patterns.")
-    _warn_of_idle("--no-decay-names", no_decay_names, list(trainable), str.__eq__)
-    _warn_of_idle("--no-decay-keywords", no_decay_keywords, list(trainable), lambda word, name: word in name)
-    _warn_of_idle("--param-rules", [rule.match for rule in rules], list(trainable), re.search)
+    _warn_of_unmatched("--no-decay-names", no_decay_names, list(trainable), str.__eq__)
+    _warn_of_unmatched("--no-decay-keywords", no_decay_keywords, list(trainable), lambda word, name: word in name)
+    _warn_of_unmatched("--param-rules", [rule.match for rule in rules], list(trainable), re.search)
     groups: dict[tuple[object, ...], Group] = {}
     for name, parameter in trainable.items():
-        exempt = tencent_trick(name, parameter) or name in no_decay_names or any(w in name for w in no_decay_keywords)
+        is_listed = name in no_decay_names or any(keyword in name for keyword in no_decay_keywords)
+        exempt = tencent_trick(name, parameter) or is_listed
         group = Group("no_decay" if exempt else "decay", 1.0, momentum, float(not exempt))
         if layer_decay != 1 and stages and name in stages:
             stage, depth = stages[name]
-            group.name, group.lr_ratio = f"{stage} {group.name}", layer_decay**depth
+            group.name = f"{stage} {group.name}"
+            group.lr_ratio = layer_decay**depth
         for part in parts:
             if part.lr_mult != 1 and name in part.parameters:
-                group.name, group.lr_ratio = f"{group.name} + {part.name}", group.lr_ratio * part.lr_mult
+                group.name += f" + {part.name}"
+                group.lr_ratio *= part.lr_mult
                 group.parts.append(part.name)
         matching = [rule for rule in rules if rule.match.search(name)]
         for rule in matching:

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 MOMENTUM = 0.95
-RATE_MULTIPLE = 2.0  # of AdamW's rate
+RATE_MULTIPLE = 2.0  # Muon's learning rate, as a multiple of AdamW's
 ADAMW_UPDATE_RMS = 0.2  # updates are scaled to this root mean square, so that the two rates are comparable
 NEWTON_SCHULZ_STEPS = 5
 NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 
 
 def pointwise_weights(network: nn.Module) -> set[str]:
-    """Name the weights of the 1 x 1 convolutions that feed a normalisation layer, and so have no bias."""
+    """Return the weights' names for the 1 x 1 convolutions that feed a normalisation layer, and so have no bias."""
     return {
         f"{name}.weight"
         for name, layer in network.named_modules()
@@ -29,7 +29,7 @@ def pointwise_weights(network: nn.Module) -> set[str]:
 
 
 def orthogonalised(matrices: Tensor, dtype: torch.dtype) -> Tensor:
-    """Bring the singular values of each matrix of (count, rows, columns) near 1, computing in `dtype`."""
+    """Bring the singular values of matrices (count, rows, columns) near 1, by Newton-Schulz iteration in `dtype`."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if is_tall else matrices
     x = (x / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
@@ -59,11 +59,15 @@ class MuonWithAdamW(torch.optim.AdamW):
         return [group for group in self.param_groups if group["muon"]]
 
     def _updates(self, weights: list[Tensor], is_finite: Tensor) -> list[Tensor]:
-        """Advance the momenta of weights of one shape, and return their updates as matrices."""
+        """Advance the momenta of weights of one shape, and return their updates as matrices.
+
+        `is_finite` is a boolean scalar, which is false if the GradScaler skips this step.
+        """
         buffers = [self.state[weight]["momentum_buffer"].flatten(1) for weight in weights]
         momenta = torch.stack(buffers)
         gradients = torch.stack([weight.grad.flatten(1) for weight in weights])  # type: ignore[union-attr]
-        if (loss_scale := getattr(self, "grad_scale", None)) is not None:
+        loss_scale = getattr(self, "grad_scale", None)  # a GradScaler sets it
+        if loss_scale is not None:
             gradients = gradients / loss_scale
         gradients = gradients.where(is_finite, momenta)  # so that a skipped step leaves the momenta as they are
         momenta.lerp_(gradients, 1 - MOMENTUM)
@@ -73,7 +77,8 @@ class MuonWithAdamW(torch.optim.AdamW):
 
     @torch.no_grad()
     def _step_muon(self) -> None:
-        by_shape = defaultdict(list)  # matrices of one shape share each kernel
+        """Update the Muon groups, with decoupled weight decay. A skipped step multiplies the learning rate by 0."""
+        by_shape = defaultdict(list)  # matrices of one shape are orthogonalised as one batch
         for group in self._muon_groups():
             for weight in group["params"]:
                 by_shape[weight.shape].append(weight)
@@ -91,7 +96,7 @@ class MuonWithAdamW(torch.optim.AdamW):
             torch._foreach_sub_(matrices, torch._foreach_mul([updates[weight] for weight in group["params"]], rate))
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        """Take one step."""
+        """Step the Muon groups, and then run AdamW's step with those groups hidden from it."""
         self._step_muon()
         groups = self.param_groups
         self.param_groups = [group for group in groups if not group["muon"]]

@@ -1,56 +1,64 @@
-"""Schedules are functions of progress, counted in epochs, so they have no state to save."""
+"""The schedules of the learning rate, weight decay, BatchNorm momentum and EMA decay.
+
+They are functions of the progress, counted in epochs, so they have no state to save.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# The whole rate would undo what the end of a run has gained, and the model would be worse for a long while.
-FURTHER_PEAK = 0.3
-FURTHER_WARMUP = 0.2
+# A finished run that is extended peaks at this share of its learning rate. The whole rate would undo what the end of
+# the run has gained, and the model would be worse for a long while.
+EXTENSION_PEAK = 0.3
+EXTENSION_WARMUP = 0.2  # the share of the added steps that warm up
 
 
 def half_cosine(start: float, end: float | None, share: float) -> float:
-    """From `start` at share 0 to `end` at share 1; without an end, constant."""
+    """Interpolate along half a cosine from `start` at share 0 to `end` at share 1. Without an end, return `start`."""
     return start if end is None else end + (start - end) * (1 + math.cos(math.pi * share)) / 2
 
 
 @dataclass(frozen=True)
 class RateSchedule:
+    """The learning rate's schedule: a linear warm-up, and a cosine, constant, multistep, step or exponential decay."""
+
     kind: str
     peak: float
     epochs: int
     warmup_epochs: float = 0.0
-    warmup_start: float = 0.0
+    warmup_start: float = 0.0  # the share of the rate at which the warm-up starts
     milestones: Sequence[int] = ()
     step_size: int = 30
     gamma: float | None = None
     min_lr: float = 0.0
 
     def __call__(self, epoch: float) -> float:
+        """Return the learning rate after this many epochs, which may be a fraction."""
         if epoch < self.warmup_epochs:
             share = self.warmup_start + (1 - self.warmup_start) * epoch / self.warmup_epochs
-            return share * (self.peak if self.kind == "cosine" else self._dropped(epoch))
+            return share * (self.peak if self.kind == "cosine" else self._stepwise_rate(epoch))
         if self.kind == "cosine":
             share = (epoch - self.warmup_epochs) / (self.epochs - self.warmup_epochs)
             return half_cosine(self.peak, self.min_lr, share)
-        return self._dropped(epoch)
+        return self._stepwise_rate(epoch)
 
     def further(self, share: float) -> float:
-        """Return the rate of a finished run that trains further, when it has done this share of the added steps."""
-        peak = FURTHER_PEAK * self.peak
-        if share < FURTHER_WARMUP:
-            return peak * share / FURTHER_WARMUP
-        return half_cosine(peak, self.min_lr, (share - FURTHER_WARMUP) / (1 - FURTHER_WARMUP))
+        """Return the learning rate of a finished run that is extended, after this share of the added steps."""
+        peak = EXTENSION_PEAK * self.peak
+        if share < EXTENSION_WARMUP:
+            return peak * share / EXTENSION_WARMUP
+        return half_cosine(peak, self.min_lr, (share - EXTENSION_WARMUP) / (1 - EXTENSION_WARMUP))
 
-    def _dropped(self, epoch: float) -> float:
+    def _stepwise_rate(self, epoch: float) -> float:
+        """Return the rate of any schedule but the cosine: the peak, times gamma for each drop so far."""
         drops = {
             "constant": 0,
             "multistep": sum(epoch >= milestone for milestone in self.milestones),
             "step": int(epoch) // self.step_size,
             "exponential": int(epoch),
         }[self.kind]
-        usual_gamma = 0.95 if self.kind == "exponential" else 0.1
-        return self.peak * (usual_gamma if self.gamma is None else self.gamma) ** drops
+        default_gamma = 0.95 if self.kind == "exponential" else 0.1
+        return self.peak * (default_gamma if self.gamma is None else self.gamma) ** drops
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ class StepValues:
 
 @dataclass(frozen=True)
 class Schedules:
-    """The rate's schedule, and a start and an optional end for each of the others."""
+    """All of a run's schedules. Each but the learning rate's is a start and an optional end for `half_cosine`."""
 
     rate: RateSchedule
     weight_decay: tuple[float, float | None]
@@ -74,13 +82,19 @@ class Schedules:
     steps_per_epoch: int
 
     def _ema_decay(self, epoch: float, step: float, start: float, end: float | None) -> float:
-        """Without an end it warms up, so that the average reaches back over only about a tenth of the steps so far."""
+        """Return the EMA's decay.
+
+        Without an end it warms up to `start`, so that the average covers only about the last tenth of the steps so far.
+        """
         if end is not None:
             return half_cosine(start, end, epoch / self.rate.epochs)
         return min(start, (step + 1) / (step + 10))
 
     def __call__(self, epoch: float, step: float | None = None) -> StepValues:
-        """`step` is the number of steps taken, where a time budget has set the pace of the epochs."""
+        """Return the scheduled values after this many epochs, which may be a fraction.
+
+        Give `step`, the number of steps taken, if it does not follow from `epoch` because a time budget sets the pace.
+        """
         step = epoch * self.steps_per_epoch if step is None else step
         share = epoch / self.rate.epochs
         return StepValues(

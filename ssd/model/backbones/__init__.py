@@ -14,6 +14,7 @@ BACKBONES: dict[str, Callable[[ModelSpec], Backbone]] = {
 
 
 def make_backbone(spec: ModelSpec) -> Backbone:
+    """Build the backbone that the spec names, with random weights."""
     if spec.backbone in BACKBONES:
         return BACKBONES[spec.backbone](spec)
     from ssd.model.backbones.timm_model import TimmBackbone  # timm takes a second to import

@@ -21,6 +21,8 @@ STAGE_DEPTHS = (1, 3, 3, 1)  # as multiples of `Scale.blocks`
 
 
 class Scale(NamedTuple):
+    """The width and depth of one size of YOLOX."""
+
     stem_channels: int  # each stage doubles them
     blocks: int = 1  # in the shallowest stages
     separable: bool = False  # each 3 x 3 convolution is a depthwise and a pointwise one
@@ -35,7 +37,7 @@ SCALES = {
 
 
 def scale_of(spec: ModelSpec) -> Scale:
-    """On another backbone, YOLOX's neck and head are built as in YOLOX-S."""
+    """Return the scale of the spec's YOLOX backbone. With another backbone, the neck and head get YOLOX-S's."""
     return SCALES.get(spec.backbone, SCALES["yolox-s"])
 
 
@@ -45,7 +47,7 @@ def _compute_dtype(features: Tensor) -> torch.dtype:
 
 @cache
 def has_fused_convolution(dtype: torch.dtype) -> bool:
-    """Whether oneDNN can run a convolution and its activation as one operation on this CPU."""
+    """Return whether oneDNN can run a convolution and its activation as one operation on this CPU."""
     if not torch.backends.mkldnn.is_available():
         return False
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
@@ -65,7 +67,10 @@ class ConvUnit(nn.Module):
         return norm_silu(self.conv(features), self.bn)
 
     def _is_frozen_on_a_cpu(self, features: Tensor) -> bool:
-        """Whether this is a frozen layer of a network in training. Exports and compilers need the plain layers."""
+        """Return whether this is a frozen layer of a network that trains on a CPU, so that oneDNN can fuse it.
+
+        Exports and compilers need the plain layers.
+        """
         if not (self.training and features.is_cpu) or self.bn.training or torch.compiler.is_compiling():
             return False
         needs_gradient = features.requires_grad or any(parameter.requires_grad for parameter in self.parameters())
@@ -73,7 +78,8 @@ class ConvUnit(nn.Module):
 
     def _fused(self, features: Tensor) -> Tensor:
         """Run all three layers as one oneDNN call, which takes under half of their time."""
-        conv, norm = self.conv, self.bn
+        conv = self.conv
+        norm = self.bn
         assert norm.running_mean is not None and norm.running_var is not None
         weight, bias = nn.utils.fuse_conv_bn_weights(
             conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
@@ -84,7 +90,10 @@ class ConvUnit(nn.Module):
 
 
 class _StridedDepthwise(ConvUnit):
-    """On a CPU, oneDNN takes up to 40 times as long for its input's gradient in bf16 as in fp32."""
+    """A strided depthwise ConvUnit whose convolution trains in fp32 on a CPU.
+
+    In bf16, oneDNN takes up to 40 times as long for the gradient of its input.
+    """
 
     def forward(self, features: Tensor) -> Tensor:
         if not (features.is_cpu and features.requires_grad and features.dtype == torch.bfloat16):
@@ -95,8 +104,10 @@ class _StridedDepthwise(ConvUnit):
 
 
 def joined(parts: list[Tensor]) -> Tensor:
-    """The parts' channels side by side. Their gradients are then slices, on which a CPU is five times as slow as on
-    dense copies."""
+    """Concatenate feature maps along their channels, and on a CPU make their gradients contiguous.
+
+    The gradients of a concatenation's parts are slices, on which a CPU is five times as slow as on dense copies.
+    """
     for part in parts:
         if part.is_cpu and part.requires_grad and not torch.compiler.is_compiling():
             layout = torch.contiguous_format if part.is_contiguous() else torch.channels_last
@@ -105,6 +116,7 @@ def joined(parts: list[Tensor]) -> Tensor:
 
 
 def spatial_unit(inputs: int, outputs: int, separable: bool, stride: int = 1) -> nn.Module:
+    """Build a 3 x 3 ConvUnit, or if `separable` a depthwise 3 x 3 one followed by a pointwise one."""
     if separable:
         depthwise = ConvUnit if stride == 1 else _StridedDepthwise
         return nn.Sequential(depthwise(inputs, inputs, 3, stride, groups=inputs), ConvUnit(inputs, outputs))
@@ -112,35 +124,44 @@ def spatial_unit(inputs: int, outputs: int, separable: bool, stride: int = 1) ->
 
 
 class Bottleneck(nn.Module):
+    """Darknet's block: a 1 x 1 and a 3 x 3 convolution, with an optional residual connection."""
+
     def __init__(self, channels: int, separable: bool, residual: bool) -> None:
         super().__init__()
         self.residual = residual
-        self.conv1, self.conv2 = ConvUnit(channels, channels), spatial_unit(channels, channels, separable)
+        self.conv1 = ConvUnit(channels, channels)
+        self.conv2 = spatial_unit(channels, channels, separable)
 
     def forward(self, features: Tensor) -> Tensor:
         output = self.conv2(self.conv1(features))
         return features + output if self.residual else output
 
 
-class CrossStage(nn.Module):
-    """Half of the channels pass through the blocks, and half go round them."""
+class CSPLayer(nn.Module):
+    """A cross-stage partial (CSP) layer: half of the channels pass through the bottlenecks, and half bypass them."""
 
     def __init__(self, inputs: int, outputs: int, blocks: int, separable: bool, residual: bool) -> None:
         super().__init__()
         half = outputs // 2
-        self.conv1, self.conv2, self.conv3 = ConvUnit(inputs, half), ConvUnit(inputs, half), ConvUnit(2 * half, outputs)
+        self.conv1 = ConvUnit(inputs, half)
+        self.conv2 = ConvUnit(inputs, half)
+        self.conv3 = ConvUnit(2 * half, outputs)
         self.blocks = nn.Sequential(*(Bottleneck(half, separable, residual) for _ in range(blocks)))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.conv3(joined([self.blocks(self.conv1(features)), self.conv2(features)]))
 
 
-class PoolingPyramid(nn.Module):
-    """The maxima over 1, 5, 9 and 13 cells, side by side. Each is the maximum over 5 cells of the one before."""
+class SpatialPyramidPooling(nn.Module):
+    """Spatial pyramid pooling (SPP): concatenates the maxima over windows that are 1, 5, 9 and 13 cells wide.
+
+    As in YOLOv5's SPPF, each is computed as a 5 x 5 max pool of the one before.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.conv1, self.conv2 = ConvUnit(channels, channels // 2), ConvUnit(2 * channels, channels)
+        self.conv1 = ConvUnit(channels, channels // 2)
+        self.conv2 = ConvUnit(2 * channels, channels)
 
     def forward(self, features: Tensor) -> Tensor:
         pooled = [self.conv1(features)]
@@ -150,31 +171,40 @@ class PoolingPyramid(nn.Module):
 
 
 class Darknet(Backbone):
-    """Its stem is one 6 x 6 convolution, which computes the same as YOLOX's slicing and 3 x 3 one without the copy."""
+    """YOLOX's CSPDarknet, with feature maps at the strides 8, 16 and 32.
+
+    Its stem is one 6 x 6 convolution. That computes the same as YOLOX's Focus layer, which is a slicing and a 3 x 3
+    convolution, without the copy.
+    """
 
     FIRST_MAP = 2  # the first stage whose output goes to the neck
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.name, scale = spec.backbone, SCALES[spec.backbone]
+        self.name = spec.backbone
+        scale = SCALES[spec.backbone]
         self._separable = scale.separable
         widths = [scale.stem_channels * 2**stage for stage in range(len(STAGE_DEPTHS) + 1)]
         self.stages = nn.ModuleList([ConvUnit(3, widths[0], 6, stride=2)])
         for (inputs, outputs), depth in zip(pairwise(widths), STAGE_DEPTHS):
             is_last = outputs == widths[-1]
-            shrink = spatial_unit(inputs, outputs, scale.separable, stride=2)
-            pooling = [PoolingPyramid(outputs)] if is_last else []
-            cross_stage = CrossStage(outputs, outputs, depth * scale.blocks, scale.separable, residual=not is_last)
-            self.stages.append(nn.Sequential(shrink, *pooling, cross_stage))
-        self.channels, self.strides = widths[-3:], [8, 16, 32]
+            downsample = spatial_unit(inputs, outputs, scale.separable, stride=2)
+            pooling = [SpatialPyramidPooling(outputs)] if is_last else []
+            csp_layer = CSPLayer(outputs, outputs, depth * scale.blocks, scale.separable, residual=not is_last)
+            self.stages.append(nn.Sequential(downsample, *pooling, csp_layer))
+        self.channels = widths[-3:]
+        self.strides = [8, 16, 32]
 
     def forward(self, images: Tensor, start: int = 0, end: int | None = None) -> list[Tensor]:
-        """Return the last three stages' maps. With `start`, the input is the output of the stage before that one."""
+        """Run the stages from `start` up to `end`, and return the last three feature maps.
+
+        With `start`, `images` is the output of the stage before that one.
+        """
         maps = [images]
         # Rounding to bf16 in Nano's narrow stages costs 0.01 mAP, so a CPU runs them in fp32, except in training.
-        is_exact = self._separable and images.is_cpu and not self.training
+        needs_fp32 = self._separable and images.is_cpu and not self.training
         for stage in list(self.stages)[start:end]:
-            with torch.autocast("cpu", enabled=False) if is_exact else nullcontext():
+            with torch.autocast("cpu", enabled=False) if needs_fp32 else nullcontext():
                 maps = [*maps[-2:], stage(maps[-1])]
         return maps
 
@@ -183,7 +213,7 @@ class Darknet(Backbone):
         return [(math.ceil(2 * columns / stride), math.ceil(2 * rows / stride)) for stride in self.strides]
 
     def freeze_unused(self, size: tuple[int, int]) -> None:
-        """It has no unused layer."""
+        """Do nothing, since this backbone has no unused layer."""
 
     def stage_of(self, parameter_name: str) -> tuple[str, int]:
         stage = int(parameter_name.split(".")[1])

@@ -17,7 +17,8 @@ from ssd.errors import UserError, brief
 
 Config = dict[str, Any]
 Weights = dict[str, Tensor]
-_VIT_SIZES = {192: "tiny", 384: "small", 768: "base", 1024: "large"}
+_VIT_SIZES = {192: "tiny", 384: "small", 768: "base", 1024: "large"}  # by hidden size
+# These tables rename the parameters of `transformers` to timm's. Each is a list of substitutions, applied in order.
 _VIT_NAMES = [
     (r"^(vit|dinov2)\.", ""),
     (r"^embeddings\.cls_token", "cls_token"),
@@ -56,7 +57,7 @@ def _renamed(weights: Weights, rules: list[tuple[str, Any]]) -> Weights:
 
 
 def _vit_weights(weights: Weights) -> Weights:
-    """timm keeps a block's query, key and value in one layer."""
+    """Rename a ViT's weights to timm's, and join each block's query, key and value, which timm keeps in one layer."""
     weights = _renamed(weights, _VIT_NAMES)
     for name in [name for name in weights if ".attn.query." in name]:
         parts = [weights.pop(name.replace("query", part)) for part in ("query", "key", "value")]
@@ -69,12 +70,15 @@ def _vit_name(config: Config, suffix: object) -> str:
 
 
 def _resnet_name(config: Config) -> str:
-    return f"resnet{sum(config['depths']) * (3 if config['layer_type'] == 'bottleneck' else 2) + 2}"
+    layers_per_block = 3 if config["layer_type"] == "bottleneck" else 2
+    return f"resnet{sum(config['depths']) * layers_per_block + 2}"
 
 
 class _Family(NamedTuple):
-    backbone: Callable[[Config], str]  # timm's name for it
-    weights: Callable[[Weights], Weights]  # under timm's names
+    """How to take a timm backbone from one type of Hugging Face model."""
+
+    backbone: Callable[[Config], str]  # returns timm's name for the backbone
+    weights: Callable[[Weights], Weights]  # returns the weights under timm's names
 
 
 # By the `model_type` in config.json. timm's own repositories have none.
@@ -88,6 +92,12 @@ FAMILIES = {
 
 
 class Repository:
+    """A Hugging Face model repository, on the hub or in a local folder, from which a backbone is taken.
+
+    Creating it reads only the configuration, which gives timm's name for the `backbone` and the input's `mean` and
+    `std`.
+    """
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._config = self._read_json("config.json")
@@ -107,6 +117,7 @@ class Repository:
             self.mean, self.std = preprocessing["image_mean"], preprocessing["image_std"]
 
     def _file(self, name: str) -> Path:
+        """Return the local path of one of the repository's files, downloading it if necessary."""
         folder = Path(self.name).expanduser()
         return folder / name if folder.is_dir() else Path(hf_hub_download(self.name, name))
 
@@ -114,6 +125,7 @@ class Repository:
         return json.loads(self._file(name).read_bytes())
 
     def weights(self) -> Weights:
+        """Fetch the weights, and return them under timm's names."""
         return self._family.weights(load_file(self._file("model.safetensors")))
 
 
@@ -124,7 +136,7 @@ _OFFLINE_REMEDY = (
 
 
 class WeightsInfo(NamedTuple):
-    """Which backbone some weights are for, and how they want their input normalised."""
+    """Which backbone some pretrained weights are for, and the mean and std that normalise their input."""
 
     backbone: str
     mean: tuple[float, float, float]
@@ -136,7 +148,10 @@ def _is_repository(name: str) -> bool:
 
 
 def _refusal_by_hub(error: BaseException | None) -> str | None:
-    """The cause and remedy if the hub did answer. Clients wrap its error, so the chain is followed."""
+    """Return the cause and the remedy if the Hugging Face hub refused a request, or None for any other error.
+
+    Clients wrap the hub's error in their own, so the chain of causes is followed.
+    """
     from huggingface_hub import errors
 
     refusals = {
@@ -148,11 +163,13 @@ def _refusal_by_hub(error: BaseException | None) -> str | None:
         "Check it. A file of weights is given with --backbone-path.",
     }
     while error:
-        if found := [text for kind, text in refusals.items() if isinstance(error, kind)]:
-            return found[0]
+        for kind, text in refusals.items():
+            if isinstance(error, kind):
+                return text
         response = error.response if isinstance(error, errors.HfHubHTTPError) else None
         if response is not None and response.status_code == 404:
-            return f"the repository has no {str(response.url).partition('?')[0].rpartition('/')[2]}. Name another."
+            file_name = str(response.url).partition("?")[0].rpartition("/")[2]
+            return f"the repository has no {file_name}. Name another."
         if response is not None and response.status_code in (401, 403):
             return "the hub refuses access. Check the name's spelling, and your token with `hf auth whoami`."
         error = error.__cause__
@@ -161,11 +178,12 @@ def _refusal_by_hub(error: BaseException | None) -> str | None:
 
 @contextmanager
 def _downloading(name: str) -> Iterator[None]:
+    """Turn any error in reading or downloading the weights `name` into a UserError with a remedy."""
     try:
         yield
     except UserError:
         raise
-    except Exception as error:  # the hub's client has many kinds
+    except Exception as error:  # the hub's client raises many kinds of error
         if Path(name).expanduser().is_dir():
             raise UserError(
                 f"--backbone-weights {name} can't be read: {brief(error)}. The folder needs the config.json, "
@@ -176,7 +194,10 @@ def _downloading(name: str) -> Iterator[None]:
 
 
 def describe_weights(name: str, flag: str = "--backbone-weights") -> WeightsInfo:
-    """`name` is timm's, with or without its tag, or a repository's. The weights themselves are not fetched."""
+    """Look up the backbone and the input normalisation of some pretrained weights, without fetching the weights.
+
+    `name` is a timm model's, with or without its tag, or a Hugging Face repository's. `flag` is the flag that gave it.
+    """
     import timm
 
     from ssd.model.backbones.timm_model import require_known
@@ -196,6 +217,7 @@ def describe_weights(name: str, flag: str = "--backbone-weights") -> WeightsInfo
 
 
 def named_weights(name: str) -> dict[str, Tensor]:
+    """Fetch the state dict of a timm model or a Hugging Face repository, under timm's parameter names."""
     import timm
 
     describe_weights(name)
@@ -206,11 +228,13 @@ def named_weights(name: str) -> dict[str, Tensor]:
 
 
 def torchvision_release(backbone: str, version: str) -> torchvision.models.WeightsEnum:
+    """Return torchvision's entry for this version of a backbone's weights, falling back to IMAGENET1K_V1."""
     versions = torchvision.models.get_model_weights(backbone).__members__
     return versions.get(version, versions["IMAGENET1K_V1"])
 
 
 def torchvision_weights(backbone: str, version: str) -> Mapping[str, Tensor]:
+    """Fetch torchvision's ImageNet state dict for a backbone, or raise UserError if the download fails."""
     weights = torchvision_release(backbone, version)
     try:
         return weights.get_state_dict(progress=False, check_hash=True, weights_only=True)

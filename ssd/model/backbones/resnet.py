@@ -13,6 +13,7 @@ from ssd.spec import ModelSpec
 
 # torchvision's names, by their position in NVIDIA's checkpoints.
 PARTS = ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3")
+# The name and the depth of the stage of each part that has parameters.
 _STAGES = {
     "conv1": ("stem", 4),
     "bn1": ("stem", 4),
@@ -23,28 +24,31 @@ _STAGES = {
 
 
 class NvidiaResNet(Backbone):
-    """A ResNet up to `layer3`.
+    """A torchvision ResNet, cut off after `layer3`.
 
-    For the extra blocks, that stage's stride is taken out and it gives the only map, with one cell for 8 pixels. For
-    the pyramid it keeps its stride, and `layer2` gives a map too.
+    With the "extras" neck, `layer3` loses its stride and gives the only feature map, at a stride of 8. With the other
+    necks it keeps its stride, and `layer2` gives a feature map too.
     """
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.name = spec.backbone
         resnet = torchvision.models.get_model(self.name)
-        self.channels, self.strides = [stage[0].conv1.in_channels for stage in (resnet.layer3, resnet.layer4)], [8, 16]
+        # The outputs of layer2 and layer3 are the inputs of the stages after them.
+        self.channels = [stage[0].conv1.in_channels for stage in (resnet.layer3, resnet.layer4)]
+        self.strides = [8, 16]
         if spec.neck == "extras":
-            self.channels, self.strides = self.channels[1:], [8]
+            self.channels = self.channels[1:]
+            self.strides = [8]
             for module in resnet.layer3[0].modules():
                 if isinstance(module, nn.Conv2d):
                     module.stride = (1, 1)
         for block in (*resnet.layer1, *resnet.layer2, *resnet.layer3):
             for part, conv in list(block.named_children()):
                 if isinstance(conv, nn.Conv2d) and (conv.kernel_size, conv.stride) == ((3, 3), (1, 1)):
-                    quicker = Conv3x3(conv.in_channels, conv.out_channels, 3, padding=1, bias=False)
-                    quicker.weight = conv.weight
-                    setattr(block, part, quicker)
+                    winograd_conv = Conv3x3(conv.in_channels, conv.out_channels, 3, padding=1, bias=False)
+                    winograd_conv.weight = conv.weight
+                    setattr(block, part, winograd_conv)
         self.feature_extractor = nn.Sequential(*(getattr(resnet, part) for part in PARTS))
 
     def forward(self, images: Tensor) -> Tensor | list[Tensor]:
@@ -59,7 +63,7 @@ class NvidiaResNet(Backbone):
         return [(math.ceil(size[0] / stride), math.ceil(size[1] / stride)) for stride in self.strides]
 
     def freeze_unused(self, size: tuple[int, int]) -> None:
-        """It has no unused layer."""
+        """Do nothing, since this backbone has no unused layer."""
 
     def stage_of(self, parameter_name: str) -> tuple[str, int]:
         return _STAGES[PARTS[int(parameter_name.split(".")[1])]]

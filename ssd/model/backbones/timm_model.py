@@ -16,7 +16,11 @@ from ssd.spec import NVIDIA_RESNETS, ModelSpec
 
 
 def require_known(name: str, flag: str = "--backbone") -> None:
-    """This also keeps out timm's names for a hub or a folder, which a stranger's checkpoint must not make us open."""
+    """Raise a UserError that suggests similar names, unless `name` is one of timm's own models.
+
+    This also rejects timm's syntax for a hub repository or a folder, which an untrusted checkpoint must not make us
+    open.
+    """
     if not timm.is_model(name):
         nearest = difflib.get_close_matches(name.lower().partition(".")[0], timm.list_models(), n=5, cutoff=0.5)
         hint = f"The nearest names are {', '.join(nearest)}. " if nearest else ""
@@ -27,11 +31,15 @@ def require_known(name: str, flag: str = "--backbone") -> None:
 
 
 def _canonical(name: str) -> str:
-    """timm's feature extractors rename a classifier's `stages.0` to `stages_0` or to `model.stages.0`."""
+    """Normalise a module's or parameter's name, so that it is the same in a classifier and in its feature extractor.
+
+    timm's feature extractors rename a classifier's `stages.0` to `stages_0` or to `model.stages.0`.
+    """
     return name.removeprefix("model.").replace(".", "_")
 
 
-def _create(spec: ModelSpec, **options: Any) -> Any:
+def _create_extractor(spec: ModelSpec, **options: Any) -> Any:
+    """Build timm's feature extractor for the spec's backbone, or raise UserError if timm can't."""
     try:
         return timm.create_model(spec.backbone, features_only=True, **options)
     except (RuntimeError, AssertionError, TypeError, ValueError) as error:
@@ -42,47 +50,56 @@ def _create(spec: ModelSpec, **options: Any) -> Any:
 
 
 class TimmBackbone(Backbone):
+    """A timm model as a backbone, with feature maps at the strides that the neck takes, as far as it has them.
+
+    A plain ViT has one stride throughout, so the outputs of some of its late blocks are resampled to those strides.
+    """
+
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         require_known(spec.backbone)
         self.name = spec.backbone
         config = timm.get_pretrained_cfg(spec.backbone.partition(".")[0])
-        takes_size = bool(config and config.fixed_input_size)
+        has_fixed_size = bool(config and config.fixed_input_size)
         with torch.device("meta"):
-            stages = _create(spec).feature_info.info
+            stages = _create_extractor(spec).feature_info.info
         reductions = [stage["reduction"] for stage in stages]
-        wanted = (16,) if spec.neck == "extras" else (8, 16, 32)  # the strides of the maps that the neck takes
+        neck_strides = (16,) if spec.neck == "extras" else (8, 16, 32)  # the strides of the maps that the neck takes
         self._stage_modules = [stage["module"] for stage in stages]
         self._is_plain_vit = len(set(reductions)) == 1
-        self.takes_any_shape = not (takes_size or self._is_plain_vit) and {8, 16, 32} <= set(reductions)
+        self.takes_any_shape = not (has_fixed_size or self._is_plain_vit) and {8, 16, 32} <= set(reductions)
         self._input_size = spec.size[::-1]  # height and width, as timm takes them
         if self._is_plain_vit:
-            patch, last = reductions[0], len(stages) - 1
+            patch = reductions[0]
+            last = len(stages) - 1
             self._input_size = (round(spec.size[1] / patch) * patch, round(spec.size[0] / patch) * patch)
-            self.strides = list(wanted)
+            self.strides = list(neck_strides)
+            # The coarsest map comes from the last block, and each finer one from a sixth of the blocks earlier.
             indices = [last - len(stages) // 6 * steps for steps in reversed(range(len(self.strides)))]
         else:
             last_of_stride = {reduction: index for index, reduction in enumerate(reductions)}
-            self.strides = [stride for stride in wanted if stride in last_of_stride] or reductions[-1:]
+            self.strides = [stride for stride in neck_strides if stride in last_of_stride] or reductions[-1:]
             indices = [last_of_stride[stride] for stride in self.strides]
         self.channels = [stages[index]["num_chs"] for index in indices]
-        self._taken = [sorted(set(indices)).index(index) for index in indices]
-        size = {"img_size": self._input_size} if takes_size else {}
-        self.model = _create(spec, out_indices=sorted(set(indices)), **size)
+        # timm returns each stage once, although several maps may come from the same one.
+        self._output_indices = [sorted(set(indices)).index(index) for index in indices]
+        size_option = {"img_size": self._input_size} if has_fixed_size else {}
+        self.model = _create_extractor(spec, out_indices=sorted(set(indices)), **size_option)
         self._channels_last = getattr(self.model, "output_fmt", None) == "NHWC"
         self._stages = self._find_stages()
 
     def _find_stages(self) -> dict[str, int]:
-        """Each parameter's stage, from 0. A stage ends with the module that gives one of timm's feature maps."""
-        order = [_canonical(name) + "_" for name, _ in self.model.named_modules()]
-        ends = [
-            max((at for at, name in enumerate(order) if name.startswith(_canonical(module) + "_")), default=len(order))
-            for module in self._stage_modules
-        ]
+        """Return each parameter's stage, from 0. A stage ends with the module that gives one of timm's feature maps."""
+        module_names = [_canonical(name) + "_" for name, _ in self.model.named_modules()]
+        ends = []  # the position of each stage's last module
+        for stage_module in self._stage_modules:
+            stage_prefix = _canonical(stage_module) + "_"
+            inside = [position for position, name in enumerate(module_names) if name.startswith(stage_prefix)]
+            ends.append(max(inside, default=len(module_names)))
         stages = {}
-        for at, (prefix, module) in enumerate(self.model.named_modules(prefix="model")):
+        for position, (prefix, module) in enumerate(self.model.named_modules(prefix="model")):
             for name, _ in module.named_parameters(prefix, recurse=False):
-                stages[name] = min(sum(end < at for end in ends), len(ends) - 1)
+                stages[name] = min(sum(end < position for end in ends), len(ends) - 1)
         return stages
 
     def stage_of(self, parameter_name: str) -> tuple[str, int]:
@@ -104,14 +121,16 @@ class TimmBackbone(Backbone):
         # A ViT takes whole patches, and padding would shift its grid.
         if self._is_plain_vit and images.shape[2:] != self._input_size:
             images = F.interpolate(images, self._input_size, mode="bilinear")
-        given = self.model(images)
-        maps = [given[at].permute(0, 3, 1, 2) if self._channels_last else given[at] for at in self._taken]
+        outputs = self.model(images)
+        maps = [outputs[index] for index in self._output_indices]
+        if self._channels_last:
+            maps = [features.permute(0, 3, 1, 2) for features in maps]
         if not self._is_plain_vit:
             return maps
-        return [_resampled(features, stride) for features, stride in zip(maps, self.strides)]
+        return [_resample_to_stride(features, stride) for features, stride in zip(maps, self.strides)]
 
-    def _fitted(self, name: str, tensor: Tensor) -> Tensor:
-        """A ViT's position embedding follows the input's size."""
+    def _resize_position_embedding(self, name: str, tensor: Tensor) -> Tensor:
+        """Resample a ViT's position embedding to this model's grid of patches. Return any other tensor as it is."""
         vit = getattr(self.model, "model", None)
         if not (vit and name == "model.pos_embed" and tensor.dim() == 3 and hasattr(vit.patch_embed, "grid_size")):
             return tensor
@@ -121,9 +140,14 @@ class TimmBackbone(Backbone):
     def load_pretrained(self, weights: Mapping[str, Tensor], source: str) -> None:
         given = {_canonical(name): tensor for name, tensor in weights.items()}
         own = self.model.state_dict()
-        found = {name: self._fitted(name, given[_canonical(name)]) for name in own if _canonical(name) in given}
+        found = {
+            name: self._resize_position_embedding(name, given[_canonical(name)])
+            for name in own
+            if _canonical(name) in given
+        }
         found = {name: tensor for name, tensor in found.items() if tensor.shape == own[name].shape}
-        if missing := [name for name in own if name not in found and not name.endswith("num_batches_tracked")]:
+        missing = [name for name in own if name not in found and not name.endswith("num_batches_tracked")]
+        if missing:
             raise UserError(
                 f"{source} fills only {len(found)} of the {len(own)} tensors of {self.name}; {missing[0]} is missing "
                 "or has another shape. Give the --backbone that the weights are for; for a detector's checkpoint use "
@@ -132,8 +156,8 @@ class TimmBackbone(Backbone):
         self.model.load_state_dict(own | found)
 
 
-def _resampled(features: Tensor, stride: int) -> Tensor:
-    """A ViT's map, with patches of about 16 pixels, as a map of this stride. Its tokens are normalised first."""
+def _resample_to_stride(features: Tensor, stride: int) -> Tensor:
+    """Layer-normalise a ViT's feature map, whose patches are about 16 pixels wide, and resample it to this stride."""
     features = F.layer_norm(features.permute(0, 2, 3, 1), features.shape[1:2]).permute(0, 3, 1, 2)
     if stride < 16:
         return F.interpolate(features, scale_factor=2, mode="bilinear")

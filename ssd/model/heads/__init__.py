@@ -1,4 +1,7 @@
-"""The head: from the neck's levels to each anchor's box and scores. Nothing else knows what its logits mean."""
+"""The base class of the heads, which turn the neck's feature maps (levels) into each anchor's box and scores.
+
+Only a head knows what its logits mean, so the losses and the post-processing read them through its methods.
+"""
 
 import copy
 import importlib
@@ -14,17 +17,18 @@ from ssd.model.anchors import PYRAMID_STRIDES, anchor_shapes
 from ssd.model.necks import Neck
 from ssd.spec import ModelSpec
 
-BACKGROUND_PRIOR = 0.99
+BACKGROUND_PRIOR = 0.99  # each anchor's probability of being background after `start_as_background`
 
 
 class Head(nn.Module, ABC):
-    """`forward` takes the levels, and returns offsets (batch, anchors, 4) and logits (batch, anchors, labels).
+    """Predicts each anchor's box offsets and class logits, and turns logits into scores and log probabilities.
 
-    Label 0 is the background. The logits are those of a softmax, unless a head overrides the four methods that
-    read them.
+    `forward` takes the levels, and returns offsets (batch, anchors, 4) and logits (batch, anchors, labels). Label 0 is
+    the background. The logits are those of a softmax, unless a head overrides `scores`, `best_scores`,
+    `log_probabilities` and `log_background`.
     """
 
-    anchors: Tensor  # (anchors, 4), as `anchor_grid` gives them
+    anchors: Tensor  # (anchors, 4) as (cx, cy, w, h) in fractions of the image, in the order of `anchor_grid`
     loc: nn.ModuleList  # the convolutions that give the offsets
     conf: nn.ModuleList  # and those that give the classes' logits
     sparse_backward = False
@@ -61,58 +65,80 @@ class Head(nn.Module, ABC):
         return view
 
     def scores(self, logits: Tensor) -> Tensor:
-        """From (..., labels), each class's score in float32: (..., classes)."""
+        """Turn logits (..., labels) into float32 scores (..., classes), without the background's."""
         return logits.softmax(dim=-1, dtype=torch.float32)[..., 1:]
 
     def best_scores(self, logits: Tensor, threshold: float) -> Tensor:
-        """Each anchor's highest score, (batch, anchors). It may be 0 where it can't reach the threshold."""
-        lead = logits[..., 1:].amax(dim=2).float() - logits[..., 0]
-        hopeful = (lead.exp() >= threshold).nonzero(as_tuple=True)
-        return torch.zeros_like(lead).index_put_(hopeful, self.scores(logits[hopeful]).amax(dim=1))
+        """Return each anchor's highest class score (batch, anchors), for logits (batch, anchors, labels).
+
+        To save time, the result may be 0 for an anchor whose score can't reach `threshold`.
+        """
+        # A softmax score is at most exp(its logit - the background's), so most anchors need no softmax.
+        margin = logits[..., 1:].amax(dim=2).float() - logits[..., 0]
+        candidates = (margin.exp() >= threshold).nonzero(as_tuple=True)
+        return torch.zeros_like(margin).index_put_(candidates, self.scores(logits[candidates]).amax(dim=1))
 
     def log_probabilities(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """For `labels` (batch, anchors, n), the log probability that the anchor shows that label and no other."""
+        """Return the log probability that an anchor shows a given label and no other.
+
+        `logits` is (batch, anchors, labels). `labels` holds n labels for each anchor, (batch, anchors, n), and the
+        float32 result has the same shape.
+        """
         if torch.compiler.is_compiling():
             # The compiler fuses the cast into the sum, so no float32 copy of all the logits is ever written.
             return logits.gather(2, labels).float() - logits.float().logsumexp(dim=2, keepdim=True)
         return logits.log_softmax(dim=2, dtype=torch.float32).gather(2, labels)
 
     def log_background(self, logits: Tensor, unlabelled: Tensor) -> Tensor:
-        """The log probability that each anchor shows no class but those marked in `unlabelled`, (batch, labels)."""
+        """Return the log probability (batch, anchors) that an anchor shows the background or an unlabelled class.
+
+        `unlabelled` (batch, labels) is true for the classes that were not annotated in an image.
+        """
         logits = logits.float()
-        excused = torch.cat([logits[..., :1], logits[..., 1:].where(unlabelled[:, None, 1:], -torch.inf)], dim=2)
-        return excused.logsumexp(dim=2) - logits.logsumexp(dim=2)
+        allowed = torch.cat([logits[..., :1], logits[..., 1:].where(unlabelled[:, None, 1:], -torch.inf)], dim=2)
+        return allowed.logsumexp(dim=2) - logits.logsumexp(dim=2)
 
     @abstractmethod
     def start_as_background(self, std: float) -> None:
-        """Small weights and a background bias, so that the first steps don't wreck a pretrained backbone."""
+        """Initialise the output layers to predict background, with normal weights of this standard deviation.
+
+        Otherwise the first steps' large gradients would damage a pretrained backbone.
+        """
 
     @abstractmethod
     def label_rows(self, tensor: Tensor, labels: int) -> Iterable[Tensor | None]:
-        """For each of so many labels, a view of its part of a weight or bias of `conf`, or None if it has none."""
+        """Split a weight or bias of `conf` into one view for each of its `labels` labels, starting with the background.
+
+        A label that has no rows in the tensor gets None.
+        """
 
     def attach_to(self, network: nn.Module) -> None:
+        """Make this head the network's `head`."""
         network.head = self
 
     def initialise(self) -> None:
-        """Set the start values, where torch's won't do."""
+        """Initialise the weights, if torch's defaults do not suit this head."""
 
     def use_sparse_backward(self) -> None:
-        """Let the backward pass skip the cells without a gradient, if this head can. A CUDA graph can't hold that."""
+        """Let the backward pass skip the cells without a gradient, if this head can. That rules out CUDA graphs."""
 
     def prepare_export(self) -> None:
-        """Make the weights constants of the forward pass, if they are not. It may leave the head unfit to train."""
+        """Make the forward pass use the weights as constants, as stored. This may leave the head unfit to train."""
 
 
 def rows_of(output: Tensor, width: int) -> Tensor:
-    """(batch, anchors, width), from a convolution's output in which each shape's `width` channels lie side by side."""
+    """Reshape a convolution's output (batch, shapes x width, rows, columns) to (batch, anchors, width).
+
+    Each anchor shape's `width` channels must lie side by side.
+    """
     return output.permute(0, 2, 3, 1).flatten(1).unflatten(1, (-1, width))
 
 
 def by_anchor(layers: nn.ModuleList, levels: list[Tensor], width: int) -> Tensor:
-    """Each level through its own layer, or all through the only one."""
+    """Run each level through its own layer, or all through a single one, and return (batch, anchors, width)."""
     return torch.cat([rows_of(layer(level), width) for layer, level in zip(cycle(layers), levels)], dim=1)
 
 
 def make_head(spec: ModelSpec, neck: Neck) -> Head:
+    """Build the head that the spec names, to fit the neck's levels."""
     return importlib.import_module(f"ssd.model.heads.{spec.head}").HEAD(spec, neck)

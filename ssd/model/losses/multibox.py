@@ -11,8 +11,8 @@ from ssd.model.losses import (
     Losses,
     Matched,
     assign,
-    excusing_unlabelled,
     hardest_negatives,
+    ignore_unlabelled_classes,
 )
 from ssd.model.matching import Targets
 
@@ -20,7 +20,9 @@ from ssd.model.matching import Targets
 BACKGROUND_POSITIVES = 8
 
 
-class Multibox(Loss):
+class MultiboxLoss(Loss):
+    """SSD's multibox loss. Each image's loss is divided by its own number of positives, so `pooled` has no effect."""
+
     def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, head: Head, pooled: bool) -> Losses:
         targets = matched if isinstance(matched, Targets) else assign(offsets, logits, matched, head).targets
         positive = targets.labels > 0
@@ -28,12 +30,12 @@ class Multibox(Loss):
         if self.learn_background:
             count = torch.where(count == 0, BACKGROUND_POSITIVES, count)
         box_loss = F.smooth_l1_loss(offsets.float(), targets.offsets, reduction="none").sum(dim=2) * positive
-        own = head.log_probabilities(logits, targets.labels.unsqueeze(2)).squeeze(2)
-        class_loss = -excusing_unlabelled(own, logits, targets, head)
+        log_probability = head.log_probabilities(logits, targets.labels.unsqueeze(2)).squeeze(2)
+        class_loss = -ignore_unlabelled_classes(log_probability, logits, targets, head)
         mined = hardest_negatives(class_loss, positive, NEGATIVES_PER_POSITIVE * count)
         divisor = count.clamp(min=1)
         total = (box_loss + class_loss * (positive | mined)).sum(dim=1)
         return Losses(total / divisor, box_loss.detach().sum(dim=1) / divisor)
 
 
-LOSS = Multibox
+LOSS = MultiboxLoss

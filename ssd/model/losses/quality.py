@@ -1,4 +1,4 @@
-"""A loss whose class scores follow the box's IoU, with a GIoU loss on the boxes."""
+"""An IoU-aware loss: cross-entropy against soft targets that follow the box's IoU, and a GIoU loss on the boxes."""
 
 import torch
 from torch import Tensor
@@ -10,37 +10,50 @@ from ssd.model.losses import NEGATIVES_PER_POSITIVE, Loss, Losses, Matched, assi
 # leaving them out keeps the heads' backward pass sparse.
 ANCHORS_PER_EXTRA_NEGATIVE = 32
 BOX_WEIGHT = 10.0
-# Balancing takes a class to have at least this many positive anchors: about one box's.
-LEAST_CLASS_COUNT = 10
+# Class balancing counts at least this many positive anchors for a class, which is about what one box gets.
+MIN_CLASS_COUNT = 10
 
 
-def quality_negatives(labels: Tensor) -> Tensor:
+def negative_counts(labels: Tensor) -> Tensor:
+    """Return how many negatives to mine in each image, (batch,), for target labels (batch, anchors)."""
     return NEGATIVES_PER_POSITIVE * (labels > 0).sum(dim=1) + labels.shape[1] // ANCHORS_PER_EXTRA_NEGATIVE
 
 
 def class_weights(labels: Tensor, label_count: int, balance: float) -> Tensor:
-    """Each anchor's weight: its class's count in the batch to the power of -balance, scaled to a mean of 1."""
+    """Return each anchor's class-balancing weight, for target labels (batch, anchors).
+
+    A positive's weight is its class's count in the batch to the power of -balance, scaled so that the positives' mean
+    is 1. Negatives get 1.
+    """
     positive = labels > 0
     counts = labels.new_zeros(label_count).scatter_add(0, labels.flatten(), positive.flatten().long()).float()
-    weights = counts.clamp(min=LEAST_CLASS_COUNT) ** -balance
+    weights = counts.clamp(min=MIN_CLASS_COUNT) ** -balance
     weights = weights * counts.sum() / (weights * counts).sum().clamp(min=1e-6)
     return torch.where(positive, weights[labels], 1)
 
 
-def quality_loss(giou: Tensor, own: Tensor, background: Tensor, labels: Tensor, quality: Tensor) -> Losses:
-    """Each anchor's losses, (batch, anchors). A positive's class should score `quality`, the background the rest.
+def anchor_losses(giou: Tensor, own: Tensor, background: Tensor, labels: Tensor, quality: Tensor) -> Losses:
+    """Return each anchor's losses. All tensors are (batch, anchors).
 
-    `own` and `background` are the log probabilities of the anchor's class and of the background.
+    A positive's target is `quality` for its class and 1 - `quality` for the background, and its box loss is weighted by
+    `quality`. `own` and `background` are the log probabilities of the anchor's class and of the background.
     """
-    counted = (labels > 0) | hardest_negatives(-background, labels > 0, quality_negatives(labels))
+    counted = (labels > 0) | hardest_negatives(-background, labels > 0, negative_counts(labels))
     box_loss = BOX_WEIGHT * (1 - giou)
-    return Losses(counted * (1 - quality) * -background + quality * (box_loss - own), quality * box_loss.detach())
+    total = counted * (1 - quality) * -background + quality * (box_loss - own)
+    return Losses(total, quality * box_loss.detach())
 
 
-class Quality(Loss):
+class QualityLoss(Loss):
+    """The IoU-aware loss, divided by the sum of an image's target scores.
+
+    With `pooled`, the divisor is the batch's mean of those sums, and the classes are balanced.
+    """
+
     def __call__(self, offsets: Tensor, logits: Tensor, matched: Matched, head: Head, pooled: bool) -> Losses:
         targets, quality, giou, own, background = assign(offsets, logits, matched, head)
-        losses, total_quality = quality_loss(giou, own, background, targets.labels, quality), quality.sum(dim=1)
+        losses = anchor_losses(giou, own, background, targets.labels, quality)
+        total_quality = quality.sum(dim=1)
         if pooled:
             weights = class_weights(targets.labels, logits.shape[2], self.class_balance)
             losses = Losses(losses.total * weights, losses.box * weights)
@@ -49,4 +62,4 @@ class Quality(Loss):
         return Losses(losses.total.sum(dim=1) / divisor, losses.box.sum(dim=1) / divisor)
 
 
-LOSS = Quality
+LOSS = QualityLoss

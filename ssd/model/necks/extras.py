@@ -12,22 +12,28 @@ STRIDED_BLOCKS = 3
 
 
 class ExtraBlocks(Neck, nn.ModuleList):
+    """SSD's extra feature layers. Each block is a 1 x 1 and a 3 x 3 convolution, and adds one level."""
+
     attribute = "additional_blocks"
 
     def __init__(self, spec: ModelSpec, channels: list[int], sizes: list[MapSize]) -> None:
         super().__init__()
         last_channels = 128 if spec.backbone == "resnet18" else 256
-        self.channels, self.map_sizes = [channels[-1], 512, 512, 256, 256, last_channels], sizes[-1:]
+        self.channels = [channels[-1], 512, 512, 256, 256, last_channels]
+        self.map_sizes = sizes[-1:]
         for block, (inputs, outputs) in enumerate(pairwise(self.channels)):
             columns, rows = self.map_sizes[-1]
             if block < STRIDED_BLOCKS:
-                stride, padding = 2, (1, 1)
+                stride = 2
+                padding = (1, 1)
                 self.map_sizes.append(halved((columns, rows)))
             else:  # an unpadded convolution, where the map is large enough for one
-                stride, padding = 1, (int(rows < 3), int(columns < 3))
+                stride = 1
+                padding = (int(rows < 3), int(columns < 3))
                 self.map_sizes.append((columns - 2 + 2 * padding[1], rows - 2 + 2 * padding[0]))
             inner = INNER_CHANNELS[block]
-            squeeze, shrink = conv_norm(inputs, inner, 1), conv_norm(inner, outputs, 3, stride, padding)
+            squeeze = conv_norm(inputs, inner, 1)
+            shrink = conv_norm(inner, outputs, 3, stride, padding)
             self.append(nn.Sequential(*squeeze, nn.ReLU(inplace=True), *shrink, nn.ReLU(inplace=True)))
 
     def initialise(self) -> None:

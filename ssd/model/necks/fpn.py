@@ -1,4 +1,4 @@
-"""A light feature pyramid: 1 x 1 laterals, top-down sums, one convolution a level, and strided ones above."""
+"""A light feature pyramid network (FPN)."""
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,12 @@ def _convolution(stride: int) -> nn.Sequential:
     return nn.Sequential(*conv_norm(CHANNELS, CHANNELS, 3, stride, (1, 1)), nn.ReLU(inplace=True))
 
 
-class Pyramid(Neck):
+class FeaturePyramid(Neck):
+    """An FPN with five levels: 1 x 1 lateral convolutions, top-down sums, and one 3 x 3 convolution for each level.
+
+    Strided convolutions add the levels that are coarser than the backbone's last feature map.
+    """
+
     attribute = "pyramid"
 
     def __init__(self, spec: ModelSpec, channels: list[int], sizes: list[MapSize]) -> None:
@@ -23,13 +28,14 @@ class Pyramid(Neck):
         self.laterals = nn.ModuleList(nn.Sequential(*conv_norm(inputs, CHANNELS, 1)) for inputs in channels)
         self.outputs = nn.ModuleList(_convolution(1) for _ in channels)
         self.coarse = nn.ModuleList(_convolution(2) for _ in PYRAMID_STRIDES[len(channels) :])
-        self.channels, self.map_sizes = [CHANNELS] * len(PYRAMID_STRIDES), list(sizes)
+        self.channels = [CHANNELS] * len(PYRAMID_STRIDES)
+        self.map_sizes = list(sizes)
         for _ in self.coarse:
             self.map_sizes.append(halved(self.map_sizes[-1]))
 
     @torch.no_grad()
     def initialise(self) -> None:
-        """Each level's convolution starts near the identity, so that a short run sees the pretrained features."""
+        """Start each level's convolution near the identity, so that a short run sees the pretrained features."""
         for weight in self.outputs.parameters():
             if weight.dim() > 1:
                 weight.mul_(0.3)[:, :, 1, 1].diagonal().add_(0.5)
@@ -44,4 +50,4 @@ class Pyramid(Neck):
         return levels
 
 
-NECK = Pyramid
+NECK = FeaturePyramid

@@ -1,28 +1,30 @@
-"""YOLOX's neck, a path aggregation network: the maps are joined from the top down, and then from the bottom up."""
+"""YOLOX's neck, a path aggregation network (PAN): feature maps are merged top-down, and then bottom-up."""
 
 from itertools import pairwise
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ssd.model.backbones.darknet import ConvUnit, CrossStage, joined, scale_of, spatial_unit
+from ssd.model.backbones.darknet import ConvUnit, CSPLayer, joined, scale_of, spatial_unit
 from ssd.model.necks import MapSize, Neck
 from ssd.spec import ModelSpec
 
 
 class PathAggregation(Neck):
-    """Entry n of each list lies between the levels n and n + 1."""
+    """YOLOX's PAFPN. Entry n of each list of modules connects the levels n and n + 1."""
 
     attribute = "pan"
 
     def __init__(self, spec: ModelSpec, channels: list[int], sizes: list[MapSize]) -> None:
         super().__init__()
-        self.channels, self.map_sizes = channels, sizes
+        self.channels = channels
+        self.map_sizes = sizes
         self._has_odd_maps = any(side % 2 for size in sizes[:-1] for side in size)
-        scale, pairs = scale_of(spec), list(pairwise(channels))
+        scale = scale_of(spec)
+        pairs = list(pairwise(channels))
 
-        def stage(inputs: int, outputs: int) -> CrossStage:
-            return CrossStage(inputs, outputs, scale.blocks, scale.separable, residual=False)
+        def stage(inputs: int, outputs: int) -> CSPLayer:
+            return CSPLayer(inputs, outputs, scale.blocks, scale.separable, residual=False)
 
         self.reduce = nn.ModuleList(ConvUnit(coarse, fine) for fine, coarse in pairs)
         self.top_down = nn.ModuleList(stage(2 * fine, fine) for fine, _ in pairs)
@@ -34,10 +36,10 @@ class PathAggregation(Neck):
         reduced: list[Tensor] = []
         for level in reversed(range(len(maps) - 1)):
             reduced.insert(0, self.reduce[level](features))
-            enlarged = F.interpolate(reduced[0], scale_factor=2)
-            if self._has_odd_maps:
-                enlarged = enlarged[:, :, : maps[level].shape[2], : maps[level].shape[3]]
-            features = self.top_down[level](joined([enlarged, maps[level]]))
+            upsampled = F.interpolate(reduced[0], scale_factor=2)
+            if self._has_odd_maps:  # halving an odd side rounds up, so doubling it again gives one cell too many
+                upsampled = upsampled[:, :, : maps[level].shape[2], : maps[level].shape[3]]
+            features = self.top_down[level](joined([upsampled, maps[level]]))
         levels = [features]
         for shrink, stage, coarse in zip(self.shrink, self.bottom_up, reduced):
             levels.append(stage(joined([shrink(levels[-1]), coarse])))
