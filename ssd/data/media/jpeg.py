@@ -23,7 +23,7 @@ class Structure(NamedTuple):
 def _has_blank_sector(data: bytes, start: int, end: int) -> bool:
     """Return whether the scan data in `data[start:end]` has a run of zeros, as a lost disk sector leaves.
 
-    Zeros offset the very end of a scan don't count, because some cameras pad it.
+    Zeros at the very end of a scan don't count, because some cameras pad it.
     """
     blank = data.find(_BLANK_SECTOR, start, end)
     return blank >= 0 and _STANDARD_TABLE in data[:start] and bool(data[blank:end].strip(b"\0\xff"))
