@@ -1,6 +1,6 @@
-"""How many images a second the training thread can hand to DALI, from files that are not in the page cache.
+"""Measure how many images a second the training thread can hand to DALI, from files that are not in the page cache.
 
-The thread plans each batch, learns which files are sound, and builds DALI's input. Nothing is decoded.
+The thread plans each batch, checks its files, and builds DALI's input. Nothing is decoded.
 """
 
 import argparse
@@ -22,10 +22,11 @@ from ssd.data.loading.plan import Augmentation, Sharing, training_plans
 from ssd.data.synthetic import benchmark_set
 from ssd.spec import ModelSpec
 
-BATCH = 128
+BATCH_SIZE = 128
 
 
 def _write_copies(folder: Path, count: int) -> None:
+    """Write a COCO set of `count` separate files, by copying the synthetic benchmark set over and over."""
     labels = json.loads((benchmark_set() / "train.json").read_text())
     (folder / "train").mkdir()
     images = []
@@ -42,6 +43,7 @@ def _write_copies(folder: Path, count: int) -> None:
 
 
 def _evict(paths: list[Path]) -> None:
+    """Drop the files from the operating system's page cache."""
     os.sync()
     for path in paths:
         with path.open("rb") as file:
@@ -49,6 +51,8 @@ def _evict(paths: list[Path]) -> None:
 
 
 def _disk_rate(paths: list[Path], threads: int) -> float:
+    """Return how many uncached files a second this many threads can read."""
+
     def read(share: int) -> None:
         for path in paths[share::threads]:
             path.read_bytes()
@@ -61,15 +65,17 @@ def _disk_rate(paths: list[Path], threads: int) -> float:
 
 
 def _thread_rate(job: Job) -> float:
-    steps = len(job.catalog) // BATCH
-    plans = itertools.islice(training_plans(job.catalog, Augmentation(), 0, Sharing(BATCH)), steps)
+    """Return the images a second at which one epoch's inputs for DALI are prepared."""
+    steps = len(job.catalog) // BATCH_SIZE
+    plans = itertools.islice(training_plans(job.catalog, Augmentation(), 0, Sharing(BATCH_SIZE)), steps)
     began = time.perf_counter()
     for prepared in executor.prepare(job, plans):
         executor.pipeline_inputs(job, prepared)
-    return steps * BATCH / (time.perf_counter() - began)
+    return steps * BATCH_SIZE / (time.perf_counter() - began)
 
 
 def main() -> None:
+    """Print the rates of a cold and a warm epoch, and of plain reading for comparison."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--files", type=int, default=20_000, help="each takes some 140 kB")
     parser.add_argument("--scratch", help="a folder on the disk that is to be measured")
@@ -78,7 +84,7 @@ def main() -> None:
         _write_copies(Path(scratch), arguments.files)
         catalog = read_dataset(Source(scratch)).split("train")
         paths = [Path(catalog.path(image)) for image in range(len(catalog))]
-        job = Job(catalog, ModelSpec(), torch.device("cpu"), BATCH, workers=2)
+        job = Job(catalog, ModelSpec(), torch.device("cpu"), BATCH_SIZE, workers=2)
         _evict(paths)
         print(f"First epoch:  {_thread_rate(job):7,.0f} images/s")
         print(f"Later epochs: {_thread_rate(job):7,.0f} images/s")

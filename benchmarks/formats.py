@@ -14,7 +14,9 @@ CLASSES = 20
 
 
 def _pictures(images: int, boxes_per_image: int) -> list[Picture]:
-    rng, jpeg = np.random.default_rng(0), io.BytesIO()
+    """Return tiny images with random boxes. Every fifth is in the validation split."""
+    rng = np.random.default_rng(0)
+    jpeg = io.BytesIO()
     Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8)).save(jpeg, "JPEG")
     pictures = []
     for number in range(images):
@@ -26,12 +28,14 @@ def _pictures(images: int, boxes_per_image: int) -> list[Picture]:
 
 
 def exported_sets(scratch: Path, images: int, boxes_per_image: int) -> Iterator[tuple[str, Path]]:
-    """Each form's name and path. A set is deleted when the next is asked for."""
-    pictures, folder = _pictures(images, boxes_per_image), scratch / "export"
+    """Write the same data in each format in turn, and yield its name and path. Each is deleted before the next."""
+    pictures = _pictures(images, boxes_per_image)
+    folder = scratch / "export"
     for name, write in EXPORTS.items():
         write(folder, pictures)
         yield name, folder
-        for kind in ("zip", "gztar") if name == "cvat" else ():
+        archive_kinds = ("zip", "gztar") if name == "cvat" else ()
+        for kind in archive_kinds:
             archive = packed(folder, kind)
             yield f"{name} in {''.join(archive.suffixes)}", archive
             archive.unlink()

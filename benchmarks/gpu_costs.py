@@ -1,4 +1,4 @@
-"""What a training run asks of a GPU: memory, launches and synchronisations, counted on the simulated one.
+"""Count a training run's GPU memory, kernel launches and synchronisations, on the tests' simulated GPU.
 
 PYTHONPATH=tests python -m simulated_gpu benchmarks.gpu_costs
 """
@@ -22,10 +22,12 @@ from ssd.data.loading.plan import Plan
 from ssd.data.synthetic import paint_shapes, write_coco
 from ssd.spec import COCO_CLASSES
 
-CROWD = 1000
+CROWDED_BOXES = 1000
 
 
 class Counting(ssd.Callback):
+    """A callback that records the simulated GPU's counters at the start of each step."""
+
     at_steps: ClassVar[list[Counts]] = []
 
     def on_step_start(self, event: ssd.Event) -> None:
@@ -33,15 +35,16 @@ class Counting(ssd.Callback):
 
 
 def write_crowded_set(folder: Path, train: int, val: int) -> None:
-    """One of its training images has 1,000 boxes."""
+    """Write a synthetic COCO set in which one training image has 1,000 extra boxes."""
     write_coco(folder, paint_shapes, COCO_CLASSES, train, val)
     labels = json.loads((folder / "train.json").read_text())
-    corners = np.random.default_rng(0).uniform(0, 170, (CROWD, 2)).tolist()
+    corners = np.random.default_rng(0).uniform(0, 170, (CROWDED_BOXES, 2)).tolist()
     labels["annotations"] += [{"image_id": 0, "category_id": 1, "bbox": [x, y, 20, 20]} for x, y in corners]
     (folder / "train.json").write_text(json.dumps(labels))
 
 
 def _train(data: Path, folder: str | None = None, **settings: Any) -> dict[str, Any]:
+    """Train without computing any values, and return the run's summary."""
     run: dict[str, Any] = {"recipe": "reference", "pretrained": False, "seed": 1, "epochs": 1, "keep_last": 0}
     run |= {"log_interval": 100, "loader": "torch", "num_workers": 0, "compile": False}
     with tempfile.TemporaryDirectory() as scratch, without_values():
@@ -50,7 +53,11 @@ def _train(data: Path, folder: str | None = None, **settings: Any) -> dict[str, 
 
 
 def peak_memory(data: Path, **settings: Any) -> dict[str, Any]:
-    """Of a whole run at batch 128, with the crowded image uncropped, and with its validation."""
+    """Return the peak GPU bytes of a run, as the driver counts them and as the run reports them.
+
+    By default the run is at batch 128 and without cropping, so the crowded image keeps all its boxes. Its validation is
+    included.
+    """
     defaults: dict[str, Any] = {"backbone": "resnet50", "batch_size": 128, "crop": False}
     summary = _train(data, **defaults | settings)
     return {"runner": summary["runner"], "driver": peak_bytes(), "reported": summary["peak_memory_bytes"]}
@@ -79,7 +86,10 @@ def write_photo_set(folder: Path) -> None:
 
 
 def default_on_a_card(data: Path, gibibytes: int) -> dict[str, Any]:
-    """Train the GPU's default network on a card of this size, through a validation and the steps after it."""
+    """Train the default GPU network with this much GPU memory, and return the chosen sizes and the peak bytes.
+
+    The run includes a validation and the steps after it.
+    """
     run = {"recipe": "accurate", "backbone": "yolox-s", "split_by": "name", "epochs": 2, "eval_interval": 1}
     with card_with(gibibytes * 2**30), tempfile.TemporaryDirectory() as folder, _without_pixels():
         summary = _train(data, folder, cache_images=False, **run)
@@ -89,7 +99,7 @@ def default_on_a_card(data: Path, gibibytes: int) -> dict[str, Any]:
 
 
 def _without_pixels() -> AbstractContextManager[Any]:
-    """Spare the CPU the making of training samples, which the simulated GPU would not look at."""
+    """Replace the training samples by uninitialised tensors. That saves CPU time, as the simulated GPU ignores them."""
 
     def blank(job: pixels.Job, plan: Plan) -> tuple[torch.Tensor, pixels.Faults]:
         return torch.empty(len(plan), *job.spec.size[::-1], 3, dtype=torch.uint8), {}
@@ -98,15 +108,19 @@ def _without_pixels() -> AbstractContextManager[Any]:
 
 
 def step_costs(data: Path, **settings: Any) -> dict[str, Any]:
-    """The most that one step of the loop takes at batch 8, with the torch loader's work on the GPU."""
+    """Return the most launches, synchronisations and event waits that one step takes at batch 8.
+
+    The torch loader's work on the GPU is included.
+    """
     Counting.at_steps.clear()
     summary = _train(data, batch_size=8, callbacks=[f"{__name__}:Counting"], **settings)
-    # The first step captures the graph, and is logged.
+    # The first step is left out, because it captures the graph and is logged.
     steps = [np.subtract(after, before) for before, after in pairwise(Counting.at_steps[1:])]
     return {"runner": summary["runner"]} | dict(zip(Counts._fields, np.max(steps, axis=0).tolist()))
 
 
 def main() -> None:
+    """Print the peak memory and the cost of a step for several configurations."""
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         large, small = Path(scratch, "large"), Path(scratch, "small")
@@ -115,7 +129,8 @@ def main() -> None:
             results[f"peak bytes, --cuda-graph {graph}"] = peak_memory(
                 large, cuda_graph=graph, epochs=2, eval_interval=1
             )
-        write_photo_set(photos := Path(scratch, "photos"))
+        photos = Path(scratch, "photos")
+        write_photo_set(photos)
         for gibibytes in (6, 8, 12, 24):
             results[f"the default on {gibibytes} GiB"] = default_on_a_card(photos, gibibytes)
         write_coco(small, paint_shapes, COCO_CLASSES, 48, 8)

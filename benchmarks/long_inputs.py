@@ -1,4 +1,4 @@
-"""The peak memory of --mode predict on one huge image, and on ten times as many video frames and images."""
+"""Measure the peak memory of --mode predict on a huge image, and on videos and image folders of two lengths."""
 
 import argparse
 import json
@@ -17,12 +17,13 @@ from ssd.data.media.video import VideoWriter
 from ssd.data.synthetic import paint_like_coco, paint_shapes
 
 FRAME_RATE = 25
-MOST_LINKS = 10_000  # file systems limit the hard links to one file
+MAX_LINKS = 10_000  # file systems limit the hard links to one file
 
 
 def write_huge_image(path: Path) -> Path:
-    """100 megapixels."""
-    patch, huge = paint_like_coco(np.random.default_rng(0))[0].resize((500, 500)), Image.new("RGB", (10_000, 10_000))
+    """Write a synthetic image of 100 megapixels, and return its path."""
+    patch = paint_like_coco(np.random.default_rng(0))[0].resize((500, 500))
+    huge = Image.new("RGB", (10_000, 10_000))
     for row, column in np.ndindex(20, 20):
         huge.paste(patch, (500 * column, 500 * row))
     huge.save(path)
@@ -30,6 +31,7 @@ def write_huge_image(path: Path) -> Path:
 
 
 def write_video(path: Path, frames: int) -> Path:
+    """Write a 640x360 video of rotating shapes, and return its path."""
     picture = paint_shapes(np.random.default_rng(0))[0].resize((640, 360))
     with closing(VideoWriter(path, picture.size, Fraction(FRAME_RATE), Fraction(1))) as writer:
         for number in range(frames):
@@ -38,10 +40,11 @@ def write_video(path: Path, frames: int) -> Path:
 
 
 def write_images(folder: Path, count: int) -> Path:
+    """Fill a new folder with `count` copies of one JPEG, nearly all of them hard links, and return the folder."""
     folder.mkdir()
     picture = paint_shapes(np.random.default_rng(0))[0]
     for number in range(count):
-        if number % MOST_LINKS:
+        if number % MAX_LINKS:
             os.link(folder / f"{number - 1}.jpg", folder / f"{number}.jpg")
         else:
             picture.save(folder / f"{number}.jpg")
@@ -49,6 +52,7 @@ def write_images(folder: Path, count: int) -> Path:
 
 
 def measure(what: str, checkpoint: str, source: Path, *flags: str) -> None:
+    """Predict on `source` in a new process, and print the time and the peak memory as a Markdown table row."""
     folder = Path(f"{source}-predicted")
     command = ["-m", "ssd.main", "--mode", "predict", "--checkpoint", checkpoint, "--input", source, "--save", folder]
     subprocess.run([sys.executable, *map(str, command), *flags], stdout=subprocess.DEVNULL, check=True)
@@ -57,25 +61,27 @@ def measure(what: str, checkpoint: str, source: Path, *flags: str) -> None:
 
 
 def main() -> None:
+    """Print the table for the inputs that --only selects."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", required=True)
     parser.add_argument("--only", nargs="+", choices=["huge", "video", "images"], default=["huge", "video", "images"])
     parser.add_argument("--frames", type=int, default=3000)
     parser.add_argument("--images", type=int, default=100_000)
-    a = parser.parse_args()
+    arguments = parser.parse_args()
     print("| Input | Seconds | Peak memory |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        if "huge" in a.only:
-            measure(
-                "100 megapixels, `--tile 640`", a.checkpoint, write_huge_image(scratch / "huge.jpg"), "--tile", "640"
-            )
-        for frames in (a.frames // 10, a.frames) if "video" in a.only else ():
-            measure(f"A video of {frames:,} frames", a.checkpoint, write_video(scratch / f"{frames}.mp4", frames))
-        for count in (a.images // 10, a.images) if "images" in a.only else ():
-            measure(
-                f"{count:,} images, `--no-draw`", a.checkpoint, write_images(scratch / str(count), count), "--no-draw"
-            )
+        if "huge" in arguments.only:
+            image = write_huge_image(scratch / "huge.jpg")
+            measure("100 megapixels, `--tile 640`", arguments.checkpoint, image, "--tile", "640")
+        if "video" in arguments.only:
+            for frames in (arguments.frames // 10, arguments.frames):
+                video = write_video(scratch / f"{frames}.mp4", frames)
+                measure(f"A video of {frames:,} frames", arguments.checkpoint, video)
+        if "images" in arguments.only:
+            for count in (arguments.images // 10, arguments.images):
+                folder = write_images(scratch / str(count), count)
+                measure(f"{count:,} images, `--no-draw`", arguments.checkpoint, folder, "--no-draw")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The cost of networks: GFLOPs, parameters, and the latency of one image with NMS. They are timed in alternation."""
+"""Measure networks' GFLOPs, parameters, and latency on one image with NMS. The networks are timed in alternation."""
 
 import argparse
 import time
@@ -18,19 +18,21 @@ from ssd.train.run_plan import spec_of
 
 
 def _network(text: str, classes: int) -> SSD:
+    """Build the untrained network that BACKBONE:NECK:SIZE describes, in eval mode."""
     settings = resolve(dict(zip(("backbone", "neck", "image_size"), text.split(":"))) | {"recipe": "finetune"})
     return new_network(settings, spec_of(settings, tuple(map(str, range(classes)))), seed=0).eval()
 
 
 @torch.no_grad()
 def _gflops(network: SSD) -> float:
-    """A multiplication and its addition count as two."""
+    """Return the GFLOPs of one image's forward pass. A multiply-add counts as two."""
     with FlopCounterMode(display=False) as counter:
         plain_outputs(network, network.blank_images(1))
     return counter.get_total_flops() / 1e9
 
 
 def main() -> None:
+    """Print a Markdown table with one row for each network."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("networks", nargs="+", metavar="BACKBONE:NECK:SIZE", help="such as resnet18:fpn:448x320")
     parser.add_argument("--classes", type=int, default=7)
@@ -44,7 +46,7 @@ def main() -> None:
     for _ in range(arguments.rounds):
         for text, model in models.items():
             images = model.network.blank_images(1).normal_()
-            model.found(model.run(images), model.network.head)  # the other networks have emptied the caches
+            model.found(model.run(images), model.network.head)  # warm the caches, which the other networks have used
             began = time.perf_counter()
             model.found(model.run(images), model.network.head)
             runtime.synchronize()

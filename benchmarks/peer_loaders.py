@@ -1,4 +1,4 @@
-"""Other loaders with SSD's augmentation. Each call of what they return gives one batch."""
+"""Baseline loaders with SSD's augmentation, from torchvision and DALI. Each is a function that loads one batch."""
 
 import itertools
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from ssd.model.coder import corners
 from ssd.model.network import SSD
 
 
-class _Augmented(Dataset):
-    """The transforms of torchvision's "ssdlite" recipe, with SSD's colours, on uint8 tensors as its docs advise."""
+class _AugmentedDataset(Dataset):
+    """torchvision's "ssdlite" transforms with SSD's colour jitter, applied to uint8 tensors as its docs advise."""
 
     def __init__(self, job: Job) -> None:
         self.catalog = job.catalog
@@ -42,20 +42,26 @@ def _collate(samples: list[Any]) -> Any:
 
 
 def torchvision_loader(job: Job) -> Callable[[], object]:
+    """Return a function that gives a DataLoader's next images: float32 (batch, 3, height, width) on the device."""
     order = itertools.cycle(range(len(job.catalog)))
     batches = iter(
-        DataLoader(_Augmented(job), job.batch_size, sampler=order, num_workers=job.workers, collate_fn=_collate)
+        DataLoader(_AugmentedDataset(job), job.batch_size, sampler=order, num_workers=job.workers, collate_fn=_collate)
     )
     return lambda: next(batches)[0].to(job.device)
 
 
 def dali_reader(job: Job, scratch: Path) -> Callable[[], object]:
-    """DALI's own COCO reader, `random_bbox_crop` and `box_encoder`, with the same operators on the pixels."""
+    """Return a function that gives the next images, matched boxes and labels from a plain DALI pipeline.
+
+    It uses DALI's own COCO reader, `random_bbox_crop` and `box_encoder`. The labels are written into `scratch`.
+    """
     from nvidia.dali import Pipeline, fn, types
 
     (scratch / "reader.json").write_text("".join(job.catalog.coco_json()))
-    on_gpu, size = job.device.type == "cuda", job.spec.size[0]
-    with (pipeline := Pipeline(job.batch_size, job.workers, 0 if on_gpu else None, exec_dynamic=True)):
+    on_gpu = job.device.type == "cuda"
+    size = job.spec.size[0]
+    pipeline = Pipeline(job.batch_size, job.workers, 0 if on_gpu else None, exec_dynamic=True)
+    with pipeline:
         files, boxes, labels = fn.readers.coco(
             file_root=job.catalog.root, annotations_file=str(scratch / "reader.json"), ratio=True, ltrb=True,
             random_shuffle=True, initial_fill=32,
@@ -64,18 +70,15 @@ def dali_reader(job: Job, scratch: Path) -> Callable[[], object]:
             boxes, labels, aspect_ratio=[0.5, 2], thresholds=[0, 0.1, 0.3, 0.5, 0.7, 0.9], scaling=[0.3, 1],
             bbox_layout="xyXY", num_attempts=1,
         )  # fmt: skip
-        images = fn.resize(
-            fn.decoders.image_slice(files, origin, extent, device="mixed" if on_gpu else "cpu"), size=[size] * 2
-        )
+        images = fn.decoders.image_slice(files, origin, extent, device="mixed" if on_gpu else "cpu")
+        images = fn.resize(images, size=[size] * 2)
         ranges = {"brightness": (0.875, 1.125), "contrast": (0.5, 1.5), "saturation": (0.5, 1.5), "hue": (-0.5, 0.5)}
         images = fn.color_twist(images, **{name: fn.random.uniform(range=span) for name, span in ranges.items()})
-        flip, (mean, std) = (
-            fn.random.coin_flip(),
-            ([255 * v for v in values] for values in (job.spec.mean, job.spec.std)),
-        )
+        flip = fn.random.coin_flip()
+        mean = [255 * value for value in job.spec.mean]
+        std = [255 * value for value in job.spec.std]
         images = fn.crop_mirror_normalize(images, mirror=flip, mean=mean, std=std, dtype=types.FLOAT)
         anchors = corners(SSD(job.spec).anchors).flatten().tolist()
-        pipeline.set_outputs(
-            images, *fn.box_encoder(fn.bb_flip(boxes, ltrb=True, horizontal=flip), labels, anchors=anchors)
-        )
+        boxes = fn.bb_flip(boxes, ltrb=True, horizontal=flip)
+        pipeline.set_outputs(images, *fn.box_encoder(boxes, labels, anchors=anchors))
     return lambda: [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]

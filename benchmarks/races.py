@@ -1,4 +1,7 @@
-"""The comparisons. The implementations run in alternation, so machine noise affects all alike."""
+"""The in-process speed comparisons of benchmarks.compare. Each returns one row of its results.
+
+The implementations ("sides") run in alternation, so that the machine's noise affects all alike.
+"""
 
 import gc
 import importlib.util
@@ -41,33 +44,39 @@ from ssd.train.step import Step
 from ssd.train.step_setup import make_schedules, make_step
 
 HAS_DALI = bool(importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"))
-Sides = dict[str, Callable[[], object]]
+Sides = dict[str, Callable[[], object]]  # the implementations to compare, by name
 
 
 @dataclass(frozen=True)
 class Track:
-    """What all the sides share."""
+    """The settings, device and data that all sides of a comparison share."""
 
     settings: Settings
     runtime: Runtime
     catalog: Catalog
     rounds: int
-    effort: float  # scales the work in a turn
+    effort: float  # scales the number of calls in a round; it is small in a smoke test
 
     @property
     def spec(self) -> ModelSpec:
         return spec_of(self.settings, self.catalog.classes)
 
     def job(self, batch_size: int) -> Job:
+        """Return the loader's configuration for this batch size, with colour augmentation on."""
         return replace(self.runtime.job(self.catalog, self.spec, batch_size), coloured=True)
 
     def race(self, sides: Sides, images: int, calls: int, untimed: int = 0, alone: bool = False) -> dict[str, Any]:
-        """Images per second of each side; the first is ours. `untimed` calls open a turn, to use up a prefetch."""
-        calls, untimed = max(round(calls * self.effort), 1), round(untimed * min(self.effort, 1))
+        """Time the sides in alternation, and return each one's images per second. The first side is ours.
+
+        A side's turn is `untimed` calls, which use up its prefetched batches, and then `calls` timed ones of `images`
+        images each. With `alone`, a pause before each turn lets the other sides' background work finish.
+        """
+        calls = max(round(calls * self.effort), 1)
+        untimed = round(untimed * min(self.effort, 1))
         rates: dict[str, list[float]] = {name: [] for name in sides}
-        for _ in range(1 + self.rounds):  # the first warms up
+        for _ in range(1 + self.rounds):  # the first round is a warm-up
             for name, work in sides.items():
-                time.sleep(0.5 * alone * min(self.effort, 1))  # for the last side's prefetching to come to rest
+                time.sleep(0.5 * alone * min(self.effort, 1))  # let the previous side's prefetching finish
                 for _ in range(untimed):
                     work()
                 self.runtime.synchronize()
@@ -80,15 +89,18 @@ class Track:
 
 
 def _batches(job: Job, loader: str = "auto") -> Any:
+    """Return an endless iterator of training batches with the default augmentation."""
     decoding = choose_decoder(loader, job.device)
     return load(job, training_plans(job.catalog, Augmentation(), 0, Sharing(job.batch_size)), decoding, training=True)
 
 
 def _matrix_product_flops(runtime: Runtime) -> float:
-    side, times = (8192 if runtime.on_gpu else 2048), []
+    """Return the FLOP/s of a large matrix product in the step's precision, as the device's practical limit."""
+    side = 8192 if runtime.on_gpu else 2048
+    times = []
     matrix = torch.randn(side, side, device=runtime.device)
     with runtime.autocast():
-        matrix = matrix @ torch.eye(side, device=runtime.device)  # now in the step's precision
+        matrix = matrix @ torch.eye(side, device=runtime.device)  # this casts it to the step's precision
     for _ in range(8):
         runtime.synchronize()
         began = time.perf_counter()
@@ -99,11 +111,15 @@ def _matrix_product_flops(runtime: Runtime) -> float:
 
 
 def _our_step(track: Track, batches: Any = None, **changes: Any) -> tuple[Step, Callable[[], object]]:
-    """The step as a long run would set it up, and a function that takes one step on the loader's next batch."""
-    s = track.settings.model_copy(update=changes)
-    step = make_step(s, new_network(s, track.spec, s.seed), track.runtime, Ranks(Placement()), math.inf)
-    values = replace(make_schedules(s, Sharing(s.batch_size), len(track.catalog))(0), lr=peers.LEARNING_RATE)
-    return step, partial(step, batches or _batches(track.job(s.batch_size)), values)
+    """Set up the step as a long run would. Return it, and a function that takes one step on the next batch."""
+    settings = track.settings.model_copy(update=changes)
+    step = make_step(
+        settings, new_network(settings, track.spec, settings.seed), track.runtime, Ranks(Placement()), math.inf
+    )
+    values = replace(
+        make_schedules(settings, Sharing(settings.batch_size), len(track.catalog))(0), lr=peers.LEARNING_RATE
+    )
+    return step, partial(step, batches or _batches(track.job(settings.batch_size)), values)
 
 
 def _describe(track: Track) -> str:
@@ -111,7 +127,7 @@ def _describe(track: Track) -> str:
 
 
 def small_batch(track: Track) -> dict[str, Any]:
-    """A short run's step, which is graphed but not compiled, against our own eager one."""
+    """Compare a short run's step, which uses a CUDA graph but is not compiled, with our own eager step."""
     ours, take_step = _our_step(track, cuda_graph=True, compile=False)
     sides: Sides = {"ours": take_step, "our eager step": _our_step(track, cuda_graph=False, compile=False)[1]}
     result = track.race(sides, track.settings.batch_size, 50 if track.runtime.on_gpu else 2, 4 * track.runtime.on_gpu)
@@ -119,6 +135,7 @@ def small_batch(track: Track) -> dict[str, Any]:
 
 
 def sparse_heads(track: Track) -> dict[str, Any]:
+    """Compare the step with the sparse and with the dense backward pass of the heads, on one repeated batch."""
     same = itertools.repeat(next(_batches(track.job(track.settings.batch_size))))
     sides: Sides = {
         "ours, sparse heads": _our_step(track, same, sparse_heads=True, compile=False)[1],
@@ -128,7 +145,10 @@ def sparse_heads(track: Track) -> dict[str, Any]:
 
 
 def loader_and_step(track: Track) -> dict[str, Any]:
-    """On a GPU the compiled step comes out of the cache that the training comparison has filled."""
+    """Compare the loader alone with the step alone, to show which of them limits training.
+
+    On a GPU the compiled step comes out of the cache that the training comparison has filled.
+    """
     size = track.settings.batch_size
     batches = _batches(track.job(size))
     step, take_step = _our_step(track, itertools.repeat(next(batches)))
@@ -138,27 +158,39 @@ def loader_and_step(track: Track) -> dict[str, Any]:
 
 
 def training(track: Track) -> dict[str, Any]:
-    """Every side gets the same batches from a loader of its own, and its time includes the wait for them."""
-    s, spec, runtime = track.settings, track.spec, track.runtime
+    """Compare our training step with an eager loop and with torchvision's SSD, and estimate its share of peak FLOP/s.
+
+    Every side gets the same batches from a loader of its own, and its time includes the wait for them.
+    """
+    settings = track.settings
+    spec = track.spec
+    runtime = track.runtime
     ours, take_step = _our_step(track)
     sides: Sides = {"ours": take_step}
     for name, make in (("eager loop", peers.eager_step), ("torchvision's SSD", peers.torchvision_step)):
-        step, batches = make(spec, runtime), _batches(track.job(s.batch_size))
+        step = make(spec, runtime)
+        batches = _batches(track.job(settings.batch_size))
         sides[name] = partial(lambda step, batches: step(next(batches)), step, batches)
-    result = track.race(sides, s.batch_size, 10 if runtime.on_gpu else 2, untimed=4 * runtime.on_gpu)
+    result = track.race(sides, settings.batch_size, 10 if runtime.on_gpu else 2, untimed=4 * runtime.on_gpu)
 
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         peers.plain_outputs(peers.plain(SSD(spec)).eval(), torch.zeros(1, 3, *spec.size[::-1]))
     # As is usual, a step counts as three dense forward passes, though ours gets by with fewer multiplications.
-    flops, limit = 3 * counter.get_total_flops() * result["sides"]["ours"]["median"], _matrix_product_flops(runtime)
+    flops = 3 * counter.get_total_flops() * result["sides"]["ours"]["median"]
+    peak_flops = _matrix_product_flops(runtime)
     result |= {"forward_gflop_per_image": counter.get_total_flops() / 1e9, "step_gflops": flops / 1e9}
-    result |= {"matrix_product_gflops": limit / 1e9, "share_of_limit": flops / limit}
+    result |= {"matrix_product_gflops": peak_flops / 1e9, "share_of_limit": flops / peak_flops}
     return result | ours.summary() | {"what": _describe(track)}
 
 
 def trained_like_outputs(track: Track, images: int, background: float) -> tuple[Tensor, Tensor, Head]:
-    """Offsets, logits and a head. Anchors on the data's boxes favour their class, amid noise under the background."""
-    catalog, device = track.catalog, track.runtime.device
+    """Return offsets (images, anchors, 4) and logits (images, anchors, 1 + classes) like a trained model's, and a head.
+
+    The logits are noise, with `background` added to the background's logit, and to the class's logit of each anchor
+    that matches a box. A lower `background` lets more candidates into NMS.
+    """
+    catalog = track.catalog
+    device = track.runtime.device
     plan = next(evaluation_plans(catalog.with_images(np.arange(images) % len(catalog)), Sharing(images)))
     head = SSD(track.spec).to(device).head
     targets = match(to_device(plan.boxes, device), to_device(plan.labels, device), head.anchors)
@@ -170,6 +202,7 @@ def trained_like_outputs(track: Track, images: int, background: float) -> tuple[
 
 
 def post_processing(track: Track, background: float) -> dict[str, Any]:
+    """Compare our batched decoding and NMS with a loop over images and classes."""
     arguments = *trained_like_outputs(track, 32, background), track.spec
     sides: Sides = {"ours": lambda: detect(*arguments), "loop": lambda: peers.detect_in_a_loop(*arguments)}
     passing = (arguments[1].softmax(dim=2)[..., 1:] > track.spec.score_threshold).sum() / 32
@@ -177,21 +210,27 @@ def post_processing(track: Track, background: float) -> dict[str, Any]:
     return track.race(sides, 32, 2) | {"what": what}
 
 
-def _detect_like_a_trained_model(network: SSD, offsets: Tensor, logits: Tensor) -> None:
-    """The network does all its work, and then returns these outputs: an untrained one's would mislead NMS."""
+def _override_outputs(network: SSD, offsets: Tensor, logits: Tensor) -> None:
+    """Make the network do all its work but return these outputs, as untrained ones would give NMS unrealistic work."""
     network.register_forward_hook(lambda _, __, outputs: (offsets, logits))
 
 
 def inference(track: Track) -> dict[str, Any]:
-    """At a large batch on a GPU, ours is compiled without its hook, or the compiler would drop the unused outputs."""
-    size, runtime = track.settings.eval_batch_size, track.runtime
-    runtime.place(network := SSD(track.spec).eval())
+    """Compare our inference, including NMS, with the plain eager network without NMS.
+
+    At a batch above 1 on a GPU, only our `forward` is compiled, without the hook that overrides its outputs. Otherwise
+    the compiler would drop the work whose outputs are unused.
+    """
+    size = track.settings.eval_batch_size
+    runtime = track.runtime
+    network = SSD(track.spec).eval()
+    runtime.place(network)
     model = TorchModel(network, runtime, cuda_graph=runtime.on_gpu)
     network = peers.plain(network)
     images = next(_batches(track.job(size))).images
     if runtime.on_gpu and size > 1:
         model.network.forward = torch.compile(model.network.forward)  # type: ignore[method-assign]
-    _detect_like_a_trained_model(model.network, *trained_like_outputs(track, size, 10)[:2])
+    _override_outputs(model.network, *trained_like_outputs(track, size, 10)[:2])
 
     def ours() -> None:
         model.found(model.run(images), model.network.head)
@@ -206,7 +245,10 @@ def inference(track: Track) -> dict[str, Any]:
 
 
 def loader(track: Track, scratch: Path) -> dict[str, Any]:
-    """Ours includes matching, since DALI's reader does that too."""
+    """Compare our loaders with torchvision's and with DALI's own reader.
+
+    Our time includes anchor matching, since DALI's reader does that too.
+    """
     job = track.job(16)
     anchors = SSD(job.spec).anchors.to(job.device)
 
@@ -221,13 +263,14 @@ def loader(track: Track, scratch: Path) -> dict[str, Any]:
         sides["ours, --loader torch"] = partial(matched, _batches(job, "torch"))
     sides["ours, --cache-images"] = partial(matched, _batches(replace(job, cache=cache)))
     result = track.race(sides, job.batch_size, 16 * job.workers, untimed=2 * job.workers + 2, alone=True)
-    return result | {
-        "what": f"{job.workers} core{'s' * (job.workers > 1)}, {job.catalog.file_sizes.mean() / 1000:.0f} kB JPEGs"
-    }
+    what = f"{job.workers} core{'s' * (job.workers > 1)}, {job.catalog.file_sizes.mean() / 1000:.0f} kB JPEGs"
+    return result | {"what": what}
 
 
 def scoring(track: Track) -> dict[str, Any]:
-    catalog, images = track.catalog, max(round(256 * track.effort), 4)
+    """Compare our COCO scoring with pycocotools, on the same detections."""
+    catalog = track.catalog
+    images = max(round(256 * track.effort), 4)
     chosen = np.arange(images) % len(catalog)
     fractions = as_found(detect(*trained_like_outputs(track, images, 10), track.spec))
     found = list(map(in_pixels, fractions, catalog.sizes[chosen]))

@@ -1,4 +1,4 @@
-"""Train the recipes, and `finetune` less each of its parts, and print their accuracy as a table.
+"""Train the recipes and ablations of `finetune`, and print their accuracy as a table.
 
 Each run is a command as a user would type it, with --resume: what has been trained already is not trained again.
 """
@@ -31,14 +31,19 @@ VARIANTS = {
 
 
 def train(arguments: argparse.Namespace, variant: str, data: Path, seed: int) -> dict[str, Any]:
-    a, full = arguments, Settings()
-    folder = a.save / f"{data.name}-{a.backbone}-{a.image_size}px-{a.epochs}e-{variant}-{seed}"
-    drops = " ".join(str(round(epoch * a.epochs / full.epochs)) for epoch in full.multistep)
-    network = ["--backbone", a.backbone, "--backbone-weights", f"{a.backbone}.a1_in1k", "--image-size", a.image_size]
+    """Train one variant on one data set, unless that run has finished already, and return its summary."""
+    defaults = Settings()
+    name = f"{data.name}-{arguments.backbone}-{arguments.image_size}px-{arguments.epochs}e-{variant}-{seed}"
+    folder = arguments.save / name
+    # The reference recipe's learning rate drops, scaled to the shorter run.
+    drops = " ".join(str(round(epoch * arguments.epochs / defaults.epochs)) for epoch in defaults.multistep)
+    network = ["--backbone", arguments.backbone, "--backbone-weights", f"{arguments.backbone}.a1_in1k"]
+    network += ["--image-size", arguments.image_size]
     flags = [
-        *VARIANTS[variant].format(epochs=a.epochs, drops=drops).split(), "--data", data, "--save", folder, "--resume",
-        *([] if variant.startswith("accurate") else network),  # that recipe chooses its own
-        "--batch-size", a.batch_size, "--seed", seed, "--keep-last", 0,
+        *VARIANTS[variant].format(epochs=arguments.epochs, drops=drops).split(),
+        "--data", data, "--save", folder, "--resume",
+        *([] if variant.startswith("accurate") else network),  # that recipe chooses its own network
+        "--batch-size", arguments.batch_size, "--seed", seed, "--keep-last", 0,
         "--evaluation",  # only the last epoch is scored, so the validation split picks no checkpoint
     ]  # fmt: skip
     summary = folder / "summary.json"
@@ -49,6 +54,7 @@ def train(arguments: argparse.Namespace, variant: str, data: Path, seed: int) ->
 
 
 def main() -> None:
+    """Print a Markdown table with a row for each variant and seed, and a column for each data set."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, nargs="+", required=True)
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=["finetune", "reference-short"])

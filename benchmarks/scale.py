@@ -1,4 +1,4 @@
-"""Time and memory on a data set of COCO's size: check-data on it and on a tenth, and the start of training.
+"""Measure time and memory on a data set of COCO's size: check-data on it and on a tenth, and the start of training.
 
 The JSON has polygons, as COCO's does. The images are small, so this measures the catalog and not the decoder.
 """
@@ -28,8 +28,10 @@ BOXES_PER_IMAGE = 7
 POLYGON_POINTS = 28  # with these, the file is as large as COCO's instances_train2017.json
 
 
-def write_set(folder: Path, images: int) -> None:
-    rng, jpeg = np.random.default_rng(0), io.BytesIO()
+def write_coco_like_set(folder: Path, images: int) -> None:
+    """Write tiny images and their labels in COCO 2017's layout. One image in 25 is for validation."""
+    rng = np.random.default_rng(0)
+    jpeg = io.BytesIO()
     Image.fromarray(rng.integers(256, size=(48, 64, 3), dtype=np.uint8)).save(jpeg, "JPEG")
     polygon = json.dumps([rng.uniform(100, 500, 2 * POLYGON_POINTS).round(2).tolist()], separators=(",", ":"))
     (folder / "annotations").mkdir(parents=True)
@@ -40,9 +42,8 @@ def write_set(folder: Path, images: int) -> None:
             categories = [{"id": n, "name": f"class {n}"} for n in range(1, 81)]
             file.write(f'{{"images": {json.dumps(listed)}, "categories": {json.dumps(categories)}, "annotations": [')
             for number in numbers:
-                (folder / f"{split}2017/{number:012}.jpg").write_bytes(
-                    jpeg.getvalue() + str(number).encode() + b"\xff\xd9"
-                )
+                content = jpeg.getvalue() + str(number).encode() + b"\xff\xd9"  # so that no two images are the same
+                (folder / f"{split}2017/{number:012}.jpg").write_bytes(content)
                 for at, box in enumerate(rng.uniform(2, 22, (BOXES_PER_IMAGE, 4)).round(2).tolist()):
                     comma = "," if at or number != numbers[0] else ""
                     file.write(
@@ -53,8 +54,9 @@ def write_set(folder: Path, images: int) -> None:
 
 
 def write_small_set(folder: Path, classes: int, boxes: int) -> None:
-    """40 training and 40 validation images. Each has this many boxes, of classes taken in turn."""
-    rng, labels = np.random.default_rng(0), itertools.cycle(range(classes))
+    """Write 40 training and 40 validation images with `boxes` boxes each, cycling through the classes."""
+    rng = np.random.default_rng(0)
+    labels = itertools.cycle(range(classes))
 
     def paint(_: np.random.Generator) -> tuple[Image.Image, list[tuple[int, list[int]]]]:
         places = np.hstack([rng.integers(0, 270, (boxes, 2)), rng.integers(8, 30, (boxes, 2))]).tolist()
@@ -63,36 +65,44 @@ def write_small_set(folder: Path, classes: int, boxes: int) -> None:
     write_coco(folder, paint, [f"class {number}" for number in range(classes)], 40, 40)
 
 
-def growth(scratch: Path) -> None:
-    """Ten times the classes, and ten times the boxes in an image, through checking, training, scoring and report."""
+def measure_growth(scratch: Path) -> None:
+    """Measure check-data and one epoch of training as the classes, and the boxes per image, grow tenfold."""
     for classes, boxes in ((120, 30), (1200, 30), (3, 100), (3, 1000)):
-        write_small_set(data := scratch / f"{classes}-{boxes}", classes, boxes)
+        data = scratch / f"{classes}-{boxes}"
+        write_small_set(data, classes, boxes)
         checking = measure(["--mode", "check-data", "--data", data, "--save", f"{data}-checked"])
         flags: list[object] = ["--recipe", "accurate", "--backbone", "resnet18", "--no-pretrained", "--image-size", 256]
         training = measure([*flags, "--epochs", 1, "--keep-last", 0, "--data", data, "--save", f"{data}-trained"])
         print(f"{classes:,} classes, {boxes:,} boxes an image: check-data {checking}, one epoch {training}", flush=True)
 
 
-def formats(scratch: Path, images: int) -> None:
-    """check-data on each format, at a tenth of the size and at the whole. The time includes any unpacking."""
+def measure_formats(scratch: Path, images: int) -> None:
+    """Measure check-data on each format, with a tenth of the images and with all. The time includes any unpacking."""
     os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
     for count in (images // 10, images):
         for name, data in exported_sets(scratch, count, BOXES_PER_IMAGE):
             result = measure(["--mode", "check-data", "--data", data, "--save", scratch / "checked"])
             splits = json.loads((scratch / "checked/summary.json").read_text())["splits"]
-            if (boxes := sum(split["boxes"] for split in splits.values())) != count * BOXES_PER_IMAGE:
+            boxes = sum(split["boxes"] for split in splits.values())
+            if boxes != count * BOXES_PER_IMAGE:
                 sys.exit(f"{name} gave {boxes:,} of its {count * BOXES_PER_IMAGE:,} boxes")
             print(f"check-data, {name}, {count:,} images, {boxes:,} boxes: {result}", flush=True)
 
 
 def measure(flags: list[object], until: Path | None = None) -> dict[str, float]:
-    """Seconds, the peak memory of all the processes together, and what one worker holds by itself at the end."""
-    began, peak, worker = time.perf_counter(), 0, 0
+    """Run a command, and return its seconds, the peak memory of all its processes, and one worker's final memory.
+
+    The worker's figure is the private memory of the largest child process. With `until`, the command is stopped as soon
+    as that file has content.
+    """
+    began = time.perf_counter()
+    peak = worker = 0
     process = psutil.Popen([sys.executable, "-m", "ssd.main", *map(str, flags)], stdout=subprocess.DEVNULL)
     while process.poll() is None and not (until and until.exists() and until.stat().st_size):
         with suppress(psutil.NoSuchProcess):
             children = [child.memory_full_info().uss for child in process.children(recursive=True)]
-            peak, worker = max(peak, process.memory_info().rss + sum(children)), max(children, default=0)
+            peak = max(peak, process.memory_info().rss + sum(children))
+            worker = max(children, default=0)
         time.sleep(0.2)
     seconds = time.perf_counter() - began
     if process.poll() is None:
@@ -104,6 +114,7 @@ def measure(flags: list[object], until: Path | None = None) -> dict[str, float]:
 
 
 def main() -> None:
+    """Run the measurement that the flags select, in a temporary folder."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, help=f"{COCO_IMAGES:,}, or {EXPORTED_IMAGES:,} with --formats")
     parser.add_argument("--growth", action="store_true", help="vary the classes and the boxes in an image instead")
@@ -113,11 +124,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         if arguments.growth:
-            return growth(scratch)
+            return measure_growth(scratch)
         if arguments.formats:
-            return formats(scratch, images)
+            return measure_formats(scratch, images)
         for count in (images // 10, images):
-            write_set(data := scratch / str(count), count)
+            data = scratch / str(count)
+            write_coco_like_set(data, count)
             size = sum(path.stat().st_size for path in data.glob("annotations/*")) / 1e6
             result = measure(["--mode", "check-data", "--data", data, "--save", scratch / f"checked-{count}"])
             print(

@@ -19,6 +19,11 @@ SHEET_SIDE = 4
 
 
 def write_split(catalog: Catalog, side: int, folder: Path) -> None:
+    """Write a split as a COCO set of sheets, each a grid of `side` x `side` images.
+
+    Images that would not fill a last sheet of SHEET_SIDE x SHEET_SIDE are left out, so that every `side` uses the same
+    ones.
+    """
     sizes, counts = np.unique(catalog.sizes, axis=0, return_counts=True)
     width, height = sizes[counts.argmax()].tolist()
     chosen = np.flatnonzero((catalog.sizes == (width, height)).all(axis=1))
@@ -26,9 +31,11 @@ def write_split(catalog: Catalog, side: int, folder: Path) -> None:
     folder.mkdir(parents=True)
     images, annotations = [], []
     for number, group in enumerate(chosen.reshape(-1, side**2)):
-        sheet, name = Image.new("RGB", (side * width, side * height)), f"{folder.name}{number}.jpg"
+        sheet = Image.new("RGB", (side * width, side * height))
+        name = f"{folder.name}{number}.jpg"
         for place, image in enumerate(group):
-            x, y, truth = place % side * width, place // side * height, catalog.truth(image)
+            x, y = place % side * width, place // side * height
+            truth = catalog.truth(image)
             sheet.paste(read_upright(catalog.path(image)), (x, y))
             boxes = to_xywh(truth.boxes + np.array([x, y, x, y])).tolist()
             annotations += [
@@ -43,6 +50,7 @@ def write_split(catalog: Catalog, side: int, folder: Path) -> None:
 
 
 def main() -> None:
+    """Write the sets `singles` and `sheets` under --save."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True)
     parser.add_argument("--save", type=Path, required=True)

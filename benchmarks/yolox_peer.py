@@ -1,4 +1,4 @@
-"""Our YOLOX against its reference, pixeltable-yolox: their outputs, and their training steps on a CPU."""
+"""Compare our YOLOX with its reference, pixeltable-yolox: their outputs, and their training steps on a CPU."""
 
 import argparse
 import importlib
@@ -27,12 +27,14 @@ from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings.resolution import resolve
 from ssd.train.step_setup import make_step
 
-BATCH, RATE = 8, 1e-4
+BATCH_SIZE = 8
+LEARNING_RATE = 1e-4
 
 
 def random_weights(shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
-    """In YOLOX's layout, and of sizes that keep a signal alive from the image to the outputs."""
-    random, weights = np.random.RandomState(0), {}
+    """Return a fixed random state dict with YOLOX's names, scaled so that the signal neither dies out nor explodes."""
+    random = np.random.RandomState(0)
+    weights = {}
     for name, shape in sorted(shapes.items()):
         values = random.uniform(-1, 1, shape)
         if len(shape) == 4:
@@ -44,13 +46,16 @@ def random_weights(shapes: Mapping[str, Sequence[int]]) -> dict[str, Tensor]:
 
 
 def random_image() -> Tensor:
-    """RGB from 0 to 1."""
+    """Return a fixed random image: float32 (1, 3, 128, 160), RGB from 0 to 1."""
     return torch.tensor(np.random.RandomState(1).uniform(0, 1, (1, 3, 128, 160)), dtype=torch.float32)
 
 
 @torch.no_grad()
 def our_outputs(weights: Mapping[str, Tensor], image: Tensor) -> Tensor:
-    """(anchors, 4 + classes): centre and size in pixels, and the scores."""
+    """Run our network with weights in YOLOX's layout on one image, (1, 3, height, width).
+
+    Return (anchors, 4 + classes): the box as cxcywh in pixels, and then each class's score.
+    """
     spec, ours = from_other_layout(weights, "random")
     network = SSD(replace(spec, image_size=(image.shape[3], image.shape[2]))).eval()
     network.load_weights(ours, "random")
@@ -60,7 +65,9 @@ def our_outputs(weights: Mapping[str, Tensor], image: Tensor) -> Tensor:
 
 
 def _peer(name: str, classes: int = 80) -> Any:
-    models, scale = importlib.import_module("yolox.models"), SCALES[name]
+    """Build the reference implementation's untrained network for a name such as yolox-nano."""
+    models = importlib.import_module("yolox.models")
+    scale = SCALES[name]
     size = {"width": scale.stem_channels / 64, "depthwise": scale.separable}
     peer = models.YoloxModule(models.YoloPafpn(scale.blocks / 3, **size), models.YoloxHead(classes, **size))
     for module in peer.modules():
@@ -71,18 +78,23 @@ def _peer(name: str, classes: int = 80) -> Any:
 
 @torch.no_grad()
 def compare_outputs(name: str) -> None:
-    peer, image = _peer(name).eval(), random_image()
-    peer.load_state_dict(weights := random_weights({key: value.shape for key, value in peer.state_dict().items()}))
-    raw = peer(255 * image.flip(1))[0]
-    theirs, ours = torch.cat([raw[:, :4], raw[:, 4:5] * raw[:, 5:]], dim=1), our_outputs(weights, image)
+    """Print how far the two implementations' outputs differ, and the values that the tests expect."""
+    peer = _peer(name).eval()
+    image = random_image()
+    weights = random_weights({key: value.shape for key, value in peer.state_dict().items()})
+    peer.load_state_dict(weights)
+    raw = peer(255 * image.flip(1))[0]  # YOLOX takes BGR from 0 to 255
+    theirs = torch.cat([raw[:, :4], raw[:, 4:5] * raw[:, 5:]], dim=1)
+    ours = our_outputs(weights, image)
     boxes, scores = ((ours - theirs) / theirs.abs().clamp(min=1)).abs().split([4, 80], dim=1)
     print(f"{name}: boxes differ by {boxes.max():.1e} of their value, and scores by {scores.max():.1e}")
     print(f"  its first six outputs at three anchors: {theirs[[47, 333, 419], :6].double().round(decimals=4).tolist()}")
 
 
 def _peer_step(peer: Any, runtime: Runtime) -> Callable[[Batch], object]:
+    """Return a function that takes one SGD step of the reference implementation on a batch."""
     runtime.place(peer.train())
-    optimizer = torch.optim.SGD(peer.parameters(), RATE, momentum=0.9, nesterov=True)
+    optimizer = torch.optim.SGD(peer.parameters(), LEARNING_RATE, momentum=0.9, nesterov=True)
 
     def step(batch: Batch) -> None:
         height, width = batch.images.shape[2:]
@@ -98,14 +110,20 @@ def _peer_step(peer: Any, runtime: Runtime) -> Callable[[Batch], object]:
 
 
 def compare_steps(arguments: argparse.Namespace) -> None:
-    """Every layer trains on both sides. The sides take turns on the same batches, and CPU time is what counts."""
-    settings, ranks = resolve({"recipe": "finetune", "precision": arguments.precision}), Ranks(Placement())
-    runtime, catalog = start_runtime(settings, ranks), read_dataset(Source(arguments.data)).split("train")
+    """Print the training speed of both implementations in images per CPU second.
+
+    Every layer trains on both sides, and the sides take turns on the same batches.
+    """
+    settings = resolve({"recipe": "finetune", "precision": arguments.precision})
+    ranks = Ranks(Placement())
+    runtime = start_runtime(settings, ranks)
+    catalog = read_dataset(Source(arguments.data)).split("train")
     spec = replace(PUBLISHED[arguments.model].spec, classes=catalog.classes)
-    job, plans = runtime.job(catalog, spec, BATCH), training_plans(catalog, Augmentation(), 0, Sharing(BATCH))
+    job = runtime.job(catalog, spec, BATCH_SIZE)
+    plans = training_plans(catalog, Augmentation(), 0, Sharing(BATCH_SIZE))
     ours = make_step(settings, SSD(spec), runtime, ranks, images_per_rank=0)
     sides: dict[str, Callable[[Batch], object]] = {
-        "ours": lambda batch: ours(iter([batch]), StepValues(RATE, 0.05, 0.1, None))
+        "ours": lambda batch: ours(iter([batch]), StepValues(LEARNING_RATE, 0.05, 0.1, None))
     }
     for name, layout in (("as published", torch.contiguous_format), ("channels last", torch.channels_last)):
         peer = _peer(arguments.model, len(catalog.classes))
@@ -119,10 +137,12 @@ def compare_steps(arguments: argparse.Namespace) -> None:
             seconds[name].append(time.process_time() - began)
     for name, times in seconds.items():
         ratio = np.median(np.divide(times, seconds["ours"])[1:])
-        print(f"{name}: {BATCH / np.median(times[1:]):.1f} images per CPU second; ours is {ratio:.2f} times as fast")
+        rate = BATCH_SIZE / np.median(times[1:])
+        print(f"{name}: {rate:.1f} images per CPU second; ours is {ratio:.2f} times as fast")
 
 
 def main() -> None:
+    """Compare the training steps if --data is given, and otherwise the outputs of each model size."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="time the training steps on this set; without it, compare the outputs")
     parser.add_argument("--model", choices=SCALES, default="yolox-nano")

@@ -1,1 +1,1 @@
-"""Timing the machine, and the self-test."""
+"""The commands that measure training and inference speed, and the self-test."""

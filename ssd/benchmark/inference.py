@@ -1,4 +1,4 @@
-"""--mode benchmark-inference: evaluation's own network and post-processing, on a batch that is on the device."""
+"""--mode benchmark-inference: times the network and post-processing that evaluation uses, on a preloaded batch."""
 
 import copy
 import logging
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ssd.benchmark.sweep import Benchmark, Result, Timing, time_laps
+from ssd.benchmark.sweep import BatchResult, Benchmark, Timing, time_iterations
 from ssd.boxes import Found
 from ssd.choices import is_export
 from ssd.data.loading.loader import Batch, load
@@ -30,8 +30,11 @@ log = logging.getLogger(__name__)
 
 
 @torch.no_grad()
-def _settle_statistics(network: SSD, images: torch.Tensor) -> None:
-    """Without BatchNorm statistics, untrained weights overflow fp16 and leave NMS nothing to do."""
+def _calibrate_batch_norm(network: SSD, images: torch.Tensor) -> None:
+    """Set the BatchNorm statistics from one batch of normalised images, (batch, 3, height, width).
+
+    Without statistics, untrained weights overflow fp16 and leave NMS nothing to do.
+    """
     for module in network.train().modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
@@ -39,12 +42,18 @@ def _settle_statistics(network: SSD, images: torch.Tensor) -> None:
 
 
 def _time_loader(benchmark: Benchmark, spec: ModelSpec, size: int) -> tuple[Timing, Batch]:
-    """Also returns a batch to time the model on."""
-    s, runtime, catalog = benchmark.settings, benchmark.runtime, benchmark.catalog
+    """Time the loader alone. Return its timing, and a batch to time the model on."""
+    settings = benchmark.settings
+    runtime = benchmark.runtime
+    catalog = benchmark.catalog
     plans = training_plans(catalog, NO_AUGMENTATION, 0, Sharing(size))
-    laps = 2 * runtime.workers + 2, s.benchmark_iterations, size, runtime, benchmark.ranks
+    prefetched = 2 * runtime.workers + 2  # batches that are ready at once, so they must not be timed
+    iterations = settings.benchmark_iterations
     with closing(load(runtime.job(catalog, spec, size), plans, benchmark.decoding, True)) as batches:
-        return time_laps(lambda: next(batches), "Loader alone", *laps), next(batches)
+        timing = time_iterations(
+            lambda: next(batches), "Loader alone", prefetched, iterations, size, runtime, benchmark.ranks
+        )
+        return timing, next(batches)
 
 
 def _time_model(
@@ -54,30 +63,39 @@ def _time_model(
     batch: Batch,
     forward: Callable[[], object],
     detections: Callable[[], list[Found]],
-) -> Result:
-    s, runtime = benchmark.settings, benchmark.runtime
-    laps = s.benchmark_iterations, len(batch.images), runtime, benchmark.ranks
+) -> BatchResult:
+    """Time `forward`, which is the network alone, and `detections`, which includes the post-processing."""
+    settings = benchmark.settings
+    runtime = benchmark.runtime
+    timing_arguments = settings.benchmark_iterations, len(batch.images), runtime, benchmark.ranks
     counts: list[int] = []
 
     def detect() -> None:
         counts.extend(len(found.scores) for found in detections())
 
-    alone = time_laps(forward, "Network alone", s.benchmark_warmup, *laps)
-    warmup = max(s.benchmark_warmup, BATCHES_WORTH_A_GRAPH + 1) if runtime.on_gpu else min(s.benchmark_warmup, 3)
-    whole = time_laps(detect, "With post-processing", warmup, *laps)
-    limit = "loader" if loader.images_per_second < whole.images_per_second else "network"
-    facts = {"limited_by": limit, "detections_per_image": sum(counts) / len(counts)} | model.summary()
-    return Result({"with post-processing": whole, "network alone": alone, "loader alone": loader}, facts)
+    network_alone = time_iterations(forward, "Network alone", settings.benchmark_warmup, *timing_arguments)
+    warmup = (
+        max(settings.benchmark_warmup, BATCHES_WORTH_A_GRAPH + 1)
+        if runtime.on_gpu
+        else min(settings.benchmark_warmup, 3)
+    )
+    with_post_processing = time_iterations(detect, "With post-processing", warmup, *timing_arguments)
+    bottleneck = "loader" if loader.images_per_second < with_post_processing.images_per_second else "network"
+    facts = {"limited_by": bottleneck, "detections_per_image": sum(counts) / len(counts)} | model.summary()
+    timings = {"with post-processing": with_post_processing, "network alone": network_alone, "loader alone": loader}
+    return BatchResult(timings, facts)
 
 
-def _measure_network(benchmark: Benchmark, network: SSD, size: int) -> Result:
-    s, runtime = benchmark.settings, benchmark.runtime
+def _measure_network(benchmark: Benchmark, network: SSD, size: int) -> BatchResult:
+    """Measure a torch network at one batch size."""
+    settings = benchmark.settings
+    runtime = benchmark.runtime
     loader, batch = _time_loader(benchmark, network.spec, size)
     images = batch.images
     runtime.place(network)
-    if not s.checkpoint:
-        _settle_statistics(network, images[:4])
-    model = TorchModel(network, runtime, bool(s.compile), s.cuda_graph)
+    if not settings.checkpoint:
+        _calibrate_batch_norm(network, images[:4])
+    model = TorchModel(network, runtime, bool(settings.compile), settings.cuda_graph)
     return _time_model(
         benchmark,
         model,
@@ -88,15 +106,16 @@ def _measure_network(benchmark: Benchmark, network: SSD, size: int) -> Result:
     )
 
 
-def _measure_export(benchmark: Benchmark, model: ExportedModel, size: int) -> Result:
-    """Its "network alone" is the whole file, with the NMS if that is inside."""
+def _measure_export(benchmark: Benchmark, model: ExportedModel, size: int) -> BatchResult:
+    """Measure an exported model at one batch size. "network alone" is the whole file, including any NMS inside it."""
     loader, batch = _time_loader(benchmark, model.spec, size)
     inputs = [resized(benchmark.catalog.picture(image), model.spec.size) for image in batch.plan.images]
     pixels = np.stack(inputs)
     return _time_model(benchmark, model, loader, batch, partial(model.run, pixels), partial(model, inputs))
 
 
-def _sweep_network(settings: Settings, network: SSD | None, ranks: Ranks) -> tuple[Result, dict[str, Any]]:
+def _sweep_network(settings: Settings, network: SSD | None, ranks: Ranks) -> tuple[BatchResult, dict[str, Any]]:
+    """Measure `network` at each batch size. For None, build an untrained one from the settings."""
     benchmark = Benchmark(settings, ranks, training=False)
     torch.manual_seed(settings.seed or 0)
     measured = network or SSD(spec_of(settings, benchmark.catalog.classes))
@@ -106,6 +125,7 @@ def _sweep_network(settings: Settings, network: SSD | None, ranks: Ranks) -> tup
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    """Time a checkpoint, an export or an untrained network, and return the summary."""
     if is_export(settings.checkpoint or ""):
         model, runtime, settings, _ = load_for_command(settings, ranks)
         assert isinstance(model, ExportedModel)

@@ -1,4 +1,4 @@
-"""--mode benchmark-training: training's own step and loader, together and each alone."""
+"""--mode benchmark-training: times the training step and the loader, together and each alone."""
 
 import itertools
 import logging
@@ -9,7 +9,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from ssd.benchmark.sweep import Benchmark, Result, time_laps
+from ssd.benchmark.sweep import BatchResult, Benchmark, time_iterations
 from ssd.data.loading.loader import Batch, load
 from ssd.data.loading.plan import Sharing, training_plans
 from ssd.data.loading.setup import augmentation_of, caching_pays, training_job
@@ -21,43 +21,62 @@ from ssd.train.run_plan import spec_of
 from ssd.train.step_setup import make_schedules, make_step
 
 log = logging.getLogger(__name__)
-LEAST_LOADER_LAPS = 10
+MIN_LOADER_ITERATIONS = 10
 
 
-def _measure(benchmark: Benchmark, s: Settings) -> Result:
-    runtime, ranks, laps = benchmark.runtime, benchmark.ranks, s.benchmark_iterations
-    catalog = benchmark.catalog.for_training(s.background_images)
-    spec, sharing = spec_of(s, catalog.classes), Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
-    s = with_caching(s, partial(caching_pays, catalog, spec, s, ranks))
-    job = training_job(runtime.job(catalog, spec, s.batch_size), s, s.cache_images, ranks)
-    step = make_step(s, new_network(s, spec, s.seed), runtime, ranks, math.inf, s.deterministic)
-    values = make_schedules(s, sharing, len(catalog))(0)
-    images, waits = s.batch_size * s.accumulate, []
+def _measure(benchmark: Benchmark, settings: Settings) -> BatchResult:
+    """Time training at the batch size in `settings`: with data, on one repeated batch, and the loader alone."""
+    runtime = benchmark.runtime
+    ranks = benchmark.ranks
+    iterations = settings.benchmark_iterations
+    catalog = benchmark.catalog.for_training(settings.background_images)
+    spec = spec_of(settings, catalog.classes)
+    sharing = Sharing(settings.batch_size, settings.accumulate, ranks.size, ranks.rank)
+    settings = with_caching(settings, partial(caching_pays, catalog, spec, settings, ranks))
+    job = training_job(runtime.job(catalog, spec, settings.batch_size), settings, settings.cache_images, ranks)
+    step = make_step(
+        settings, new_network(settings, spec, settings.seed), runtime, ranks, math.inf, settings.deterministic
+    )
+    values = make_schedules(settings, sharing, len(catalog))(0)
+    images = settings.batch_size * settings.accumulate
+    waits: list[float] = []  # the seconds spent waiting for each batch
 
-    def timed(batches: Iterator[Batch]) -> Iterator[Batch]:
+    def record_waits(batches: Iterator[Batch]) -> Iterator[Batch]:
         while True:
             began = time.perf_counter()
             batch = next(batches)
             waits.append(time.perf_counter() - began)
             yield batch
 
-    plans = training_plans(catalog, augmentation_of(s, spec), s.seed or 0, sharing)
+    plans = training_plans(catalog, augmentation_of(settings, spec), settings.seed or 0, sharing)
     with closing(load(job, plans, benchmark.decoding, training=True)) as batches, closing(step):
-        fed = timed(batches)
-        warmup = max(s.benchmark_warmup, 1)  # the first step chooses the runner, which may compile
-        whole = time_laps(lambda: step(fed, values), "Training", warmup, laps, images, runtime, ranks)
-        data_wait = sum(waits[-laps * s.accumulate :])
-        same = itertools.repeat(next(batches))
-        alone = time_laps(lambda: step(same, values), "Step alone", 0, laps, images, runtime, ranks)
-        prefetched = 2 * runtime.workers + 2  # these come for free, so they are no part of the time
-        laps = max(laps, LEAST_LOADER_LAPS)
-        loader = time_laps(lambda: next(batches), "Loader alone", prefetched, laps, s.batch_size, runtime, ranks)
-    limit = "loader" if loader.images_per_second < alone.images_per_second else "step"
-    facts = {"data_wait_seconds": data_wait, "limited_by": limit, "cache_images": s.cache_images} | step.summary()
-    return Result({"with data": whole, "step alone": alone, "loader alone": loader}, facts)
+        timed_batches = record_waits(batches)
+        warmup = max(settings.benchmark_warmup, 1)  # the first step chooses the runner, which may compile
+        with_data = time_iterations(
+            lambda: step(timed_batches, values), "Training", warmup, iterations, images, runtime, ranks
+        )
+        data_wait = sum(waits[-iterations * settings.accumulate :])
+        same_batch = itertools.repeat(next(batches))
+        step_alone = time_iterations(
+            lambda: step(same_batch, values), "Step alone", 0, iterations, images, runtime, ranks
+        )
+        prefetched = 2 * runtime.workers + 2  # batches that are ready at once, so they must not be timed
+        iterations = max(iterations, MIN_LOADER_ITERATIONS)
+        loader = time_iterations(
+            lambda: next(batches), "Loader alone", prefetched, iterations, settings.batch_size, runtime, ranks
+        )
+    bottleneck = "loader" if loader.images_per_second < step_alone.images_per_second else "step"
+    facts: dict[str, Any] = {
+        "data_wait_seconds": data_wait,
+        "limited_by": bottleneck,
+        "cache_images": settings.cache_images,
+    }
+    facts |= step.summary()
+    return BatchResult({"with data": with_data, "step alone": step_alone, "loader alone": loader}, facts)
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    """Time training at each batch size, log the bottleneck, and return the summary."""
     benchmark = Benchmark(settings, ranks, training=True)
     passes = (settings.benchmark_warmup + 2 * settings.benchmark_iterations) * settings.accumulate
     benchmark.prepare(new_network(settings, spec_of(settings, benchmark.catalog.classes), settings.seed), passes)

@@ -1,1 +1,1 @@
-"""What a run keeps: checkpoints, the run's folder, and its remote copy."""
+"""What a run stores: its checkpoints, logs and output folder, and the remote mirror of that folder."""

@@ -1,4 +1,4 @@
-"""A run's growing logs: metrics.jsonl, and the same in DLLogger's format for NVIDIA's scripts."""
+"""The logs that a run appends to: metrics.jsonl, log.txt, and a log in DLLogger's format for NVIDIA's scripts."""
 
 import datetime
 import json
@@ -20,13 +20,17 @@ Row = dict[str, Any]
 
 
 def refuse_foreign_log(folder: RunFolder) -> None:
-    """A resume must find the log, so it can't take another name."""
+    """Raise a UserError if the folder holds a metrics.jsonl that no training run wrote.
+
+    Other outputs take another name in that case, but a resume must find the log under this one.
+    """
     path = folder.path / METRICS
     if os.path.lexists(path) and not (folder.ledger.knows(path) or folder.checkpoints()):
         raise UserError(f"{path} was not written by a training run. Move it away, or name another --save.")
 
 
-def _parse(line: bytes) -> Row | None:
+def _parse_row(line: bytes) -> Row | None:
+    """Return a line's row if it is a valid training step or evaluation, and otherwise None."""
     with suppress(ValueError):
         row = json.loads(line)
         if isinstance(row, dict) and isinstance(row.get("epoch"), int) and isinstance(row.get("iteration", 0), int):
@@ -35,20 +39,24 @@ def _parse(line: bytes) -> Row | None:
 
 
 class MetricsLog:
-    """It starts with the rows of an existing file that lie before `epoch` and `iteration`."""
+    """The writer of metrics.jsonl, which has one row for each logged step and each evaluation.
+
+    Of an existing file it keeps the rows before `epoch` and `iteration`, the point at which the run resumes.
+    """
 
     def __init__(self, folder: RunFolder, epoch: int, iteration: int) -> None:
-        self._folder, self._path, self._is_behind = folder, folder.path / METRICS, False
+        self._folder = folder
+        self._path = folder.path / METRICS
+        self._is_behind = False  # a write failed, so the file lacks some of the rows
         content = self._path.read_bytes() if self._path.exists() else b""
-        parsed = map(_parse, content.splitlines())
-        self.rows: list[Row] = [
-            row
-            for row in parsed
-            if row and (row["iteration"] < iteration if "iteration" in row else row["epoch"] < epoch)
-        ]
+
+        def is_earlier(row: Row) -> bool:
+            return row["iteration"] < iteration if "iteration" in row else row["epoch"] < epoch
+
+        self.rows: list[Row] = [row for row in map(_parse_row, content.splitlines()) if row and is_earlier(row)]
         if folder.ledger.knows(self._path) and self._text().encode() == content:
             with folder.ledger.changing(self._path, digest_of(content)):
-                pass  # it loses no line, so no copy of it need be kept
+                pass  # the rewrite loses no line, so mark the file as ours, and no backup is made
         self._rewrite()
 
     def _text(self) -> str:
@@ -58,6 +66,7 @@ class MetricsLog:
         self._file = self._folder.growing(self._path, self._text())
 
     def add(self, row: Row) -> None:
+        """Append a row. If the write fails, warn once and write the row with a later one."""
         self.rows.append(row)
         self._write(row)
 
@@ -74,7 +83,11 @@ class MetricsLog:
             self._is_behind = True
 
     def make_durable(self) -> None:
-        """Before a checkpoint, so that after a power cut or a full disk the log reaches as far as that does."""
+        """Write any missing rows, and flush the file to disk.
+
+        Call it before saving a checkpoint, so that after a power cut or a full disk the log reaches as far as the
+        checkpoint does.
+        """
         if self._is_behind or (self.rows and not self._path.exists()):
             self._is_behind = True
             self._write({})
@@ -88,15 +101,16 @@ _UNITS = {"mAP": None, "loss": None, "time": "s", "total time": "s"} | {
 
 
 class DLLog:
-    """Without a path it writes nothing."""
+    """The writer of --json-summary, in the format of NVIDIA's DLLogger. Without a path it writes nothing."""
 
     def __init__(self, path: str | None, parameters: dict[str, Any], append: bool = False) -> None:
-        self._path, self._began = path and Path(path).expanduser(), time.time()
+        self._path = path and Path(path).expanduser()
+        self._began = time.time()
         if not self._path:
             return
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._refuse_another_file(self._path)
+            self._refuse_foreign_file(self._path)
             self._path.open("a" if append else "w").close()
         except OSError as error:
             raise UserError(f"--json-summary {path} can't be written: {error.strerror}. Name another file.") from error
@@ -105,13 +119,15 @@ class DLLog:
         self.add("PARAMETER", parameters)
 
     @staticmethod
-    def _refuse_another_file(path: Path) -> None:
+    def _refuse_foreign_file(path: Path) -> None:
+        """Raise a UserError if the file exists and is not a DLLogger log, so that it is not overwritten."""
         if path.is_file():
             with path.open("rb") as file:
                 if any(line.strip() and not b"DLLL ".startswith(line[:5]) for line in file):
                     raise UserError(f"--json-summary {path} is not a log of this kind, so it stays. Name another file.")
 
     def add(self, step: str | list[int], data: dict[str, Any]) -> None:
+        """Append a record. `step` is DLLogger's label for it: "PARAMETER", a list of counters, or [] for a summary."""
         self._write({"type": "LOG", "step": step, "data": finite(data)})
 
     def _write(self, record: dict[str, Any]) -> None:
@@ -132,20 +148,25 @@ class DLLog:
 
 
 class TextLog:
-    """log.txt: all that a run has said, and the details that it did not show. Failing to write it ends no run."""
+    """The writer of log.txt: every message of a run, including details that the console does not show.
+
+    A failed write never ends the run.
+    """
 
     def __init__(self, folder: RunFolder, is_resumed: bool) -> None:
-        self._folder, self._path = folder, folder.file("log.txt")
+        self._folder = folder
+        self._path = folder.file("log.txt")
         self._file: GrowingFile | None = None
         self._is_resumed = is_resumed
 
     def add(self, text: str) -> None:
-        """Append text. The first call begins the file, with what a resumed run has written before."""
+        """Append text. The first call starts the file, and keeps its earlier text if the run was resumed."""
         try:
             if not self._file:
                 is_continued = self._is_resumed and self._folder.owns(self._path)
                 earlier = self._path.read_text("utf-8") if is_continued else ""
-                self._file, self._is_resumed = self._folder.growing(self._path, earlier), True
+                self._file = self._folder.growing(self._path, earlier)
+                self._is_resumed = True  # reopening the file after a failed write must keep its text
             if text:
                 self._file.append(text)
         except OSError:

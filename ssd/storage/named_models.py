@@ -1,4 +1,4 @@
-"""Published detectors by name: from the folder that SSD_MODELS names, from the cache, or from their makers."""
+"""Finding a published detector by name: in the folder that SSD_MODELS names, in the cache, or by download."""
 
 import hashlib
 import http.client
@@ -25,33 +25,35 @@ from ssd.settings.recipes import coco_detectors
 from ssd.settings.schema import Settings
 
 log = logging.getLogger(__name__)
-SILENT_SECONDS = 20  # a firewall that drops packets would otherwise hold the run for good
+SILENT_SECONDS = 20  # the download's timeout; without one, a firewall that drops packets would hang the run
 _MIB = 2**20
 
 
 class NotDownloadable(UserError):
-    pass
+    """A published model is not on this machine, and its download failed."""
 
 
 def models_folder() -> Path | None:
+    """Return the folder that the environment variable SSD_MODELS names, if it is set."""
     folder = os.environ.get("SSD_MODELS", "").strip()
     return Path(folder).expanduser() if folder else None
 
 
 def in_models_folder(file_name: str) -> Path | None:
+    """Return the path of this file in the SSD_MODELS folder, or None if it is not there."""
     folder = models_folder()
     return folder / file_name if folder and (folder / file_name).is_file() else None
 
 
 def _download(name: str) -> bytes:
-    """Into memory, so that only a whole and checked file reaches the disk."""
+    """Download and verify a published model in memory, so that only a complete and valid file reaches the disk."""
     model = PUBLISHED[name]
-    trusted = ssl.create_default_context()
-    trusted.load_verify_locations(certifi.where())  # python.org's build for macOS finds no certificates by itself
-    with urllib.request.urlopen(model.url, timeout=SILENT_SECONDS, context=trusted) as response:
+    tls_context = ssl.create_default_context()
+    tls_context.load_verify_locations(certifi.where())  # python.org's build for macOS finds no certificates by itself
+    with urllib.request.urlopen(model.url, timeout=SILENT_SECONDS, context=tls_context) as response:
         size = int(response.headers.get("Content-Length", 0))
-        pieces = iter(lambda: response.read(_MIB), b"")
-        content = b"".join(track(pieces, math.ceil(size / _MIB), f"{name}, in MiB"))
+        chunks = iter(lambda: response.read(_MIB), b"")
+        content = b"".join(track(chunks, math.ceil(size / _MIB), f"{name}, in MiB"))
     if len(content) < size:
         raise ValueError(f"the connection ended after {len(content):,} of {size:,} bytes")
     if model.sha256 and hashlib.sha256(content).hexdigest() != model.sha256:
@@ -65,7 +67,10 @@ def _download(name: str) -> bytes:
 
 
 def published_file(name: str) -> Path:
-    """The file of a name in PUBLISHED. Processes that ask at once wait for one download."""
+    """Return the local file of a model in PUBLISHED, after downloading it into the cache if necessary.
+
+    Processes that ask at the same time wait for a single download.
+    """
     model = PUBLISHED[name]
     path = in_models_folder(model.file_name) or folder_in_cache("models") / model.file_name
     if path.is_file():
@@ -86,30 +91,33 @@ def published_file(name: str) -> Path:
 
 
 def located(location: str) -> str:
-    """A published model's name stands for its file, unless a file has that name."""
+    """Return the local file for a published model's name, and any other location unchanged.
+
+    An existing file of the same name wins over the published model.
+    """
     return str(published_file(location)) if location in PUBLISHED and not Path(location).is_file() else location
 
 
 def first_available(names: Sequence[str]) -> tuple[str | None, list[str]]:
-    """The first of these models that can be had, and why each before it can't."""
-    faults = []
+    """Return the first of these models that is local or downloads (or None), and the errors of those before it."""
+    errors = []
     for name in names:
         try:
             published_file(name)
         except NotDownloadable as error:
-            faults.append(str(error))
+            errors.append(str(error))
         else:
-            return name, faults
-    return None, faults
+            return name, errors
+    return None, errors
 
 
 def default_detector(settings: Settings) -> str:
-    """For prediction without --checkpoint: the detector that training would start from on this device."""
+    """Return the name of the model for prediction without --checkpoint: the one that training would start from here."""
     on_gpu = settings.cuda and torch.cuda.is_available() and not gpu_problem()
-    name, faults = first_available(coco_detectors(on_gpu))
+    name, errors = first_available(coco_detectors(on_gpu))
     if not name:
-        raise UserError(f"Without --checkpoint, a detector of COCO's classes is used. {faults[0]}")
-    for fault in faults:
-        log.warning(f"{fault} Meanwhile, {name} is used.")
+        raise UserError(f"Without --checkpoint, a detector of COCO's classes is used. {errors[0]}")
+    for error in errors:
+        log.warning(f"{error} Meanwhile, {name} is used.")
     log.info(f"Without --checkpoint, {name} finds COCO's 80 classes, such as people, cars and dogs.")
     return name

@@ -1,4 +1,4 @@
-"""What evaluation and prediction take from the run that trained a model, out of a checkpoint or an ONNX export."""
+"""The facts about a model's training run that checkpoints and exports carry for evaluation and prediction."""
 
 import os
 from collections.abc import Sequence
@@ -18,63 +18,71 @@ _EXPORTED_SETTINGS = (*RESTORED_FOR_SCORING, *READING_SETTINGS)
 
 @dataclass(frozen=True)
 class Origin:
+    """The settings, data split and validation results of the run that trained a model."""
+
     settings: dict[str, Any] = field(default_factory=dict)
     metrics: dict[str, float] = field(default_factory=dict)  # of the latest evaluation
     labels_fingerprint: str | None = None
     split: SplitRecord | None = None
-    withheld_paths: tuple[str, ...] = ()  # the settings whose paths an export left out
-    class_thresholds: dict[str, float] = field(default_factory=dict)  # of the classes that were ever found correctly
+    withheld_paths: tuple[str, ...] = ()  # the path settings that an export left out, as they are machine-specific
+    class_thresholds: dict[str, float] = field(default_factory=dict)  # only for classes with a true positive
 
     @property
     def was_split_by_name(self) -> bool:
-        """Whether the run held images out, and its file does not say which."""
+        """Whether the run held out images by their names, without recording in the model's file which ones."""
         return not self.split and "/" in (self.labels_fingerprint or "/")
 
 
-def _portable(place: str, data: Sequence[str]) -> str | None:
-    """The path as seen from the data set's folder, or None if only the training machine's folders can express it."""
-    path = Path(place).expanduser()
-    for folder in (Path(os.path.abspath(Path(each).expanduser())) for each in data):
+def _portable_path(location: str, data: Sequence[str]) -> str | None:
+    """Return a path relative to the data set's folder, or None if it has a meaning only on the training machine."""
+    path = Path(location).expanduser()
+    for data_path in data:
+        folder = Path(os.path.abspath(Path(data_path).expanduser()))
         if Path(os.path.abspath(path)).is_relative_to(folder):
             return Path(os.path.relpath(path, folder)).as_posix()
-    return None if path.is_absolute() or ".." in path.parts else place
+    return None if path.is_absolute() or ".." in path.parts else location
 
 
 def as_metadata(origin: Origin) -> dict[str, Any]:
-    """For an export, which leaves this machine."""
+    """Return an origin as JSON-ready metadata for an export. Exports get shared, so local paths are left out."""
     settings = {name: origin.settings[name] for name in _EXPORTED_SETTINGS if origin.settings.get(name) is not None}
     data = origin.settings.get("data") or []
     for name in settings.keys() & PATH_SETTINGS:
-        settings[name] = _portable(settings[name], [data] if isinstance(data, str) else data)
+        settings[name] = _portable_path(settings[name], [data] if isinstance(data, str) else data)
     training = {
         "settings": {VERSION_KEY: current_version()} | {k: v for k, v in settings.items() if v is not None},
         "withheld_paths": [name for name, value in settings.items() if value is None],
         "split": origin.split and origin.split.as_json(),
         "labels_fingerprint": origin.labels_fingerprint,
     }
-    if not origin.metrics.get("F1"):  # never validated, or never right
+    if not origin.metrics.get("F1"):  # the model was never validated, or had no true positive
         return {"training": training}
     best_f1 = {name: origin.metrics[name] for name in ("F1", "F1_threshold")}
     return {"training": training, "class_thresholds": origin.class_thresholds} | best_f1
 
 
-def _split_in(training: dict[str, Any]) -> SplitRecord | None:
+def _split_record(training: dict[str, Any]) -> SplitRecord | None:
     if training.get("split"):
         return SplitRecord.from_json(training["split"])
     return record_of_version_3(None, training["held_out"]) if training.get("held_out") else None
 
 
 def from_metadata(metadata: dict[str, Any], source: str) -> Origin:
-    """Earlier releases' exports tell nothing of their run. Malformed metadata raises a TypeError or the like."""
+    """Read the origin that `as_metadata` wrote. `source` names the file in error messages.
+
+    Exports of early releases have no such metadata, and give defaults. Malformed metadata raises a TypeError or the
+    like.
+    """
     training = metadata.get("training", {})
     stored = migrate(training.get("settings", {}), source)
-    stored = stored if {"held_out", "split"} & set(training) else READING_OF_VERSION_2 | stored
+    if not {"held_out", "split"} & set(training):
+        stored = READING_OF_VERSION_2 | stored
     checked = validate({name: stored[name] for name in _EXPORTED_SETTINGS if name in stored}, f"{source}: ")
     return Origin(
         {name: getattr(checked, name) for name in checked.model_fields_set},
         {name: float(metadata[name]) for name in ("F1", "F1_threshold") if "F1" in metadata},
         training.get("labels_fingerprint"),
-        _split_in(training),
+        _split_record(training),
         withheld_paths=tuple(name for name in PATH_SETTINGS if name in training.get("withheld_paths", ())),
         class_thresholds={name: float(value) for name, value in metadata.get("class_thresholds", {}).items()},
     )

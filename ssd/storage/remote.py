@@ -1,4 +1,4 @@
-"""Object storage, through fsspec. Credentials come from the environment, and are never logged or stored."""
+"""Access to object storage through fsspec. Credentials come from the environment, and are never logged or stored."""
 
 import difflib
 import logging
@@ -15,8 +15,8 @@ from ssd.storage.run_folder import replaced_folder_name
 
 log = logging.getLogger(__name__)
 LEDGER = ".training.files"
-_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "oss": "oss"}
-# Retrying is the caller's, so the client should give up soon.
+_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs", "oss": "oss"}  # the pip extra for each URL scheme
+# The caller does the retrying, so the client should give up soon.
 _S3_OPTIONS = {"config_kwargs": {"connect_timeout": 5, "read_timeout": 30, "retries": {"max_attempts": 1}}}
 # ossfs reads only OSS_ENDPOINT itself, and is anonymous without these. The names are those of Alibaba's own tools.
 _OSS_VARIABLES = {"key": "OSS_ACCESS_KEY_ID", "secret": "OSS_ACCESS_KEY_SECRET", "token": "OSS_SESSION_TOKEN"}
@@ -33,24 +33,26 @@ def _default_options(scheme: str) -> dict[str, Any]:
 
 
 def filesystem(url: str, flag: str) -> tuple[Any, str]:
+    """Return the fsspec file system of a URL, and the path within it. `flag` names the option in error messages."""
     import fsspec
 
     scheme = url.partition("://")[0]
     try:
         options = _default_options(scheme) | fsspec.config.conf.get(scheme, {})
-        # Another machine may write there, so no listing may be kept. ossfs fails without its cache, which is
-        # therefore cleared before each use.
+        # Another machine may write there, so listings must not be cached. ossfs fails without its cache, so that
+        # stays on and is cleared before each use.
         return fsspec.core.url_to_fs(url, use_listings_cache=scheme == "oss", **options)
     except (ImportError, ValueError) as error:
-        remedy = (
-            f'Install it with pip install "ssd-dali[{_EXTRAS[scheme]}]".' if scheme in _EXTRAS else "Check the URL."
-        )
+        remedy = "Check the URL."
+        if scheme in _EXTRAS:
+            remedy = f'Install it with pip install "ssd-dali[{_EXTRAS[scheme]}]".'
         raise UserError(
             f"{flag} {without_secrets(url)}: there is no back end for it ({brief(error)}). {remedy}"
         ) from None
 
 
-def unreachable(url: str, flag: str, error: Exception) -> UserError:
+def read_error(url: str, flag: str, error: Exception) -> UserError:
+    """Return the error to raise for a URL that could not be read."""
     cause = "there is no such file" if isinstance(error, FileNotFoundError) else brief(error)
     return UserError(
         f"{flag} {without_secrets(url)} can't be read: {cause}. Check the URL, the network and the credentials."
@@ -58,7 +60,9 @@ def unreachable(url: str, flag: str, error: Exception) -> UserError:
 
 
 def read_location(location: str, flag: str, published: Iterable[str] = ()) -> bytes:
-    name, path = without_secrets(location), Path(location).expanduser()
+    """Return the bytes of a local file or a URL. For a missing file, suggest a similar name from `published`."""
+    name = without_secrets(location)
+    path = Path(location).expanduser()
     if not is_url(location) and not path.is_file():
         remedy = f"Name a file in it, such as {path / 'best.pt'}." if path.is_dir() else "Check the path."
         if close := difflib.get_close_matches(location.lower(), published, n=1):
@@ -68,30 +72,39 @@ def read_location(location: str, flag: str, published: Iterable[str] = ()) -> by
 
 
 def fetch(url: str, flag: str) -> bytes:
+    """Download a URL into memory. `flag` names the option in error messages."""
     storage, path = filesystem(url, flag)
     try:
         storage.invalidate_cache()
         return storage.cat_file(path)
-    except Exception as error:  # each back end has its own kinds
-        raise unreachable(url, flag, error) from None
+    except Exception as error:  # each fsspec back end raises its own exception types
+        raise read_error(url, flag, error) from None
 
 
 class RemoteFolder:
-    """The place that --sync-to names. It has a ledger too, and loses no file but those that a run sent."""
+    """The location that --sync-to names.
+
+    Like a local run folder it has a ledger of the files that a run sent, and only those are ever overwritten or
+    deleted.
+    """
 
     def __init__(self, url: str) -> None:
         self.url = without_secrets(url)
         self._filesystem, root = filesystem(url, "--sync-to")
         self._root = root.rstrip("/")
         self.local_path = Path(root) if "file" in self._storage.protocol else None
-        self._checked: dict[str, tuple[str, str]] = {}  # stamp and digest, which spare a download
+        self._digest_cache: dict[
+            str, tuple[str, str]
+        ] = {}  # each file's stamp and digest, to avoid downloading it again
 
     @property
     def _storage(self) -> Any:
+        """The file system, with its cached listings cleared."""
         self._filesystem.invalidate_cache()
         return self._filesystem
 
     def sizes(self) -> dict[str, int]:
+        """Return the size in bytes of each file at the top level, by name. A missing folder counts as empty."""
         try:
             listing = self._storage.ls(self._root, detail=True)
         except FileNotFoundError:
@@ -99,54 +112,62 @@ class RemoteFolder:
         return {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing if entry["type"] == "file"}
 
     def download(self, name: str, target: Path) -> None:
+        """Copy the remote file `name` to the local path `target`."""
         self._storage.get_file(f"{self._root}/{name}", str(target))
 
     @cached_property
     def recorded(self) -> States:
+        """The remote ledger: for each file that a run sent, the digests that it may have."""
         try:
             return parse_states(self._storage.cat_file(f"{self._root}/{LEDGER}"))
         except FileNotFoundError:
             return {}
 
     def _digest(self, name: str) -> str | None:
+        """Return the SHA-256 of a remote file, or None if it is missing."""
         try:
             stamp = self._storage.ukey(f"{self._root}/{name}")
         except FileNotFoundError:
             return None
-        if self._checked.get(name, [None])[0] != stamp:
-            self._checked[name] = stamp, digest_of(self._storage.cat_file(f"{self._root}/{name}"))
-        return self._checked[name][1]
+        if self._digest_cache.get(name, [None])[0] != stamp:
+            self._digest_cache[name] = stamp, digest_of(self._storage.cat_file(f"{self._root}/{name}"))
+        return self._digest_cache[name][1]
 
     def _put(self, name: str, content: bytes) -> None:
-        if self.local_path:  # a store replaces an object whole by itself; a disk does not
+        if self.local_path:  # an object store replaces a file atomically, but a disk needs a rename
             (self.local_path / name).parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.local_path / name, content)
         else:
             self._storage.pipe_file(f"{self._root}/{name}", content)
 
     def send(self, name: str, content: bytes) -> None:
-        before, after = self._digest(name), digest_of(content)
+        """Upload a file unless it is there already. A different file that no run sent is backed up first."""
+        before = self._digest(name)
+        after = digest_of(content)
         if before and before != after and before not in self.recorded.get(name, []):
-            self.set_aside([name], copy=True)  # not moved, so that a last.pt is there at every moment
+            self.set_aside([name], copy=True)  # copied and not moved, so that last.pt is never missing
         self.recorded[name] = [before, after]
         self._put(LEDGER, format_states(self.recorded).encode())
         if before != after:
             self._put(name, content)
-            self._checked[name] = self._storage.ukey(f"{self._root}/{name}"), after
+            self._digest_cache[name] = self._storage.ukey(f"{self._root}/{name}"), after
 
     def remove(self, name: str) -> None:
-        """Only a file that is as a run sent it."""
+        """Delete a remote file, but only if it is exactly as a run sent it."""
         digest = self._digest(name)
         if digest and digest in self.recorded.get(name, []):
             self._storage.rm_file(f"{self._root}/{name}")
             del self.recorded[name]
 
     def set_aside(self, names: Sequence[str], copy: bool = False) -> None:
-        kept = replaced_folder_name()
-        while any(self._storage.exists(f"{self._root}/{kept}/{name}") for name in names):
-            kept += "+"
+        """Move or copy remote files into a `replaced-*` subfolder, and warn about it."""
+        subfolder = replaced_folder_name()
+        while any(self._storage.exists(f"{self._root}/{subfolder}/{name}") for name in names):
+            subfolder += "+"
         for name in names:
-            source, target = f"{self._root}/{name}", f"{self._root}/{kept}/{name}"
+            source = f"{self._root}/{name}"
+            target = f"{self._root}/{subfolder}/{name}"
             self._storage.makedirs(target.rpartition("/")[0], exist_ok=True)
-            (self._storage.cp_file if copy else self._storage.mv)(source, target)
-        log.warning(f"In {self.url}, the earlier {', '.join(names)} can now be found in {kept}.")
+            transfer = self._storage.cp_file if copy else self._storage.mv
+            transfer(source, target)
+        log.warning(f"In {self.url}, the earlier {', '.join(names)} can now be found in {subfolder}.")

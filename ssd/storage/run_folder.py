@@ -1,4 +1,4 @@
-"""The folder that a mode writes into."""
+"""The output folder of a command (--save): its lock, the names of its files, and safe writing into it."""
 
 import glob
 import itertools
@@ -27,29 +27,33 @@ from ssd.storage.ledger import GrowingFile, Ledger, digest_of
 
 log = logging.getLogger(__name__)
 
-_held: ContextVar[ExitStack] = ContextVar("held_locks")
+_held_locks: ContextVar[ExitStack] = ContextVar("held_locks")
 
 
 @contextmanager
 def holding_locks() -> Iterator[None]:
-    """The locks that are taken inside the block are released at its end."""
+    """Release, at the end of the block, every `FolderLock` that was created inside it."""
     with ExitStack() as stack:
-        token = _held.set(stack)
+        token = _held_locks.set(stack)
         try:
             yield
         finally:
-            _held.reset(token)
+            _held_locks.reset(token)
 
 
 class FolderLock:
+    """A file lock that keeps two runs of the same mode out of one folder."""
+
     def __init__(self, folder: Path, mode: str) -> None:
-        self._folder, self._mode = folder, mode
+        self._folder = folder
+        self._mode = mode
         # A marker file in place of a real lock would outlive a killed run, and block its resume.
         self._lock = FileLock(folder / f".{mode}.lock", blocking=False, thread_local=False, fallback_to_soft=False)
-        if stack := _held.get(None):
+        if stack := _held_locks.get(None):
             stack.callback(self._lock.release)
 
     def acquire(self) -> None:
+        """Take the lock, or raise a UserError if another run holds it. A file system without locks gets a warning."""
         self._lock.release()
         try:
             self._lock.acquire()
@@ -62,22 +66,24 @@ class FolderLock:
             log.warning(f"{self._folder} can't be locked ({brief(error)}). Take care that no other run writes there.")
 
 
-LAST, BEST = "last.pt", "best.pt"
+LAST = "last.pt"
+BEST = "best.pt"
 CHECKPOINT_NAME = re.compile(r"(last|best|epoch_\d+)\.pt")
 METRICS = "metrics.jsonl"
 RESAMPLES = "resamples.json"
 TRACKER_IDS = "trackers.json"
-RECORDS = ("config.yaml", "summary.json", "report.html")  # every mode has its own
-TENSORBOARD, TENSORBOARD_SUFFIX = "tensorboard", ".ssd"  # the folder, and the mark of our event files in it
+RECORDS = ("config.yaml", "summary.json", "report.html")  # the files that every mode writes
+TENSORBOARD = "tensorboard"  # the subfolder
+TENSORBOARD_SUFFIX = ".ssd"  # marks the event files that this project wrote
 
 
 def replaced_folder_name() -> str:
-    """For a subfolder that keeps what a run would have replaced."""
+    """Return a timestamped name for a subfolder that keeps files which a run would otherwise overwrite."""
     return time.strftime("replaced-%Y%m%d-%H%M%S")
 
 
 def _files_under(path: Path) -> Iterator[Path]:
-    """All but folders. A link counts as a file, and is not followed."""
+    """Yield everything under `path` except folders. A symbolic link counts as a file, and is not followed."""
     if path.is_dir() and not path.is_symlink():
         for entry in path.iterdir():
             yield from _files_under(entry)
@@ -86,25 +92,31 @@ def _files_under(path: Path) -> Iterator[Path]:
 
 
 def epoch_of(name: str) -> int:
-    """The N of epoch_N.pt, and -1 for any other name."""
+    """Return the N of the name epoch_N.pt, or -1 for any other name."""
     found = re.fullmatch(r"epoch_(\d+)\.pt", name)
     return int(found[1]) if found else -1
 
 
 def surplus_epochs(names: Iterable[str], keep: int, done: float = math.inf) -> list[str]:
-    """The epoch_N.pt files but for the newest `keep`. Those from `done` on are an earlier attempt's, and stay."""
+    """Return the names of the epoch_N.pt files to delete so that the newest `keep` remain.
+
+    Files of epoch `done` and later belong to an earlier attempt. They are neither counted nor returned.
+    """
     return sorted((name for name in names if 0 <= epoch_of(name) < done), key=epoch_of, reverse=True)[keep:]
 
 
 def _refuse_inside_data(path: Path, data: str) -> None:
-    """A data folder that is the working directory, or above it, is the user's workplace too, so it is let be."""
+    """Raise a UserError if the output folder lies inside the data set.
+
+    A data folder that is the working directory, or above it, is also where the user works, so it is exempt.
+    """
     folder = Path(data).expanduser().resolve()
     if path.resolve().is_relative_to(folder) and not Path.cwd().is_relative_to(folder):
         raise UserError(f"--save {path} lies inside the data set, where nothing is written. Name a folder outside it.")
 
 
 def _is_written_config(path: Path) -> bool:
-    """Whether this is a config.yaml exactly as a run writes it."""
+    """Return whether the file is a config.yaml exactly as a run writes it."""
     with suppress(UserError, yaml.YAMLError, RecursionError):
         content = read_bytes(path, MAX_YAML_BYTES)
         values = yaml.safe_load(content)
@@ -117,6 +129,7 @@ def _config_text(values: dict[str, Any]) -> str:
 
 
 def _new_folder(mode: str) -> Path:
+    """Create and return runs/DATE-TIME-MODE, for a command without --save."""
     base = f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{mode}"
     for number in itertools.count(1):
         path = Path(base if number == 1 else f"{base}-{number}")
@@ -128,7 +141,11 @@ def _new_folder(mode: str) -> Path:
 
 
 class RunFolder:
-    """It replaces only files that this mode wrote and that nobody has changed since."""
+    """A command's output folder, which is created and locked on construction.
+
+    It overwrites only files that the same mode wrote and that nobody has changed since, which its `Ledger` tracks. If
+    any other file is in the way, the output gets another name, or that file is moved to a `replaced-*` subfolder.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.mode = settings.mode
@@ -147,115 +164,120 @@ class RunFolder:
         self._lock = FolderLock(self.path, self.mode)
         self._lock.acquire()
         self.ledger = Ledger(self.path, self.mode)
-        self._chosen: dict[str, Path] = {}
+        self._output_paths: dict[str, Path] = {}  # the path that each output's usual name was given
         self._config = ""
         self._mutex = threading.RLock()
-        trains_here = self.checkpoints() or (self.path / ".training.files").exists()
-        self._beside_training = self.mode != "training" and bool(trains_here)
+        holds_training_run = self.checkpoints() or (self.path / ".training.files").exists()
+        self._beside_training = self.mode != "training" and bool(holds_training_run)
         if self._beside_training:
             log.info(f"{self.path} holds a training run, so this one's records are named {self.mode}.*")
-        self._remove_leftovers(self.path.iterdir())
-        # Patterns of what libraries write for the run. The ledger can't follow that, but --sync-to copies it.
+        self._remove_scratch_files(self.path.iterdir())
+        # Glob patterns of files that are not in the ledger, such as TensorBoard's. --sync-to copies them too.
         self.side_files = [f"{TENSORBOARD}/*{TENSORBOARD_SUFFIX}"]
         dllog = Path(settings.json_summary).expanduser().resolve() if settings.json_summary else None
         if dllog and self.path.resolve() in dllog.parents:
             self.side_files.append(glob.escape(str(dllog.relative_to(self.path.resolve()))))
-        # A run that came without its ledger goes on under the usual names, once the files there are set aside.
+        # A run whose ledger is missing keeps the usual file names. The resume first sets these existing files aside.
         self.unrecorded: list[Path] = []
-        lacks_ledger = self.mode == "training" and trains_here and not self.ledger.path.exists()
+        lacks_ledger = self.mode == "training" and holds_training_run and not self.ledger.path.exists()
         if lacks_ledger and _is_written_config(self.path / "config.yaml"):
-            self._chosen = {name: self.path / name for name in RECORDS}
-            self.unrecorded = list(filter(os.path.lexists, self._chosen.values()))
+            self._output_paths = {name: self.path / name for name in RECORDS}
+            self.unrecorded = list(filter(os.path.lexists, self._output_paths.values()))
         for name in RECORDS[:2]:  # so that a change of name is announced before the work starts
             self.file(name)
 
-    def _remove_leftovers(self, paths: Iterable[Path]) -> None:
-        """The scratch files of a killed run. No live one has any, since this one holds the lock."""
+    def _remove_scratch_files(self, paths: Iterable[Path]) -> None:
+        """Delete the temporary files of a killed run. They can't be a live run's, since this one holds the lock."""
         for path in paths:
             if is_scratch(path, self.mode):
                 path.unlink()
 
     def checkpoints(self) -> list[Path]:
+        """Return the paths of last.pt, best.pt and the epoch_N.pt files that exist, in no particular order."""
         return [path for path in self.path.iterdir() if CHECKPOINT_NAME.fullmatch(path.name)]
 
-    def _is_free(self, path: Path) -> bool:
+    def _may_overwrite(self, path: Path) -> bool:
         return not os.path.lexists(path) or self.ledger.owns(path)
 
-    def _choose(self, name: str, is_free: Callable[[Path], bool]) -> Path:
-        if name not in self._chosen:
-            others = (f"{self.mode}{f'-{number}' if number > 1 else ''}.{name}" for number in itertools.count(1))
-            first = next(others) if self._beside_training and name in (*RECORDS, METRICS, RESAMPLES) else name
-            path = next(
-                self.path / choice for choice in itertools.chain([first], others) if is_free(self.path / choice)
-            )
-            if path.name != first:
+    def _choose_path(self, name: str, is_free: Callable[[Path], bool]) -> Path:
+        """Return the first free path among NAME, MODE.NAME, MODE-2.NAME and so on, and the same one on later calls."""
+        if name not in self._output_paths:
+            alternatives = (f"{self.mode}{f'-{number}' if number > 1 else ''}.{name}" for number in itertools.count(1))
+            preferred = next(alternatives) if self._beside_training and name in (*RECORDS, METRICS, RESAMPLES) else name
+            candidates = (self.path / choice for choice in itertools.chain([preferred], alternatives))
+            path = next(filter(is_free, candidates))
+            if path.name != preferred:
                 log.warning(
-                    f"{self.path / first} was not written by --mode {self.mode}, has been changed since, or is an "
+                    f"{self.path / preferred} was not written by --mode {self.mode}, has been changed since, or is an "
                     f"input. It stays as it is, and {path.name} is written instead."
                 )
-            self._chosen[name] = path
-        return self._chosen[name]
+            self._output_paths[name] = path
+        return self._output_paths[name]
 
     def file(self, name: str) -> Path:
-        """The path for an output. If a file that is not ours has that name, the mode's name goes in front."""
-        return self._choose(name, lambda path: self._is_free(path) and path.resolve() not in self._inputs)
+        """Return the path for an output file. If a file that is not ours has that name, the mode is put in front."""
+        return self._choose_path(name, lambda path: self._may_overwrite(path) and path.resolve() not in self._inputs)
 
     def empty_subfolder(self, name: str, in_use: Iterable[str] = ()) -> Path:
-        """The same for a folder of outputs, which is one result: an earlier run's goes whole or stays whole.
+        """Return the path for an empty subfolder of outputs, named as `file` would name it.
 
-        It stays if any file in it was changed, added, linked or removed, or is an input or among those `in_use`.
+        An earlier run's subfolder is one result, so it is deleted whole or kept whole. It is kept if any file in it was
+        changed, added, linked or removed, or is an input or among the paths `in_use`.
         """
         needed = {*self._inputs, *(Path(os.path.realpath(path)).parent for path in in_use)}
         for folder in self.path.iterdir():
             if not re.fullmatch(rf"({self.mode}(-\d+)?\.)?{name}", folder.name):
                 continue
-            self._remove_leftovers(list(_files_under(folder)))
+            self._remove_scratch_files(list(_files_under(folder)))
             files = set(_files_under(folder)).union(self._recorded_in(folder))
             real = Path(os.path.realpath(folder))
             if all(map(self.ledger.is_untouched, files)) and not any(path.is_relative_to(real) for path in needed):
-                self._remove_all(folder)
-        chosen = self._choose(name, lambda path: not any(_files_under(path)))
-        self._remove_all(chosen)  # the user may have taken every file away, and the ledger must not miss them
+                self._remove_recorded(folder)
+        chosen = self._choose_path(name, lambda path: not any(_files_under(path)))
+        self._remove_recorded(chosen)  # if the user deleted every file, the ledger must forget them too
         return chosen
 
     def _recorded_in(self, folder: Path) -> list[Path]:
         return [path for path in self.ledger.paths() if folder in path.parents]
 
-    def _remove_all(self, folder: Path) -> None:
+    def _remove_recorded(self, folder: Path) -> None:
+        """Delete this mode's unchanged files under `folder`, and the subfolders that this leaves empty."""
         for path in self._recorded_in(folder):
             self.remove(path)
-            with suppress(OSError):  # at the first folder that is not empty
+            with suppress(OSError):  # stop at the first folder that is not empty
                 for parent in itertools.takewhile(folder.__ne__, path.parents):
                     parent.rmdir()
 
     def remove(self, path: Path) -> None:
-        """Only a file that is as this mode wrote it."""
-        if self._is_free(path):
+        """Delete a file, but only if it is exactly as this mode wrote it."""
+        if self._may_overwrite(path):
             with self.ledger.changing(path, None):
                 path.unlink(missing_ok=True)
 
     def owns(self, path: Path) -> bool:
-        """Whether a file, by whichever path it is reached, is an unchanged output of this mode in this folder."""
-        real, here = path.resolve(), self.path.resolve()
-        return real.is_relative_to(here) and self.ledger.owns(self.path / real.relative_to(here))
+        """Return whether a file, reached by any path, is an unchanged output of this mode in this folder."""
+        real = path.resolve()
+        folder = self.path.resolve()
+        return real.is_relative_to(folder) and self.ledger.owns(self.path / real.relative_to(folder))
 
     def set_aside(self, paths: Sequence[Path], why: str, copy: bool = False) -> None:
-        """Keep files whose names are needed, in a subfolder."""
-        kept = self.path / replaced_folder_name()
-        while any(os.path.lexists(kept / path.name) for path in paths):
-            kept = kept.with_name(f"{kept.name}+")
-        kept.mkdir(exist_ok=True)
+        """Move or copy files into a `replaced-*` subfolder to free their names. The warning starts with `why`."""
+        subfolder = self.path / replaced_folder_name()
+        while any(os.path.lexists(subfolder / path.name) for path in paths):
+            subfolder = subfolder.with_name(f"{subfolder.name}+")
+        subfolder.mkdir(exist_ok=True)
         for path in paths:
             if copy:
-                shutil.copy2(path, kept / path.name)
-            elif path.is_symlink():  # a relative one would lead nowhere from the subfolder
-                (kept / path.name).symlink_to(os.path.realpath(path))
+                shutil.copy2(path, subfolder / path.name)
+            elif path.is_symlink():  # a relative link would dangle in the subfolder
+                (subfolder / path.name).symlink_to(os.path.realpath(path))
                 path.unlink()
             else:
-                path.replace(kept / path.name)
-        log.warning(f"{why} {', '.join(path.name for path in paths)} can now be found in {kept}.")
+                path.replace(subfolder / path.name)
+        log.warning(f"{why} {', '.join(path.name for path in paths)} can now be found in {subfolder}.")
 
     def restore_if_removed(self) -> None:
+        """Recreate the folder, its lock and its config.yaml if it was deleted during the run."""
         with self._mutex:
             if self.path.is_dir():
                 return
@@ -267,39 +289,46 @@ class RunFolder:
 
     @contextmanager
     def replacing(self, path: Path) -> Iterator[Path]:
-        """Yield a scratch path that then takes the place of `path`. What was put there meanwhile is set aside."""
+        """Yield a temporary path to write to, which atomically replaces `path` at the end of the block.
+
+        If a file that is not ours is at `path` by then, it is set aside.
+        """
         self.restore_if_removed()
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch_for(path, self.mode) as scratch:
             yield scratch
             flush_to_disk(scratch)
             digest = digest_of(scratch)
-            if not self._is_free(path) and (path.is_symlink() or not path.is_dir()):
+            if not self._may_overwrite(path) and (path.is_symlink() or not path.is_dir()):
                 self.set_aside([path], "A file that the run has no record of, or that was changed, was in the way.")
             with self.ledger.changing(path, digest):
                 scratch.replace(path)
 
     def growing(self, path: Path, start: str = "", ending: str = "") -> GrowingFile:
-        """Begin a file to which text is then added, before its `ending`."""
+        """Write `start` and `ending` to a file, and return a handle that appends text between them."""
         self.write(path, start + ending)
         return GrowingFile(self.ledger, path, start.encode(), ending.encode())
 
     def write(self, path: Path, content: str | bytes | memoryview) -> Path:
+        """Write a file atomically, record it in the ledger, and return its path."""
         with self.replacing(path) as scratch:
             scratch.write_bytes(as_bytes(content))
         return path
 
     def write_json(self, name: str, value: object, indent: int | None = None) -> Path:
+        """Write `value` as the JSON output `name`, and return the path that it got."""
         return self.write(self.file(name), json_line(value, indent))
 
     def write_config(self, settings: Settings) -> None:
-        # Without these, --config on this file starts a new run and does not collide with this one.
+        """Write the settings as config.yaml, from which --config can repeat the run."""
+        # With these cleared, --config on this file starts a new run and does not collide with this one.
         cleared = {"save": None, "resume": False, "sync_to": None, "json_summary": None, "local_rank": None}
         text = _config_text(stored_form(settings) | cleared)
         self.write(self.file("config.yaml"), text)
         self._config = text
 
     def write_summary(self, facts: dict[str, Any]) -> dict[str, Any]:
+        """Write summary.json with the mode, the folder and `facts`, and return its content."""
         summary = finite({"mode": self.mode, "folder": str(self.path)} | facts)
         self.write_json("summary.json", summary, indent=2)
         return summary
