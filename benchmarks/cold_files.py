@@ -16,9 +16,9 @@ from pathlib import Path
 import torch
 
 from dali_pipelines import executor
-from ssd.data.labels.reading import Source, read_dataset
-from ssd.data.loading.pixels import Job
-from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.labels.reading import LabelSource, read_dataset
+from ssd.data.loading.pixels import LoaderConfig
+from ssd.data.loading.plan import Augmentation, BatchSharding, training_plans
 from ssd.data.synthetic import benchmark_set
 from ssd.spec import ModelSpec
 
@@ -64,10 +64,10 @@ def _disk_rate(paths: list[Path], threads: int) -> float:
     return len(paths) / (time.perf_counter() - began)
 
 
-def _thread_rate(job: Job) -> float:
+def _thread_rate(job: LoaderConfig) -> float:
     """Return the images a second at which one epoch's inputs for DALI are prepared."""
     steps = len(job.catalog) // BATCH_SIZE
-    plans = itertools.islice(training_plans(job.catalog, Augmentation(), 0, Sharing(BATCH_SIZE)), steps)
+    plans = itertools.islice(training_plans(job.catalog, Augmentation(), 0, BatchSharding(BATCH_SIZE)), steps)
     began = time.perf_counter()
     for prepared in executor.prepare(job, plans):
         executor.pipeline_inputs(job, prepared)
@@ -82,9 +82,9 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
         _write_copies(Path(scratch), arguments.files)
-        catalog = read_dataset(Source(scratch)).split("train")
+        catalog = read_dataset(LabelSource(scratch)).split("train")
         paths = [Path(catalog.path(image)) for image in range(len(catalog))]
-        job = Job(catalog, ModelSpec(), torch.device("cpu"), BATCH_SIZE, workers=2)
+        job = LoaderConfig(catalog, ModelSpec(), torch.device("cpu"), BATCH_SIZE, workers=2)
         _evict(paths)
         print(f"First epoch:  {_thread_rate(job):7,.0f} images/s")
         print(f"Later epochs: {_thread_rate(job):7,.0f} images/s")

@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image
 
 from ssd.data.catalog import Catalog
-from ssd.data.datasets import reading_of
+from ssd.data.datasets import read_request
 from ssd.data.media.images import read_upright
 from ssd.settings.resolution import resolve
 
@@ -127,7 +127,7 @@ class CommandBenchmark:
     def _data_set(self, is_large: bool) -> Path:
         folder = self.scratch / ("large" if is_large else "small")
         if not (folder / "data.yaml").exists():
-            data = reading_of(resolve({}), [self.data]).read()
+            data = read_request(resolve({}), [self.data]).read()
             for split, catalog in data.splits.items():
                 _write_split(catalog, folder / split, LARGE_PIXELS if is_large else None)
             names = data.split("train").classes

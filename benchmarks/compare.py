@@ -25,7 +25,7 @@ import torch
 import ssd
 from benchmarks import races
 from benchmarks.commands import CommandBenchmark
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.synthetic import benchmark_set, demo_set
 from ssd.errors import brief
 from ssd.files import write_json
@@ -43,7 +43,7 @@ class Row(NamedTuple):
     seconds: float  # its limit on a GPU
 
 
-def _loader_on_one_core(track: races.Track) -> dict[str, Any]:
+def _loader_on_one_core(track: races.Benchmark) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         if track.runtime.on_gpu or not hasattr(os, "sched_setaffinity"):
             return races.loader(track, Path(scratch))
@@ -77,16 +77,16 @@ def _chart(comparisons: dict[str, Any], title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _race(race: Callable[[races.Track], Result], arguments: argparse.Namespace, **changes: Any) -> Result:
+def _race(race: Callable[[races.Benchmark], Result], arguments: argparse.Namespace, **changes: Any) -> Result:
     values: dict[str, Any] = {"backbone": "resnet18", "batch_size": 8, "eval_batch_size": 8}
     if arguments.on_gpu:
         values = {"backbone": "resnet50", "batch_size": 128, "eval_batch_size": 64, "num_workers": 16}
     values |= changes | ({"batch_size": 2, "eval_batch_size": 2, "image_size": 128} if arguments.smoke else {})
     settings = resolve({"mode": "benchmark-training", "cuda": arguments.on_gpu} | values)
     runtime = start_runtime(settings, Ranks(Placement()))
-    catalog = read_dataset(Source(arguments.data or str(benchmark_set()))).split("train").for_training(False)
+    catalog = read_dataset(LabelSource(arguments.data or str(benchmark_set()))).split("train").for_training(False)
     rounds, effort = (1, 0.05) if arguments.smoke else (3 if arguments.on_gpu else 7, 1)
-    return race(races.Track(settings, runtime, catalog, rounds, effort))
+    return race(races.Benchmark(settings, runtime, catalog, rounds, effort))
 
 
 def _accuracy(arguments: argparse.Namespace) -> Result:
@@ -126,7 +126,7 @@ def _command_rows(arguments: argparse.Namespace) -> dict[str, Row]:
 def _rows(arguments: argparse.Namespace) -> dict[str, Row]:
     """The most telling come first, in case time runs out."""
 
-    def race(race: Callable[[races.Track], Result], seconds: float, **changes: Any) -> Row:
+    def race(race: Callable[[races.Benchmark], Result], seconds: float, **changes: Any) -> Row:
         return Row(partial(_race, race, arguments, **changes), seconds)
 
     finetune = {"recipe": "finetune", "batch_size": 8}

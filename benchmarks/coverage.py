@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ssd.boxes import Found, Truth, area
+from ssd.boxes import Found, GroundTruth, area
 from ssd.evaluate.diagnosis import diagnose
 from ssd.evaluate.metrics import score
 from ssd.evaluate.uncertainty import SEED_NOISE, Uncertainty, Z, lead_needed, uncertainty_of, weighted_map
 
 MAX_DETECTIONS = 100
-Scored = tuple[Truth, Found]  # one image's ground truth and detections
+Scored = tuple[GroundTruth, Found]  # one image's ground truth and detections
 
 
 def simulated_images(count: int, classes: int, blur: float, seed: int = 0, false_positives: int = 10) -> list[Scored]:
@@ -39,7 +39,7 @@ def simulated_images(count: int, classes: int, blur: float, seed: int = 0, false
         corners = scene_rng.uniform(0, 300, (objects + false_positives, 2))
         boxes = np.hstack([corners, corners + scene_rng.uniform(40, 60, corners.shape)])
         all_false = np.zeros(objects, bool)
-        truth = Truth(boxes[:objects], labels, all_false, area(boxes[:objects]), all_false)
+        truth = GroundTruth(boxes[:objects], labels, all_false, area(boxes[:objects]), all_false)
 
         errors = (
             blur * scene_rng.lognormal(0, 0.4) * (1.5 - 1 / labels[:, None]) * detector_rng.normal(size=(objects, 4))
@@ -54,11 +54,11 @@ def simulated_images(count: int, classes: int, blur: float, seed: int = 0, false
 
 def evaluated_images(folder: Path) -> list[Scored]:
     """Read the ground truth and the detections of each image of an evaluation's output folder."""
-    from ssd.data.datasets import reading_of
+    from ssd.data.datasets import read_request
     from ssd.storage.summary import read_run
 
     settings = read_run(str(folder)).settings
-    catalog = reading_of(settings, settings.data_paths).read().split(settings.split)
+    catalog = read_request(settings, settings.data_paths).read((settings.split,)).split(settings.split)
     rows = defaultdict(list)
     for item in json.loads((folder / "detections.json").read_text()):
         x, y, width, height = item["bbox"]

@@ -101,7 +101,7 @@ def default_on_a_card(data: Path, gibibytes: int) -> dict[str, Any]:
 def _without_pixels() -> AbstractContextManager[Any]:
     """Replace the training samples by uninitialised tensors. That saves CPU time, as the simulated GPU ignores them."""
 
-    def blank(job: pixels.Job, plan: Plan) -> tuple[torch.Tensor, pixels.Faults]:
+    def blank(job: pixels.LoaderConfig, plan: Plan) -> tuple[torch.Tensor, pixels.Faults]:
         return torch.empty(len(plan), *job.spec.size[::-1], 3, dtype=torch.uint8), {}
 
     return mock.patch.object(pixels, "make_pixels", blank)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import io, tv_tensors
 from torchvision.transforms import v2
 
-from ssd.data.loading.pixels import Job
+from ssd.data.loading.pixels import LoaderConfig
 from ssd.model.coder import corners
 from ssd.model.network import SSD
 
@@ -18,7 +18,7 @@ from ssd.model.network import SSD
 class _AugmentedDataset(Dataset):
     """torchvision's "ssdlite" transforms with SSD's colour jitter, applied to uint8 tensors as its docs advise."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderConfig) -> None:
         self.catalog = job.catalog
         self.transform = v2.Compose([
             v2.RandomIoUCrop(),
@@ -41,7 +41,7 @@ def _collate(samples: list[Any]) -> Any:
     return torch.stack([image for image, _ in samples]), [target for _, target in samples]
 
 
-def torchvision_loader(job: Job) -> Callable[[], object]:
+def torchvision_loader(job: LoaderConfig) -> Callable[[], object]:
     """Return a function that gives a DataLoader's next images: float32 (batch, 3, height, width) on the device."""
     order = itertools.cycle(range(len(job.catalog)))
     batches = iter(
@@ -50,7 +50,7 @@ def torchvision_loader(job: Job) -> Callable[[], object]:
     return lambda: next(batches)[0].to(job.device)
 
 
-def dali_reader(job: Job, scratch: Path) -> Callable[[], object]:
+def dali_reader(job: LoaderConfig, scratch: Path) -> Callable[[], object]:
     """Return a function that gives the next images, matched boxes and labels from a plain DALI pipeline.
 
     It uses DALI's own COCO reader, `random_bbox_crop` and `box_encoder`. The labels are written into `scratch`.

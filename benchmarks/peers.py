@@ -17,7 +17,7 @@ from ssd.data.loading.pixels import to_device
 from ssd.model.anchors import RATIOS, SIZES
 from ssd.model.coder import decode
 from ssd.model.heads import Head
-from ssd.model.heads.multibox import Multibox
+from ssd.model.heads.multibox import MultiboxHead
 from ssd.model.matching import Targets, match
 from ssd.model.network import SSD
 from ssd.runtime.runtime import Runtime
@@ -36,7 +36,7 @@ def plain(network: SSD) -> SSD:
 
 
 def _head_convolutions(network: SSD) -> list[tuple[nn.Conv2d, nn.Conv2d, int]]:
-    assert isinstance(network.head, Multibox)
+    assert isinstance(network.head, MultiboxHead)
     return network.head.pairs()
 
 

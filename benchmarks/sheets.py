@@ -12,7 +12,7 @@ from PIL import Image
 
 from ssd.boxes import to_xywh
 from ssd.data.catalog import Catalog
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.media.images import read_upright
 
 SHEET_SIDE = 4
@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--data", required=True)
     parser.add_argument("--save", type=Path, required=True)
     arguments = parser.parse_args()
-    data = read_dataset(Source(arguments.data))
+    data = read_dataset(LabelSource(arguments.data))
     for split in ("train", "val"):
         write_split(data.split(split), 1, arguments.save / "singles" / split)
         write_split(data.split(split), SHEET_SIDE, arguments.save / "sheets" / split)

@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_convert
 
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import render
-from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.loading.plan import Augmentation, BatchSharding, training_plans
 from ssd.model.backbones.darknet import NORM_EPS, SCALES
 from ssd.model.coder import decode
 from ssd.model.network import SSD
-from ssd.model.published import PUBLISHED, from_other_layout
+from ssd.model.published import PUBLISHED, convert_published
 from ssd.optim.schedules import StepValues
 from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import Runtime, start_runtime
@@ -56,7 +56,7 @@ def our_outputs(weights: Mapping[str, Tensor], image: Tensor) -> Tensor:
 
     Return (anchors, 4 + classes): the box as cxcywh in pixels, and then each class's score.
     """
-    spec, ours = from_other_layout(weights, "random")
+    spec, ours = convert_published(weights, "random")
     network = SSD(replace(spec, image_size=(image.shape[3], image.shape[2]))).eval()
     network.load_weights(ours, "random")
     offsets, logits = network(image)
@@ -117,10 +117,10 @@ def compare_steps(arguments: argparse.Namespace) -> None:
     settings = resolve({"recipe": "finetune", "precision": arguments.precision})
     ranks = Ranks(Placement())
     runtime = start_runtime(settings, ranks)
-    catalog = read_dataset(Source(arguments.data)).split("train")
+    catalog = read_dataset(LabelSource(arguments.data)).split("train")
     spec = replace(PUBLISHED[arguments.model].spec, classes=catalog.classes)
     job = runtime.job(catalog, spec, BATCH_SIZE)
-    plans = training_plans(catalog, Augmentation(), 0, Sharing(BATCH_SIZE))
+    plans = training_plans(catalog, Augmentation(), 0, BatchSharding(BATCH_SIZE))
     ours = make_step(settings, SSD(spec), runtime, ranks, images_per_rank=0)
     sides: dict[str, Callable[[Batch], object]] = {
         "ours": lambda batch: ours(iter([batch]), StepValues(LEARNING_RATE, 0.05, 0.1, None))

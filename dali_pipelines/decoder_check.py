@@ -15,11 +15,11 @@ from pathlib import Path
 import torch
 from PIL import ExifTags, Image
 
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.loading.decoders import PILLOW
 from ssd.data.loading.image_cache import ImageCache
-from ssd.data.loading.pixels import Job, load_with_pillow, render
-from ssd.data.loading.plan import Augmentation, Plan, Sharing, training_plans
+from ssd.data.loading.pixels import LoaderConfig, load_with_pillow, render
+from ssd.data.loading.plan import Augmentation, BatchSharding, Plan, training_plans
 from ssd.data.synthetic import paint_like_coco, write_coco
 from ssd.errors import brief
 from ssd.spec import COCO_CLASSES, ModelSpec
@@ -46,7 +46,7 @@ def _write_jpegs(folder: Path) -> None:
     Image.open(rotated).transpose(Image.Transpose.ROTATE_90).save(rotated, quality=95, exif=exif)
 
 
-def difference_from_pillow(job: Job, plan: Plan, images: torch.Tensor) -> float:
+def difference_from_pillow(job: LoaderConfig, plan: Plan, images: torch.Tensor) -> float:
     """Return the mean absolute difference from Pillow's pixels, in grey levels, of the batch's worst sample.
 
     `images` (samples, 3, height, width) are the normalised images that a decoder made for `plan`.
@@ -55,7 +55,7 @@ def difference_from_pillow(job: Job, plan: Plan, images: torch.Tensor) -> float:
     return float((images.float().cpu() - expected).abs().mean(dim=(1, 2, 3)).max()) * 255 * max(job.spec.std)
 
 
-def _decode(job: Job, plans: list[Plan], decoder: str) -> Iterator[torch.Tensor]:
+def _decode(job: LoaderConfig, plans: list[Plan], decoder: str) -> Iterator[torch.Tensor]:
     """Return an iterator over the plans' normalised images, made by this decoder alone."""
     if decoder == PILLOW:
         return (images for _, images, _ in load_with_pillow(job, iter(plans)))
@@ -64,9 +64,9 @@ def _decode(job: Job, plans: list[Plan], decoder: str) -> Iterator[torch.Tensor]
     return run_alone(job, plans, decoder)
 
 
-def _compare(job: Job, augmentation: Augmentation, decoder: str) -> float:
+def _compare(job: LoaderConfig, augmentation: Augmentation, decoder: str) -> float:
     """Return the largest difference from Pillow over a few batches, or raise RuntimeError if it is too large."""
-    plans = list(islice(training_plans(job.catalog, augmentation, 0, Sharing(IMAGES)), BATCHES))
+    plans = list(islice(training_plans(job.catalog, augmentation, 0, BatchSharding(IMAGES)), BATCHES))
     difference = max(map(partial(difference_from_pillow, job), plans, _decode(job, plans, decoder)))
     if not difference <= MAX_DIFFERENCE:
         raise RuntimeError(f"its pixels differ from Pillow's by {difference:.1f} grey levels")
@@ -80,9 +80,9 @@ def check_decoder(decoder: str, device: torch.device) -> str:
     """
     with tempfile.TemporaryDirectory() as scratch:
         _write_jpegs(Path(scratch))
-        catalog = read_dataset(Source(scratch)).split("train")
+        catalog = read_dataset(LabelSource(scratch)).split("train")
         dtype = torch.float16 if device.type == "cuda" else torch.float32
-        job = Job(catalog, ModelSpec(), device, IMAGES, workers=2, dtype=dtype)
+        job = LoaderConfig(catalog, ModelSpec(), device, IMAGES, workers=2, dtype=dtype)
         cache = ImageCache(catalog, catalog.sizes // 2)
         mosaic = Augmentation(mosaic=0.5, zoom_out=0.5)
         difference = max(

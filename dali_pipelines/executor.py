@@ -20,8 +20,8 @@ from torch import Tensor
 
 from dali_pipelines.graph import DetectionPipeline, Finishing, Input, Pieces, Samples
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.layout import MOSAIC_PIECES, keys_of
-from ssd.data.loading.pixels import Faults, Job, apply_colours, load_with_pillow, normalised, render, to_device
+from ssd.data.loading.layout import MOSAIC_PIECES, random_keys
+from ssd.data.loading.pixels import Faults, LoaderConfig, apply_colours, load_with_pillow, normalised, render, to_device
 from ssd.data.loading.plan import NO_AUGMENTATION, Plan, make_plan
 from ssd.data.media import jpeg
 from ssd.data.media.images import ImageFault
@@ -69,10 +69,10 @@ def _is_intact(path: str, stamp: Stamp) -> bool:
             data = file.read(stamp.size)
     except OSError:
         return False
-    return not data.startswith(jpeg.START) or jpeg.structure_of(data) == jpeg.Structure()
+    return not data.startswith(jpeg.START) or jpeg.check_structure(data) == jpeg.Structure()
 
 
-def _source_of(job: Job, image: int, window: np.ndarray) -> PieceSource | None:
+def _source_of(job: LoaderConfig, image: int, window: np.ndarray) -> PieceSource | None:
     """Return DALI's input for a window (x, y, width, height) of an image, or None if Pillow must read the image."""
     if job.cache:
         try:
@@ -93,7 +93,7 @@ def _source_of(job: Job, image: int, window: np.ndarray) -> PieceSource | None:
     return PieceSource(np.frombuffer(os.fsencode(path), np.uint8), np.array([x, y, x + width, y + height], float))
 
 
-def prepare(job: Job, plans: Iterable[Plan]) -> Iterator[PreparedBatch]:
+def prepare(job: LoaderConfig, plans: Iterable[Plan]) -> Iterator[PreparedBatch]:
     """Yield each plan with its inputs for DALI, checking the files a few batches ahead in threads.
 
     The check also brings the files into the page cache just before DALI reads them.
@@ -121,7 +121,7 @@ def prepare(job: Job, plans: Iterable[Plan]) -> Iterator[PreparedBatch]:
         yield from itertools.starmap(finished, pending)
 
 
-def pipeline_inputs(job: Job, prepared: PreparedBatch) -> tuple[Pieces, Samples]:
+def pipeline_inputs(job: LoaderConfig, prepared: PreparedBatch) -> tuple[Pieces, Samples]:
     """Convert the samples that DALI makes of a prepared plan into the inputs of `DetectionPipeline`."""
     plan = prepared.dali_plan
     size = job.spec.size
@@ -131,7 +131,7 @@ def pipeline_inputs(job: Job, prepared: PreparedBatch) -> tuple[Pieces, Samples]
     return pieces, Samples(plan.colours, blanks)
 
 
-def _finishing(job: Job) -> Finishing | None:
+def _finishing(job: LoaderConfig) -> Finishing | None:
     """Return the settings for colour jitter and normalisation inside DALI, or None on a CPU.
 
     On a CPU, DALI's operators for these take twice as long as all the rest, so they are done outside it.
@@ -140,11 +140,11 @@ def _finishing(job: Job) -> Finishing | None:
         return None
     mean = [255 * value for value in job.spec.mean]
     std = [255 * value for value in job.spec.std]
-    return Finishing(job.coloured, job.spec.blank_colour, mean, std, job.dtype, job.channels_last)
+    return Finishing(job.colour_jitter, job.spec.blank_colour, mean, std, job.dtype, job.channels_last)
 
 
 def build_pipeline(
-    job: Job, batches: Iterable[PreparedBatch], decoder: str, finishes: bool = True
+    job: LoaderConfig, batches: Iterable[PreparedBatch], decoder: str, finishes: bool = True
 ) -> DetectionPipeline:
     """Build the pipeline that makes DALI's samples of these batches.
 
@@ -162,7 +162,7 @@ def build_pipeline(
     )
 
 
-def _next_images(job: Job, pipeline: DetectionPipeline, plan: Plan) -> Tensor:
+def _next_images(job: LoaderConfig, pipeline: DetectionPipeline, plan: Plan) -> Tensor:
     """Return the pipeline's next batch as the network's input, finishing it here if DALI made it as uint8."""
     images = pipeline.next_batch(len(plan))
     if images.dtype != torch.uint8:
@@ -171,13 +171,13 @@ def _next_images(job: Job, pipeline: DetectionPipeline, plan: Plan) -> Tensor:
     return normalised(images, job.spec, job.device)
 
 
-def run_alone(job: Job, plans: list[Plan], decoder: str) -> Iterator[Tensor]:
+def run_alone(job: LoaderConfig, plans: list[Plan], decoder: str) -> Iterator[Tensor]:
     """Yield the plans' batches from DALI, with no help from Pillow. All their files must suit DALI."""
     pipeline = build_pipeline(job, prepare(job, plans), decoder)
     return (_next_images(job, pipeline, plan) for plan in plans)
 
 
-def _complete_with_pillow(job: Job, plan: Plan, for_dali: np.ndarray, images: Tensor) -> tuple[Tensor, Faults]:
+def _complete_with_pillow(job: LoaderConfig, plan: Plan, for_dali: np.ndarray, images: Tensor) -> tuple[Tensor, Faults]:
     """Complete a batch with Pillow. `images` holds the samples that DALI made, which `for_dali` (samples,) marks."""
     if for_dali.all():
         return images, {}
@@ -199,7 +199,7 @@ def _count_failure(decoding: Decoding, error: RuntimeError) -> None:
 
 
 def _through_dali(
-    job: Job,
+    job: LoaderConfig,
     upcoming: Iterator[PreparedBatch],
     decoding: Decoding,
     take: Callable[[DetectionPipeline, Plan], Any],
@@ -214,8 +214,8 @@ def _through_dali(
         remaining: Iterator[PreparedBatch] = stretch
         # Each pass builds one pipeline. It is fed from a copy of the iterator, since it prefetches.
         while has_dali_samples and (decoder := decoding.decoder) != PILLOW:
-            remaining, ahead = itertools.tee(remaining)
-            pipeline = build_pipeline(job, ahead, decoder, finishes=not raw)
+            remaining, prefetch_map = itertools.tee(remaining)
+            pipeline = build_pipeline(job, prefetch_map, decoder, finishes=not raw)
             for prepared in remaining:
                 try:
                     outputs = take(pipeline, prepared.dali_plan)
@@ -233,7 +233,7 @@ def _through_dali(
         yield from ((prepared, None) for prepared in remaining)
 
 
-def _pillow_reads_all(job: Job, plan: Plan) -> bool:
+def _pillow_reads_all(job: LoaderConfig, plan: Plan) -> bool:
     """Return whether Pillow can read all of a plan's images, in which case a failure is the decoder's fault."""
     try:
         for image in plan.images.tolist():
@@ -243,7 +243,9 @@ def _pillow_reads_all(job: Job, plan: Plan) -> bool:
     return True
 
 
-def execute(job: Job, plans: Iterator[Plan], decoding: Decoding) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
+def execute(
+    job: LoaderConfig, plans: Iterator[Plan], decoding: Decoding
+) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
     """Yield each plan with its normalised images (samples, 3, height, width) and the errors of unreadable pieces."""
     batches = _through_dali(job, prepare(job, plans), decoding, partial(_next_images, job), raw=False)
     for prepared, images in batches:
@@ -256,7 +258,9 @@ def execute(job: Job, plans: Iterator[Plan], decoding: Decoding) -> Generator[tu
             yield from load_with_pillow(job, itertools.chain([plan], (later.plan for later, _ in batches)))
 
 
-def resized_images(job: Job, batches: Iterable[np.ndarray], decoding: Decoding) -> Generator[Tensor | None, None, None]:
+def resized_images(
+    job: LoaderConfig, batches: Iterable[np.ndarray], decoding: Decoding
+) -> Generator[Tensor | None, None, None]:
     """Decode and resize whole images for a model, and yield each as uint8 (height, width, 3) on the job's device.
 
     Each of `batches` is an array of catalog indices. None is yielded for an image that the caller must read with
@@ -264,7 +268,7 @@ def resized_images(job: Job, batches: Iterable[np.ndarray], decoding: Decoding) 
     """
 
     def plan_of(images: np.ndarray) -> Plan:
-        plan = make_plan(job.catalog, images, keys_of(0, 0, images), NO_AUGMENTATION)
+        plan = make_plan(job.catalog, images, random_keys(0, 0, images), NO_AUGMENTATION)
         sizes = [job.spec.resized_size(size) for size in job.catalog.sizes[images].tolist()]
         return replace(plan, places=np.array([[sample, 0, 0, *size] for sample, size in enumerate(sizes)]))
 

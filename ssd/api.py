@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from ssd.errors import UserError, needing_the_trainer, require_count, suggesting_keywords, without_secrets
+from ssd.errors import UserError, require_count, requiring_dependencies, suggesting_keywords, without_secrets
 from ssd.predict.detector import Detector
 from ssd.predict.export_file import ExportFile
 from ssd.predict.loading import load_model, read_model
@@ -29,7 +29,7 @@ def _plain(value: Any) -> Any:
 
 
 def _run_mode(mode: str, config: Config, settings: dict[str, Any]) -> dict[str, Any]:
-    with needing_the_trainer(f"--mode {mode}"):  # late, since load_detector must work without it
+    with requiring_dependencies(f"--mode {mode}"):  # late, since load_detector must work without it
         from ssd.launch import run
         from ssd.settings.resolution import given_values
 
@@ -173,7 +173,7 @@ def load_detector(
     switches = {"keep_aspect": keep_aspect, "agnostic_nms": agnostic_nms}
     changes |= {name: bool(value) for name, value in switches.items() if value is not None}
     location = os.fspath(checkpoint)
-    with needing_the_trainer(f"Loading {without_secrets(location)}"):
+    with requiring_dependencies(f"Loading {without_secrets(location)}"):
         file = read_model(location, "The checkpoint")
         model = load_model(file, changes, _runtime_for(file, device))
     return Detector(with_second_view(model) if tta else model, int(batch_size), score_threshold)

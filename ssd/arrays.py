@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 
-def spans(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def concatenated_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Concatenate range(starts[i], starts[i] + counts[i]) over all i."""
     return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
@@ -30,7 +30,7 @@ def varied_order(priorities: np.ndarray, labels: np.ndarray, groups: np.ndarray)
     return order[np.lexsort((-priorities[order] / (1 + rank_in_class), rounds))]
 
 
-def firsts(keys: np.ndarray) -> np.ndarray:
+def first_occurrences(keys: np.ndarray) -> np.ndarray:
     """Return the index of each key's first occurrence: [7, 3, 7, 0, 0] gives [0, 1, 0, 3, 4].
 
     The key 0 means "no key", so it matches nothing and keeps its own index.
@@ -39,6 +39,6 @@ def firsts(keys: np.ndarray) -> np.ndarray:
     return np.where(keys == 0, np.arange(len(keys)), first[inverse])
 
 
-def as_number(content: bytes) -> int:
+def hash_to_int64(content: bytes) -> int:
     """Hash bytes with BLAKE2b to a signed 64-bit integer, which fits into an int64 array."""
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little", signed=True)

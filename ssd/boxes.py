@@ -35,7 +35,7 @@ class Found(NamedTuple):
         return self.rows(rank_in_group(self.labels) < count)
 
 
-class Truth(NamedTuple):
+class GroundTruth(NamedTuple):
     """One image's ground-truth boxes. Those marked `ignored` count neither as hits nor as misses."""
 
     boxes: np.ndarray  # (n, 4)

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from ssd import __version__
-from ssd.errors import UserError, name_elsewhere, without_secrets
+from ssd.errors import UserError, our_name_for, without_secrets
 from ssd.settings.commands import COMMANDS, settings_of
 from ssd.settings.recipes import coco_detectors, recipe_of
 from ssd.settings.resolution import RESTORED_FOR_SCORING, SPEC_SETTINGS, given_values, resolve
@@ -130,7 +130,7 @@ def _hint(word: str, flags: list[str]) -> str:
     key = word.partition("=")[0].lstrip("-").replace("_", "-").lower()
     completed = sorted((flag for flag in flags if flag.startswith(f"--{key}")), key=len)
     nearest = completed or difflib.get_close_matches(f"--{key}", flags, n=1, cutoff=0.7)
-    ours = name_elsewhere(key, as_flag=True) or next(iter(nearest), None)
+    ours = our_name_for(key, as_flag=True) or next(iter(nearest), None)
     return f"Did you mean {ours}?" if ours and key else "See --help-all."
 
 

@@ -30,7 +30,7 @@ _FLAGS_BY_FOREIGN_NAME = {
 }  # fmt: skip
 
 
-def name_elsewhere(name: str, as_flag: bool) -> str:
+def our_name_for(name: str, as_flag: bool) -> str:
     """Return our name for the setting that another trainer calls `name`, or "" if none is known.
 
     For example, "imgsz" gives "--image-size" with `as_flag`, and the Python keyword "image_size" without it.
@@ -63,7 +63,7 @@ def require_count(name: str, value: object, allowed: range = range(1, 2**31)) ->
 
 
 @contextmanager
-def needing_the_trainer(what: str) -> Iterator[None]:
+def requiring_dependencies(what: str) -> Iterator[None]:
     """Turn a missing module into a UserError that says how to install the trainer's dependencies.
 
     Wrap the imports that fail where the package was installed without them. `what` names the feature that needs them.
@@ -104,7 +104,7 @@ def suggesting_keywords(function: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(function)
     def checked(*arguments: P.args, **keywords: P.kwargs) -> R:
         for name in sorted(keywords.keys() - set(known)):
-            ours = name_elsewhere(name, as_flag=False).partition(",")[0]
+            ours = our_name_for(name, as_flag=False).partition(",")[0]
             (nearest,) = difflib.get_close_matches(ours if ours in known else name, known, n=1, cutoff=0)
             raise UserError(
                 f"{function.__qualname__.removesuffix('.__call__')} has no keyword {name}. Did you mean {nearest}?"

@@ -13,7 +13,7 @@ from typing import Any
 from ssd.choices import is_export
 from ssd.console import logging_to_console
 from ssd.errors import UserError, brief, is_out_of_memory
-from ssd.runtime.host import note_start_of_command, shorten_spin_on_shared_cores, without_garbage_collection
+from ssd.runtime.host import record_command_start, shorten_spin_on_shared_cores, without_garbage_collection
 from ssd.runtime.ranks import Placement, Ranks, find_placement
 from ssd.settings.commands import COMMANDS, idle_settings
 from ssd.settings.resolution import resolve
@@ -65,7 +65,7 @@ def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False
 
     They are read once the ranks have met, so that a mistake on one node ends the others too.
     """
-    note_start_of_command(owns_process)
+    record_command_start(owns_process)
     placement = find_placement()
     with _joined(placement) as ranks, logging_to_console(ranks.is_first):
         with ranks.together():

@@ -9,12 +9,12 @@ if not __package__:
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from ssd.console import printable, say
-from ssd.errors import Stopped, UserError, needing_the_trainer
+from ssd.errors import Stopped, UserError, requiring_dependencies
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
-        with needing_the_trainer("The command line"):
+        with requiring_dependencies("The command line"):
             from ssd.cli import parse
             from ssd.launch import run
         run(lambda: parse(sys.argv[1:] if arguments is None else arguments), owns_process=arguments is None)

@@ -48,7 +48,7 @@ COCO_NAMES_FOR_VOC = {
 }  # fmt: skip
 
 
-def namesakes(names: Sequence[str], classes: Sequence[str]) -> list[int]:
+def matching_labels(names: Sequence[str], classes: Sequence[str]) -> list[int]:
     """Return for each name the label (from 1) of the same class among `classes`, or 0 if there is none.
 
     A name with no exact match is matched regardless of case and separators, as "Traffic_Light" is to "traffic light".

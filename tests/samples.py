@@ -10,9 +10,9 @@ from xml.sax.saxutils import escape
 from PIL import Image
 
 from benchmarks.label_exports import EXPORTS, Picture
-from ssd.data.datasets import Reading
+from ssd.data.datasets import ReadRequest
 from ssd.data.labels.merging import ClassChoice
-from ssd.data.labels.reading import Source
+from ssd.data.labels.reading import LabelSource
 from ssd.data.splits.make_splits import SplitRule
 
 CLASSES = ["bee", "honey bee", "żuk"]
@@ -131,7 +131,7 @@ def export(form, items=None, root="data"):
 def read(path="data", val_share=0.2, split_seed=0, **options):
     """The photos as the catalog has them, and the problems as one text."""
     rule = SplitRule(val_share, split_seed, by_content=False)
-    data = Reading([Source(str(path), **options)], ClassChoice(), rule).read(("train", "val", "test"))
+    data = ReadRequest([LabelSource(str(path), **options)], ClassChoice(), rule).read(("train", "val", "test"))
     items = []
     for split, catalog in data.splits.items():
         for image in range(len(catalog)):

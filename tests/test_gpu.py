@@ -11,10 +11,10 @@ from helpers import LIGHT, TINY, assert_same_run, load, needs_gpu, python, read_
 from benchmarks.peers import detect_in_a_loop
 from dali_pipelines.probe import probe
 from ssd.benchmark.self_test_trials import SMALL_RUN, Trials
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.loading.decoders import DECODERS
-from ssd.data.loading.pixels import Job, render
-from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.loading.pixels import LoaderConfig, render
+from ssd.data.loading.plan import Augmentation, BatchSharding, training_plans
 from ssd.model.matching import match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect
@@ -30,12 +30,12 @@ needs_two = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two 
 
 @pytest.fixture
 def job(shapes):
-    catalog = read_dataset(Source(str(shapes))).split("train")
-    return Job(catalog, ModelSpec("resnet18", 300, catalog.classes), torch.device("cuda", 0), 4, 2)
+    catalog = read_dataset(LabelSource(str(shapes))).split("train")
+    return LoaderConfig(catalog, ModelSpec("resnet18", 300, catalog.classes), torch.device("cuda", 0), 4, 2)
 
 
 def first_plan(job):
-    return next(training_plans(job.catalog, Augmentation(), 0, Sharing(job.batch_size)))
+    return next(training_plans(job.catalog, Augmentation(), 0, BatchSharding(job.batch_size)))
 
 
 @needs_dali

@@ -14,7 +14,7 @@ from ssd.benchmark.sweep import BatchResult, Benchmark, Timing, time_iterations
 from ssd.boxes import Found
 from ssd.choices import is_export
 from ssd.data.loading.loader import Batch, load
-from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.data.loading.plan import NO_AUGMENTATION, BatchSharding, training_plans
 from ssd.data.media.images import resized
 from ssd.model.network import SSD
 from ssd.predict.exported_model import ExportedModel
@@ -46,7 +46,7 @@ def _time_loader(benchmark: Benchmark, spec: ModelSpec, size: int) -> tuple[Timi
     settings = benchmark.settings
     runtime = benchmark.runtime
     catalog = benchmark.catalog
-    plans = training_plans(catalog, NO_AUGMENTATION, 0, Sharing(size))
+    plans = training_plans(catalog, NO_AUGMENTATION, 0, BatchSharding(size))
     prefetched = 2 * runtime.workers + 2  # batches that are ready at once, so they must not be timed
     iterations = settings.benchmark_iterations
     with closing(load(runtime.job(catalog, spec, size), plans, benchmark.decoding, True)) as batches:

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import render
-from ssd.data.loading.plan import Sharing, training_plans
+from ssd.data.loading.plan import BatchSharding, training_plans
 from ssd.data.loading.setup import augmentation_of
 from ssd.data.synthetic import DEMO_CLASSES, paint_shapes, write_coco
 from ssd.errors import UserError, brief
@@ -57,9 +57,9 @@ class Trials:
         self.network = new_network(settings, spec_of(settings, DEMO_CLASSES), settings.seed)
         with tempfile.TemporaryDirectory() as scratch:
             write_coco(Path(scratch), paint_shapes, DEMO_CLASSES, settings.batch_size, 1)
-            catalog = read_dataset(Source(scratch)).split("train")
+            catalog = read_dataset(LabelSource(scratch)).split("train")
             augmentation = augmentation_of(settings, self.network.spec)
-            plan = next(training_plans(catalog, augmentation, 0, Sharing(settings.batch_size)))
+            plan = next(training_plans(catalog, augmentation, 0, BatchSharding(settings.batch_size)))
             job = Runtime(self.runtime.device).job(catalog, self.network.spec, settings.batch_size)
             self.batch = Batch(plan, render(job, plan)[0])
 

@@ -13,7 +13,7 @@ import torch
 
 from ssd.console import duration, show_table, track
 from ssd.data.catalog import Catalog
-from ssd.data.datasets import read_shared, reading_of
+from ssd.data.datasets import read_on_each_node, read_request
 from ssd.data.loading.setup import agree_on_decoder
 from ssd.data.synthetic import benchmark_set
 from ssd.errors import UserError, is_out_of_memory
@@ -117,9 +117,9 @@ class Benchmark:
         self.ranks = ranks
         self.training = training
         self.runtime = runtime or start_runtime(settings, ranks, settings.deterministic)
-        paths = settings.data_paths or [ranks.once_a_node(lambda: str(benchmark_set()))]
+        paths = settings.data_paths or [ranks.once_per_node(lambda: str(benchmark_set()))]
         split = "train" if training else "val"
-        self.catalog: Catalog = read_shared(reading_of(settings, paths), (split,), ranks).split(split)
+        self.catalog: Catalog = read_on_each_node(read_request(settings, paths), (split,), ranks).split(split)
         self.decoding = agree_on_decoder(settings.loader, self.runtime, ranks)
         self.sizes = settings.benchmark_batch_sizes or [settings.batch_size if training else settings.eval_batch_size]
         with ranks.together():

@@ -11,8 +11,8 @@ from typing import Any
 
 from ssd.benchmark.sweep import BatchResult, Benchmark, time_iterations
 from ssd.data.loading.loader import Batch, load
-from ssd.data.loading.plan import Sharing, training_plans
-from ssd.data.loading.setup import augmentation_of, caching_pays, training_job
+from ssd.data.loading.plan import BatchSharding, training_plans
+from ssd.data.loading.setup import augmentation_of, should_cache, training_job
 from ssd.runtime.ranks import Ranks
 from ssd.settings.resolution import resolve, with_caching
 from ssd.settings.schema import Settings
@@ -31,8 +31,8 @@ def _measure(benchmark: Benchmark, settings: Settings) -> BatchResult:
     iterations = settings.benchmark_iterations
     catalog = benchmark.catalog.for_training(settings.background_images)
     spec = spec_of(settings, catalog.classes)
-    sharing = Sharing(settings.batch_size, settings.accumulate, ranks.size, ranks.rank)
-    settings = with_caching(settings, partial(caching_pays, catalog, spec, settings, ranks))
+    sharing = BatchSharding(settings.batch_size, settings.accumulate, ranks.size, ranks.rank)
+    settings = with_caching(settings, partial(should_cache, catalog, spec, settings, ranks))
     job = training_job(runtime.job(catalog, spec, settings.batch_size), settings, settings.cache_images, ranks)
     step = make_step(
         settings, new_network(settings, spec, settings.seed), runtime, ranks, math.inf, settings.deterministic

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ssd.arrays import firsts, spans
-from ssd.boxes import Found, Truth, to_xywh
+from ssd.arrays import concatenated_ranges, first_occurrences
+from ssd.boxes import Found, GroundTruth, to_xywh
 from ssd.data.media.images import ImageFault, read_upright
 from ssd.spec import PixelRange
 
@@ -105,7 +105,7 @@ class Catalog:
 
         The groups follow `group_keys` where those are set, and otherwise the digests.
         """
-        return firsts(np.where(self.group_keys == 0, self.digests, self.group_keys))
+        return first_occurrences(np.where(self.group_keys == 0, self.digests, self.group_keys))
 
     def name(self, image: int) -> str:
         """Return an image's path relative to `root`."""
@@ -135,16 +135,16 @@ class Catalog:
         """Return an image's id in the data set, as COCO JSON files refer to it."""
         return json.loads(self.ids[image])
 
-    def truth(self, image: int) -> Truth:
+    def truth(self, image: int) -> GroundTruth:
         """Return an image's ground truth, with boxes (n, 4) as x1, y1, x2, y2 in pixels."""
         rows = slice(self.starts[image], self.starts[image + 1])
         kinds = self.kinds[rows]
-        return Truth(self.boxes[rows], self.labels[rows], kinds != PLAIN, self.areas[rows], kinds == CROWD)
+        return GroundTruth(self.boxes[rows], self.labels[rows], kinds != PLAIN, self.areas[rows], kinds == CROWD)
 
     def with_images(self, images: np.ndarray) -> "Catalog":
         """Return a catalog of the images with these indices, in this order. Indices may repeat."""
         counts = self.box_counts[images]
-        boxes = spans(self.starts[images], counts)
+        boxes = concatenated_ranges(self.starts[images], counts)
         columns: dict[str, Any] = {name: getattr(self, name)[images] for name in _PER_IMAGE}
         columns |= {name: getattr(self, name)[boxes] for name in _PER_BOX}
         return replace(self, starts=np.append(0, np.cumsum(counts)), **columns)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ssd.console import listed, show_table
 from ssd.data.catalog import CROWD, Catalog
-from ssd.data.datasets import read_shared, reading_of
+from ssd.data.datasets import read_on_each_node, read_request
 from ssd.data.labels.formats.base import SPLITS
 from ssd.data.labels.reading import DataSet
 from ssd.data.labels.writers import write_labels
@@ -117,8 +117,8 @@ def _training_plan(s: Settings, data: DataSet, training: Catalog) -> tuple[Setti
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     if not settings.data:
         raise UserError("--mode check-data needs a data set. Name its folder with --data.")
-    reading = reading_of(settings, settings.data_paths)
-    data = read_shared(reading, SPLITS, ranks, thorough=True)
+    reading = read_request(settings, settings.data_paths)
+    data = read_on_each_node(reading, SPLITS, ranks, thorough=True)
     catalog = data.splits.get("train") or data.split("val")
     for split in sorted({"train", "val" if settings.val_share else "train"} - set(data.splits)):
         missing = f"There is no {split} split, which training needs. Name one with --{split}-split, or add images."

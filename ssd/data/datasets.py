@@ -21,7 +21,7 @@ from ssd.data.labels.merging import ClassChoice, merged
 from ssd.data.labels.model_labels import MODEL_LABELLED
 from ssd.data.labels.names import split_of_set
 from ssd.data.labels.problems import Problem, Problems
-from ssd.data.labels.reading import DataSet, NoSuchSplit, Source, read_dataset
+from ssd.data.labels.reading import DataSet, LabelSource, NoSuchSplit, read_dataset
 from ssd.data.media.depth import Extent, describe_range, shared_range
 from ssd.data.media.images import ImageFault, read_extent
 from ssd.data.splits.hold_out import hold_out_by_name
@@ -98,17 +98,17 @@ def in_models_range(catalog: Catalog, pixel_range: PixelRange) -> Catalog:
     return replace(catalog, pixel_range=pixel_range)
 
 
-class Reading(NamedTuple):
+class ReadRequest(NamedTuple):
     """A request for data: which sets to read, which classes to keep, and how to split. `read` carries it out."""
 
-    sources: list[Source]
+    sources: list[LabelSource]
     classes: ClassChoice
     rule: SplitRule = SplitRule()
 
-    def _named_split(self, source: Source) -> str | None:
+    def _named_split(self, source: LabelSource) -> str | None:
         return split_of_set(source.path, [other.path for other in self.sources])
 
-    def _read_one(self, source: Source, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> DataSet:
+    def _read_one(self, source: LabelSource, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> DataSet:
         """Read one set. If it has no splits of its own and is one of several, its name may give its split."""
         named = self._named_split(source) if self.rule.by_content else None
         takes_name = named in ("val", "test") and (len(self.sources) > 1 or wanted == (named,) == ("test",))
@@ -121,7 +121,9 @@ class Reading(NamedTuple):
         splits = {split: catalog for split, catalog in splits.items() if split in kept}
         return replace(data, splits=without_model_guesses(splits, problems) if self.rule.by_content else splits)
 
-    def _read_each(self, wanted: tuple[str, ...], thorough: bool, problems: Problems) -> list[tuple[Source, DataSet]]:
+    def _read_each(
+        self, wanted: tuple[str, ...], thorough: bool, problems: Problems
+    ) -> list[tuple[LabelSource, DataSet]]:
         """Read the sets that have a wanted split."""
         sets, faults = [], []
         for source in self.sources:
@@ -159,7 +161,7 @@ class Reading(NamedTuple):
         flags = f"--val-share {self.rule.share:g}, --split-seed {self.rule.seed}"
         return (f"The data has no validation split, so {images:,} images are held out{with_duplicates} ({flags}).",)
 
-    def _unsplit(self, sets: list[tuple[Source, DataSet]]) -> list[int]:
+    def _unsplit(self, sets: list[tuple[LabelSource, DataSet]]) -> list[int]:
         """Return the indices of the sets to hold images out of: none, if a whole set is the validation split."""
         is_given = any("train" not in data.splits and self._named_split(source) == "val" for source, data in sets)
         if is_given or not self.rule.by_content:
@@ -231,26 +233,26 @@ class Reading(NamedTuple):
         return " + ".join(source.path for source in self.sources)
 
 
-def reading_of(s: DataSettings, paths: Sequence[str], is_strict: bool = True) -> Reading:
-    """Build the `Reading` of the data sets at `paths` from the settings.
+def read_request(s: DataSettings, paths: Sequence[str], is_strict: bool = True) -> ReadRequest:
+    """Build the `ReadRequest` of the data sets at `paths` from the settings.
 
     With `is_strict`, it is an error if --classes or --rename-classes names a class that the data lacks.
     """
     given = {"train": s.train_split, "val": s.val_split, "test": s.test_split}
     splits = {split: place for split, place in given.items() if place}
-    source = Source("", s.format, s.images, splits, box_format=s.box_format, unlabelled_images=s.unlabelled_images)
+    source = LabelSource("", s.format, s.images, splits, box_format=s.box_format, unlabelled_images=s.unlabelled_images)
     sources = [replace(source, path=path, own_images_first=len(paths) > 1) for path in paths]
     rule = SplitRule(s.val_share, s.split_seed, s.split_by == "content")
     choice = ClassChoice(s.rename_classes, s.classes, is_strict, s.unlabelled_classes == "skip")
-    return Reading(sources, choice, rule)
+    return ReadRequest(sources, choice, rule)
 
 
-def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thorough: bool = False) -> DataSet:
+def read_on_each_node(reading: ReadRequest, wanted: tuple[str, ...], ranks: Ranks, thorough: bool = False) -> DataSet:
     """Read the data once on each node, share it with that node's ranks, and log its notes and problems.
 
     Each node reads its own copy with all its cores. A UserError is raised if the nodes' copies differ.
     """
-    data = ranks.once_a_node(lambda: reading.read(wanted, thorough))
+    data = ranks.once_per_node(lambda: reading.read(wanted, thorough))
     sizes = "; ".join(f"{name}: {len(c):,} images, {len(c.boxes):,} boxes" for name, c in data.splits.items())
     by_rank = ranks.gather(([catalog.fingerprint() for catalog in data.splits.values()], sizes))
     first_fingerprints, first_sizes = by_rank[0]
@@ -269,7 +271,7 @@ def read_shared(reading: Reading, wanted: tuple[str, ...], ranks: Ranks, thoroug
     return data
 
 
-def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog:
+def with_model_classes(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog:
     """Renumber a catalog's labels to a model's `classes`, matching them by name. `where` names the data in messages.
 
     Classes that the model lacks cause a warning. It is an error if it knows none of the classes that have boxes, or if
@@ -279,8 +281,8 @@ def for_model(catalog: Catalog, classes: tuple[str, ...], where: str) -> Catalog
     if unknown := sorted(boxed - set(classes)):
         names = listed(unknown)
         are_numbers = all(name.isdecimal() for name in (*classes, *catalog.classes))
-        counts_from_another_number = are_numbers and len(classes) == len(catalog.classes)
-        if len(unknown) == len(boxed) or counts_from_another_number:
+        class_ids_are_shifted = are_numbers and len(classes) == len(catalog.classes)
+        if len(unknown) == len(boxed) or class_ids_are_shifted:
             raise UserError(
                 f"The model's classes ({listed(classes)}) are not those of "
                 f"{where} ({names}). Give data with the model's classes, match the names with --rename-classes, or "
@@ -303,11 +305,13 @@ def further_validation_sets(
     """Read each of --val-sets: its validation split, or all of it if it has none. Classes are renamed as in --data."""
     sets, choice = {}, ClassChoice(s.rename_classes, s.classes, is_strict=False)
     for name, path in s.val_sets.items():
-        source = Source(
+        source = LabelSource(
             path, flag=f"--val-sets {name}:", box_format=s.box_format, unlabelled_images=s.unlabelled_images
         )
-        data = read_shared(Reading([source], choice, SplitRule(purpose="score all", record=record)), ("val",), ranks)
-        sets[name] = for_model(data.split("val"), classes, path)
+        data = read_on_each_node(
+            ReadRequest([source], choice, SplitRule(purpose="score all", record=record)), ("val",), ranks
+        )
+        sets[name] = with_model_classes(data.split("val"), classes, path)
     return sets
 
 
@@ -338,7 +342,7 @@ def data_facts(catalog: Catalog) -> DataFacts:
     return DataFacts(len(catalog), float(aspect), small_box, median_box, float(np.median(longer_sides)), elongation)
 
 
-def without_unlabelled(catalog: Catalog, classes: Iterable[str]) -> Catalog:
+def ignore_unlabelled_classes(catalog: Catalog, classes: Iterable[str]) -> Catalog:
     """Mark those of `classes` that have no box in the catalog as unlabelled, so their detections are not scored."""
     lacking = frozenset(classes) - {catalog.classes[label - 1] for label in np.unique(catalog.labels)}
     by_set = catalog.unlabelled or (frozenset(),) * (int(catalog.sets.max()) + 1)

@@ -42,7 +42,7 @@ MOST_HELD_PIXELS = 50_000_000  # 200 MB in Pillow
 ITEMS_PER_WORKER = 4
 
 
-def ahead(
+def prefetch_map(
     work: Callable[[T], R], items: Iterable[T], pixels: Callable[[T], int], workers: int
 ) -> Generator[R, None, None]:
     """Yield `work(item)` for each item in order, prefetching in threads with bounded memory.

@@ -8,13 +8,13 @@ from typing import Any
 from ssd.console import headline, show_scores, wrapped
 from ssd.data.datasets import (
     crowding,
-    for_model,
     further_validation_sets,
+    ignore_unlabelled_classes,
     in_models_range,
     log_caveats,
-    read_shared,
+    read_on_each_node,
+    with_model_classes,
     without_model_labels,
-    without_unlabelled,
 )
 from ssd.data.loading.setup import agree_on_decoder
 from ssd.data.splits.for_model import reading_as_trained, reading_to_score
@@ -52,11 +52,11 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         folder = RunFolder(s) if ranks.is_first else None
     reading = reading_to_score(s, s.data_paths or [str(demo_set())], origin, s.split)
     wanted = ("train", "val") if s.split == "train" else (s.split,)  # unread, a validation split would be made anew
-    catalog = without_model_labels(read_shared(reading, wanted, ranks).split(s.split))
-    sets = {"": for_model(catalog, spec.classes, str(reading))}
+    catalog = without_model_labels(read_on_each_node(reading, wanted, ranks).split(s.split))
+    sets = {"": with_model_classes(catalog, spec.classes, str(reading))}
     sets |= further_validation_sets(s, spec.classes, ranks, reading.rule.record)
     sets = {name: in_models_range(scored, spec.pixel_range) for name, scored in sets.items()}
-    sets = {name: without_unlabelled(scored, dict(spec.kept_thresholds)) for name, scored in sets.items()}
+    sets = {name: ignore_unlabelled_classes(scored, dict(spec.kept_thresholds)) for name, scored in sets.items()}
     crowded = crowding(sets.values())
     s = for_crowding(s, crowded, crowded if isinstance(model, TorchModel) and not s.tile else None)
     model.spec = replace(spec, max_detections=s.max_detections)

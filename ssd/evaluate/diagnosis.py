@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ssd.boxes import Found, Truth
+from ssd.boxes import Found, GroundTruth
 from ssd.evaluate.metrics import FALSE, IGNORED, by_image, match_detections, overlaps_of_any_class
 from ssd.spec import USUAL_THRESHOLD
 
@@ -38,11 +38,11 @@ class Diagnosis:
     matches: list[np.ndarray]  # by image: each detection's box, or FALSE, or IGNORED
 
 
-def _confusions(truth: Truth, found: Found, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _confusions(truth: GroundTruth, found: Found, taken: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Pair true and predicted labels. A box without a correct detection may match a detection of another class."""
     missed = ~truth.ignored
     missed[taken[taken >= 0]] = False
-    left = Truth(*(column[missed] for column in truth))
+    left = GroundTruth(*(column[missed] for column in truth))
     wrong = Found(*(column[taken == FALSE] for column in found))
     (confused,) = match_detections([left], [wrong], overlaps_of=overlaps_of_any_class)
     unseen = np.delete(left.labels, confused[confused >= 0])
@@ -100,7 +100,7 @@ def _class_points(
     }
 
 
-def diagnose(truth: Sequence[Truth], found: Sequence[Found], classes: int, floor: float = 0.0) -> Diagnosis:
+def diagnose(truth: Sequence[GroundTruth], found: Sequence[Found], classes: int, floor: float = 0.0) -> Diagnosis:
     taken = by_image(match_detections(truth, found)[0], found)
     wanted = np.array([(~image.ignored).sum() for image in truth])
     scores, outcomes = np.concatenate([image.scores for image in found]), np.concatenate(taken)

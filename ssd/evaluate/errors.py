@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ssd.boxes import Found, Truth, area, intersection, iou
+from ssd.boxes import Found, GroundTruth, area, intersection, iou
 from ssd.evaluate.diagnosis import Diagnosis
 from ssd.evaluate.metrics import FALSE, HIT_IOU, PAIRS_AT_ONCE, Scores
 
@@ -42,7 +42,7 @@ class ErrorAnalysis(NamedTuple):
     mistakes: list[Mistake]
 
 
-def _classify(truth: Truth, found: Found, matches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _classify(truth: GroundTruth, found: Found, matches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return for each of an image's detections its kind of error or NO_ERROR, and the box that it was after or -1."""
     kinds, targets = np.where(matches == FALSE, BACKGROUND, NO_ERROR), np.full(len(matches), -1)
     wrong = np.flatnonzero(matches == FALSE) if len(truth.boxes) else np.zeros(0, int)
@@ -82,7 +82,7 @@ def _gains(hit_scores: np.ndarray, false_scores: np.ndarray, kinds: np.ndarray, 
 
 
 def analyse_errors(
-    truth: Sequence[Truth], found: Sequence[Found], diagnosis: Diagnosis, scores: Scores
+    truth: Sequence[GroundTruth], found: Sequence[Found], diagnosis: Diagnosis, scores: Scores
 ) -> ErrorAnalysis:
     """Split each class's lost AP by kind of error, and list the errors at the model's threshold.
 
@@ -146,13 +146,13 @@ def _confident_scores(found: Sequence[Found], diagnosis: Diagnosis) -> np.ndarra
     return least
 
 
-def _is_unlabelled(box: np.ndarray, label: int, truth: Truth) -> bool:
+def _is_unlabelled(box: np.ndarray, label: int, truth: GroundTruth) -> bool:
     kin = truth.boxes[(truth.labels == label) | truth.crowds]
     is_nested = intersection(box, kin) >= NESTED_SHARE * np.minimum(area(box), area(kin))
     return not is_nested.any() and not (iou(box, truth.boxes) >= NEAR_IOU).any()
 
 
-def _mislabelled_box(at: int, truth: Truth, found: Found, least: np.ndarray) -> int | None:
+def _mislabelled_box(at: int, truth: GroundTruth, found: Found, least: np.ndarray) -> int | None:
     """The box that detection `at` firmly calls another class, if there is one."""
     overlap = iou(found.boxes[at], truth.boxes)
     if overlap.max(initial=0) < HIT_IOU or (overlap[truth.labels == found.labels[at]] >= HIT_IOU).any():
@@ -164,7 +164,9 @@ def _mislabelled_box(at: int, truth: Truth, found: Found, least: np.ndarray) -> 
     return box if found.scores[at] >= FIRM_RATIO * found.scores[agreeing].max(initial=0) else None
 
 
-def _of_image(image: int, truth: Truth, found: Found, matches: np.ndarray, least: np.ndarray) -> Iterator[LabelError]:
+def _of_image(
+    image: int, truth: GroundTruth, found: Found, matches: np.ndarray, least: np.ndarray
+) -> Iterator[LabelError]:
     """Detections come best first, so an object that is found twice is listed with its better score."""
     is_listed, doubted = np.zeros(len(found.boxes), bool), set()
     for at in np.flatnonzero((matches == FALSE) & (found.scores >= least[found.labels])).tolist():
@@ -180,7 +182,7 @@ def _of_image(image: int, truth: Truth, found: Found, matches: np.ndarray, least
             yield LabelError("wrong_class", image, truth.boxes[wrong].tolist(), int(truth.labels[wrong]), label, score)
 
 
-def likely_label_errors(truth: Sequence[Truth], found: Sequence[Found], diagnosis: Diagnosis) -> list[LabelError]:
+def likely_label_errors(truth: Sequence[GroundTruth], found: Sequence[Found], diagnosis: Diagnosis) -> list[LabelError]:
     """The highest score comes first."""
     least = _confident_scores(found, diagnosis)
     images = enumerate(zip(truth, found, diagnosis.matches, strict=True))

@@ -19,13 +19,13 @@ from ssd.console import track
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.loading.decoders import PILLOW, Decoding
 from ssd.data.loading.image_cache import ImageCache
-from ssd.data.loading.layout import keys_of
+from ssd.data.loading.layout import random_keys
 from ssd.data.loading.loader import BadImages
-from ssd.data.loading.pixels import Job, to_device
+from ssd.data.loading.pixels import LoaderConfig, to_device
 from ssd.data.loading.plan import NO_AUGMENTATION, make_plan
 from ssd.data.loading.setup import open_cache
 from ssd.data.media.images import ImageFault
-from ssd.data.parallel import ahead
+from ssd.data.parallel import prefetch_map
 from ssd.data.tiles import Tiling
 from ssd.errors import UserError
 from ssd.evaluate.diagnosis import Diagnosis, diagnose
@@ -119,7 +119,7 @@ def takes_dali(model: Model, runtime: Runtime) -> bool:
 
 
 def _frames(
-    model: Model, job: Job, images: np.ndarray, decoding: Decoding | None, bad: BadImages
+    model: Model, job: LoaderConfig, images: np.ndarray, decoding: Decoding | None, bad: BadImages
 ) -> Generator[Frame, None, None]:
     """Yield these images of the job's catalog: from its cache, or else from DALI if `decoding` says so, or Pillow."""
     catalog, cache = job.catalog, job.cache
@@ -150,7 +150,7 @@ def _frames(
         return int(catalog.sizes[task[0]].prod()) if model.spec.tile else 0
 
     tasks = ((image, held[image] if image in held else next(from_dali)) for image in images.tolist())
-    for image, frame in zip(images.tolist(), ahead(read, tasks, held_pixels, job.workers)):
+    for image, frame in zip(images.tolist(), prefetch_map(read, tasks, held_pixels, job.workers)):
         if cache and image not in held and image not in bad.seen:
             cache.keep(image, torch.as_tensor(frame.whole).cpu().numpy(), stamps[image])
         yield frame
@@ -171,7 +171,7 @@ class _WithLosses(PaddingModel):
     def _note_losses(self, outputs: Outputs, head: Head, sizes: list[tuple[int, int]]) -> None:
         """`sizes` are those of the views in the input, without their padding."""
         views, device = np.fromiter(self._views, int, len(sizes)), self._model.runtime.device
-        plan = make_plan(self._tiling.catalog, views, keys_of(0, 0, views), NO_AUGMENTATION)
+        plan = make_plan(self._tiling.catalog, views, random_keys(0, 0, views), NO_AUGMENTATION)
         known = plan.labels <= len(self.spec.classes)
         to_anchors_units = np.tile(np.divide(sizes, self.spec.size), 2).astype(np.float32)
         boxes = to_device(plan.boxes * known[..., None] * to_anchors_units[:, None], device)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ssd.arrays import rank_in_group
-from ssd.boxes import Found, Truth, area, intersection, iou, to_xywh
+from ssd.boxes import Found, GroundTruth, area, intersection, iou, to_xywh
 
 FIGURES = (
     "mAP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large", "AR1", "AR10", "AR100", "AR_small", "AR_medium",
@@ -34,12 +34,12 @@ def _mean(values: np.ndarray) -> float:
     return float(known.mean()) if known.size else -1.0
 
 
-def _as_coco(images: Sequence[Truth | Found], classes: int) -> dict[str, Any]:
+def _as_coco(images: Sequence[GroundTruth | Found], classes: int) -> dict[str, Any]:
     """Everything is numbered from 1: COCOeval takes id 0 for "unmatched", and faster-coco-eval wants integers."""
     annotations: list[dict[str, Any]] = []
     for image_id, image in enumerate(images, 1):
         boxes = image.boxes.astype(np.float64)
-        if isinstance(image, Truth):
+        if isinstance(image, GroundTruth):
             # COCO's code ignores a box whose area is outside every range, and matches it by IoU, as VOC does.
             areas = np.where(image.ignored & ~image.crowds, IGNORED_AREA, image.areas)
             key, extras = "iscrowd", image.crowds.astype(int)
@@ -57,7 +57,7 @@ def _as_coco(images: Sequence[Truth | Found], classes: int) -> dict[str, Any]:
     }
 
 
-def _with_spare_difficult_boxes(truth: Truth, found: Found) -> Truth:
+def _with_spare_difficult_boxes(truth: GroundTruth, found: Found) -> GroundTruth:
     """VOC excuses every detection that matches a difficult box, and COCO's code only one. So each gets a copy."""
     difficult = truth.ignored & ~truth.crowds
     if not difficult.any():
@@ -66,7 +66,7 @@ def _with_spare_difficult_boxes(truth: Truth, found: Found) -> Truth:
     for box in np.flatnonzero(difficult):
         matches = (iou(found.boxes, truth.boxes[box]) >= 0.5) & (found.labels == truth.labels[box])
         copies[box] = max(matches.sum(), 1)
-    return Truth(*(np.repeat(column, copies, axis=0) for column in truth))
+    return GroundTruth(*(np.repeat(column, copies, axis=0) for column in truth))
 
 
 def _of_classes(found: Found, labels: np.ndarray) -> Found:
@@ -95,7 +95,7 @@ def _accumulate(truth: dict[str, Any], found: dict[str, Any], evaluator: str, ca
 
 
 def score(
-    truth: Sequence[Truth],
+    truth: Sequence[GroundTruth],
     found: Sequence[Found],
     classes: Sequence[str],
     evaluator: str = "faster-coco-eval",
@@ -127,10 +127,10 @@ HIT_IOU = 0.5
 FALSE, IGNORED = -1, -2  # in place of a box's number, for a detection that is wrong, or that does not count
 PAIRS_AT_ONCE = 2**18  # all pairs of an image with thousands of boxes would take gigabytes
 # Gives the overlaps (detections, boxes) of some of an image's detections. 0 rules a pair out.
-Overlaps = Callable[[Truth, Found], np.ndarray]
+Overlaps = Callable[[GroundTruth, Found], np.ndarray]
 
 
-def overlaps_of_any_class(truth: Truth, found: Found) -> np.ndarray:
+def overlaps_of_any_class(truth: GroundTruth, found: Found) -> np.ndarray:
     """Return IoUs as COCO computes them: for a crowd, the share of the detection that lies inside it."""
     detected, boxes = found.boxes[:, None].astype(float), truth.boxes.astype(float)
     overlaps = iou(detected, boxes)
@@ -139,11 +139,11 @@ def overlaps_of_any_class(truth: Truth, found: Found) -> np.ndarray:
     return overlaps
 
 
-def _coco_overlaps(truth: Truth, found: Found) -> np.ndarray:
+def _coco_overlaps(truth: GroundTruth, found: Found) -> np.ndarray:
     return overlaps_of_any_class(truth, found) * (found.labels[:, None] == truth.labels)
 
 
-def _devkit_overlaps(truth: Truth, found: Found) -> np.ndarray:
+def _devkit_overlaps(truth: GroundTruth, found: Found) -> np.ndarray:
     """Pascal VOC's devkit counts a box's last row and column, and lets a detection match only its closest box."""
     inclusive = np.array([0, 0, 1, 1])
     overlaps = iou(found.boxes[:, None] + inclusive, truth.boxes + inclusive) * (found.labels[:, None] == truth.labels)
@@ -151,7 +151,7 @@ def _devkit_overlaps(truth: Truth, found: Found) -> np.ndarray:
 
 
 def _close_pairs(
-    truth: Sequence[Truth], found: Sequence[Found], overlaps_of: Overlaps, least: float
+    truth: Sequence[GroundTruth], found: Sequence[Found], overlaps_of: Overlaps, least: float
 ) -> list[np.ndarray]:
     """Return the detection, box, overlap and image of each pair that could match. Numbers run through all images."""
     pairs = [(np.zeros(0, int), np.zeros(0, int), np.zeros(0), np.zeros(0, int))]
@@ -169,7 +169,7 @@ def _close_pairs(
 
 
 def match_detections(
-    truth: Sequence[Truth],
+    truth: Sequence[GroundTruth],
     found: Sequence[Found],
     thresholds: Sequence[float] | np.ndarray = (HIT_IOU,),
     overlaps_of: Overlaps = _coco_overlaps,
@@ -213,7 +213,7 @@ def _average_precisions(hits: np.ndarray, boxes: int) -> tuple[float, float]:
     return float(at_tenths.mean()), float(precision[hits].sum() / boxes)
 
 
-def devkit_scores(truth: Sequence[Truth], found: Sequence[Found]) -> dict[str, float]:
+def devkit_scores(truth: Sequence[GroundTruth], found: Sequence[Found]) -> dict[str, float]:
     (matches,) = match_detections(truth, found, overlaps_of=_devkit_overlaps)
     hits, counted = matches >= 0, matches != IGNORED
     scores, labels = (np.concatenate([getattr(image, name) for image in found]) for name in ("scores", "labels"))

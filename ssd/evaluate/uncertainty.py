@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ssd.arrays import rank_in_group
-from ssd.boxes import Found, Truth
+from ssd.boxes import Found, GroundTruth
 from ssd.evaluate.metrics import IGNORED, match_detections
 
 RESAMPLES = 200  # only their spread is used, and this many give that to 5%
@@ -54,7 +54,7 @@ def _class_ap(
     return total / (RECALL_STEPS + 1) / len(hits)
 
 
-def weighted_map(truth: Sequence[Truth], found: Sequence[Found], cap: int, weights: np.ndarray) -> np.ndarray:
+def weighted_map(truth: Sequence[GroundTruth], found: Sequence[Found], cap: int, weights: np.ndarray) -> np.ndarray:
     """COCO's mAP for each column of `weights`, which says how often each image counts. It is NaN without a box."""
     found = [image.best_of_each_class(cap) for image in found]
     scores, labels = (np.concatenate([getattr(image, name) for image in found]) for name in ("scores", "labels"))
@@ -115,7 +115,12 @@ def _interval(value: float, resamples: np.ndarray, units: int, units_by_class: n
 
 
 def uncertainty_of(
-    value: float, truth: Sequence[Truth], found: Sequence[Found], cap: int, digests: np.ndarray, groups: np.ndarray
+    value: float,
+    truth: Sequence[GroundTruth],
+    found: Sequence[Found],
+    cap: int,
+    digests: np.ndarray,
+    groups: np.ndarray,
 ) -> Uncertainty:
     """Of the mAP `value`. The draws follow the images' `digests` and not their order, so two models get the same."""
     if value < 0:  # there is no box

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from ssd.data.catalog import Catalog
-from ssd.data.datasets import crowding, for_model, log_caveats, read_shared
+from ssd.data.datasets import crowding, log_caveats, read_on_each_node, with_model_classes
 from ssd.data.media.images import ImageFault, cropped, read_upright, resized
 from ssd.data.splits.for_model import reading_as_trained, reading_to_score
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
@@ -56,8 +56,8 @@ def read_splits(
     """The training split if int8 needs it, the validation split, and the settings with which they were read."""
     s, calibrates = reading_as_trained(settings, origin), settings.export_precision == "int8"
     reading = reading_to_score(s, s.data_paths, origin)
-    data = read_shared(reading, ("train", "val") if calibrates else ("val",), ranks)
-    validation = for_model(data.split("val"), spec.classes, str(reading))
+    data = read_on_each_node(reading, ("train", "val") if calibrates else ("val",), ranks)
+    validation = with_model_classes(data.split("val"), spec.classes, str(reading))
     log_caveats({"": validation})
     return data.splits.get("train", validation) if calibrates else None, validation, s
 

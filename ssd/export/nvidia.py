@@ -10,7 +10,7 @@ from ssd.export.base import Exporter, ExportOptions, load_as_checkpoint
 from ssd.model.network import SSD
 from ssd.optim.groups import tencent_trick
 from ssd.spec import COCO_CLASSES, NVIDIA_IMAGE_SIZE, NVIDIA_RESNETS, ModelSpec
-from ssd.storage.checkpoint import nvidia_parameter_order, serialised
+from ssd.storage.checkpoint import checkpoint_bytes, nvidia_parameter_order
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     optimizer = torch.optim.SGD(groups, lr=2.6e-3, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [43, 54])
     states = {"model": weights, "optimizer": optimizer.state_dict(), "scheduler": scheduler.state_dict()}
-    path.write_bytes(serialised({"epoch": 0, "iteration": 0} | states))
+    path.write_bytes(checkpoint_bytes({"epoch": 0, "iteration": 0} | states))
 
 
 EXPORTER = Exporter("model.nvidia.pt", _write, load_as_checkpoint, _check, can_hold_nms=False)

@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ssd.model.backbones.darknet import Darknet
+from ssd.model.backbones.darknet import ConvUnit, Darknet, compute_dtype, has_fused_convolution
 from ssd.model.backbones.resnet import NvidiaResNet
 from ssd.model.network import SSD
 
@@ -61,6 +61,35 @@ def for_inference(network: SSD) -> SSD:
             log.info(f"The BatchNorm layers of {network.spec.backbone} can't be folded, so they stay as they are.")
             folded.feature_extractor = plain.feature_extractor
     return result
+
+
+class _FusedUnit(nn.Module):
+    """A folded `ConvUnit` as one oneDNN call, with its weights already in the layout that oneDNN computes in."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.conv = conv
+        self._geometry = conv.padding, conv.stride, conv.dilation, conv.groups
+        self._packed: dict[torch.dtype, tuple[Tensor, Tensor]] = {}
+
+    def forward(self, features: Tensor) -> Tensor:
+        dtype = compute_dtype(features)
+        if type(features) is not Tensor or not (features.is_cpu and has_fused_convolution(dtype)):
+            return nn.functional.silu(self.conv(features))
+        if dtype not in self._packed:
+            weight, bias = (parameter.to(dtype) for parameter in self.conv.parameters())
+            self._packed[dtype] = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._geometry), bias
+        convolve = torch.ops.mkldnn._convolution_pointwise.default
+        return convolve(features.to(dtype), *self._packed[dtype], *self._geometry, "swish", [], "")
+
+
+def fuse_activations(folded: nn.Module) -> None:
+    """Make a network from `for_inference` a third faster on a CPU. Afterwards it can't be exported or compiled."""
+    for name, child in folded.named_children():
+        if isinstance(child, ConvUnit):
+            setattr(folded, name, _FusedUnit(child.conv))
+        else:
+            fuse_activations(child)
 
 
 @torch.no_grad()

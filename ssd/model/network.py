@@ -14,10 +14,10 @@ from ssd.model.backbones import make_backbone
 from ssd.model.backbones.base import ParameterPlace
 from ssd.model.heads import Head, make_head
 from ssd.model.necks import make_neck
-from ssd.spec import ModelSpec, namesakes
+from ssd.spec import ModelSpec, matching_labels
 
 
-def may_fit(weights: Mapping[str, Tensor], spec: ModelSpec) -> bool:
+def head_fits_weights(weights: Mapping[str, Tensor], spec: ModelSpec) -> bool:
     """Return whether a stored `spec` asks for a head that is no larger than its weights can fill.
 
     This is a quick check before the network is built. Loading the weights checks the rest.
@@ -100,7 +100,7 @@ class SSD(nn.Module):
         The shared classes and the background take their stored rows of the class layers. New classes keep their initial
         ones.
         """
-        stored_labels = namesakes(self.spec.classes, classes)
+        stored_labels = matching_labels(self.spec.classes, classes)
         kept = {label: stored for label, stored in enumerate(stored_labels, 1) if stored}
         adapted = dict(weights)
         class_parameters = set(self.head.conf.parameters())

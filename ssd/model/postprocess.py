@@ -4,12 +4,15 @@ In greedy NMS, only higher-scoring boxes decide whether a box survives. So NMS r
 and is repeated with more only if too few survive. The result is the same as that of NMS on all candidates.
 """
 
+import importlib.util
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torchvision.ops import batched_nms
 
 from ssd.boxes import VOTING_IOU, VOTING_MARGIN, VOTING_SCORE
 from ssd.model.coder import decode
@@ -18,11 +21,12 @@ from ssd.spec import ModelSpec
 
 # Boxes per NMS call. NMS is quadratic, so small calls are faster on a CPU, while a GPU is faster with few calls.
 NMS_BOXES = {"cpu": 256, "gpu": 16384}
+MOST_BOXES_IN_ONE_CPU_CALL = 1000
 VOTING_PAIRS_AT_ONCE = 2**23
 FURTHEST_CORNER = 2**16  # no decoded box reaches this many image widths out
 
 
-class Detections(NamedTuple):
+class BatchDetections(NamedTuple):
     """Sorted by score, highest first. Unused slots have label 0 and score 0."""
 
     boxes: Tensor  # (batch, max_detections, 4): corners as fractions of `spec.size`, not clipped
@@ -30,7 +34,7 @@ class Detections(NamedTuple):
     labels: Tensor
 
 
-def _candidates(offsets: Tensor, logits: Tensor, head: Head, best: Tensor, count: int) -> Detections:
+def _candidates(offsets: Tensor, logits: Tensor, head: Head, best: Tensor, count: int) -> BatchDetections:
     """Each image's top `count` (anchor, class) pairs. Only its top `count` anchors need to be searched for them."""
     images = torch.arange(len(best), device=best.device).unsqueeze(1)
     chosen = best.topk(min(count, best.shape[1]), dim=1, sorted=False).indices
@@ -38,7 +42,7 @@ def _candidates(offsets: Tensor, logits: Tensor, head: Head, best: Tensor, count
     scores, places = table.flatten(1).topk(min(count, table[0].numel()), dim=1)
     chosen = chosen.gather(1, places // table.shape[2])
     boxes = decode(offsets[images, chosen], head.anchors.to(chosen.device)[chosen])
-    return Detections(boxes, scores, places % table.shape[2] + 1)
+    return BatchDetections(boxes, scores, places % table.shape[2] + 1)
 
 
 def _rank_in_class(labels: Tensor) -> Tensor:
@@ -47,7 +51,7 @@ def _rank_in_class(labels: Tensor) -> Tensor:
     return torch.empty_like(rank).scatter_(1, order, rank)
 
 
-def _eligible(candidates: Detections, spec: ModelSpec) -> Tensor:
+def _eligible(candidates: BatchDetections, spec: ModelSpec) -> Tensor:
     boxes, scores, labels = candidates
     eligible = (scores > spec.score_threshold) & boxes.isfinite().all(dim=2)
     if spec.limits_candidates and labels.shape[1] > spec.max_detections:
@@ -55,7 +59,29 @@ def _eligible(candidates: Detections, spec: ModelSpec) -> Tensor:
     return eligible
 
 
-def _survivors(candidates: Detections, spec: ModelSpec) -> Tensor:
+@cache
+def _nms_operator() -> Callable[[Tensor, Tensor, float], Tensor]:
+    """Return torchvision's NMS from its compiled library. Importing its Python package takes as long as torch's."""
+    package = importlib.util.find_spec("torchvision")
+    assert package and package.origin
+    for library in Path(package.origin).parent.glob("_C*.so"):
+        torch.ops.load_library(str(library))
+    if not hasattr(torch.ops.torchvision, "nms"):  # as on Windows, where only the package can find what that needs
+        importlib.import_module("torchvision")
+    return torch.ops.torchvision.nms
+
+
+def _nms_in_groups(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float) -> Tensor:
+    """Return the indices of the boxes (n, 4) that survive NMS among those of their own group."""
+    nms, boxes, scores = _nms_operator(), boxes.double(), scores.double()
+    if boxes.is_cpu and len(boxes) > MOST_BOXES_IN_ONE_CPU_CALL:
+        members = [(groups == group).nonzero().squeeze(1) for group in groups.unique()]
+        return torch.cat([rows[nms(boxes[rows], scores[rows], iou)] for rows in members])
+    # Each group is moved to a place of its own, where it overlaps no other. That is exact only in float64.
+    return nms(boxes + groups.unsqueeze(1) * (2.0 * FURTHEST_CORNER), scores, iou)
+
+
+def _survivors(candidates: BatchDetections, spec: ModelSpec) -> Tensor:
     boxes, scores, labels = candidates
     eligible = _eligible(candidates, spec)
     groups = labels * len(labels) + torch.arange(len(labels), device=labels.device).unsqueeze(1)  # by image and class
@@ -66,23 +92,21 @@ def _survivors(candidates: Detections, spec: ModelSpec) -> Tensor:
     for parts in zip(*(part.split(images_per_call) for part in (keep, eligible, boxes, scores, groups))):
         kept, wanted, box, score, group = (part.flatten(0, 1) for part in parts)
         places = wanted.nonzero().squeeze(1)
-        # batched_nms keeps the groups apart only if no coordinate is negative, and exactly only in float64.
-        positive = box[places].double() + FURTHEST_CORNER
-        kept[places[batched_nms(positive, score[places].double(), group[places], spec.nms_iou)]] = True
+        kept[places[_nms_in_groups(box[places], score[places], group[places], spec.nms_iou)]] = True
     return keep
 
 
-def _needs_more(candidates: Detections, keep: Tensor, spec: ModelSpec) -> Tensor:
+def _needs_more(candidates: BatchDetections, keep: Tensor, spec: ModelSpec) -> Tensor:
     """Whether an image has too few survivors while candidates above the threshold may be left."""
     return ((keep.sum(dim=1) < spec.max_detections) & (candidates.scores[:, -1] > spec.score_threshold)).any()
 
 
-def _best_survivors(candidates: Detections, keep: Tensor, spec: ModelSpec) -> Detections:
+def _best_survivors(candidates: BatchDetections, keep: Tensor, spec: ModelSpec) -> BatchDetections:
     order = keep.to(torch.uint8).argsort(dim=1, descending=True, stable=True)[:, : spec.max_detections]
     images = torch.arange(len(keep), device=keep.device).unsqueeze(1)
     keep, spare = keep[images, order], spec.max_detections - order.shape[1]
     boxes, scores, labels = (part[images, order] for part in candidates)
-    return Detections(
+    return BatchDetections(
         F.pad(torch.where(keep.unsqueeze(2), boxes, 0), (0, 0, 0, spare)),
         F.pad(torch.where(keep, scores, 0), (0, spare)),
         F.pad(labels * keep, (0, spare)),
@@ -114,7 +138,7 @@ def vote(boxes: Tensor, box_scores: Tensor, classes: Tensor, candidates: Tensor,
     return torch.where(total > 0, sums / total.clamp(min=1e-12), boxes)
 
 
-def _voted(found: Detections, offsets: Tensor, logits: Tensor, head: Head, best: Tensor) -> Detections:
+def _voted(found: BatchDetections, offsets: Tensor, logits: Tensor, head: Head, best: Tensor) -> BatchDetections:
     """Let the anchors with a score worth a vote refine the used slots' boxes."""
     used, voters = torch.stack([(found.labels > 0).sum(dim=1).max(), (best > VOTING_SCORE).sum(dim=1).max()]).tolist()
     if not (used and voters):
@@ -132,7 +156,7 @@ def _voted(found: Detections, offsets: Tensor, logits: Tensor, head: Head, best:
 
 
 @torch.no_grad()
-def detect(offsets: Tensor, logits: Tensor, head: Head, spec: ModelSpec) -> Detections:
+def detect(offsets: Tensor, logits: Tensor, head: Head, spec: ModelSpec) -> BatchDetections:
     """Turn offsets (batch, anchors, 4) and logits (batch, anchors, labels) into each image's detections."""
     if not (logits.is_cpu or logits.is_cuda):  # NMS works in float64, which other devices, such as Apple's, lack
         offsets, logits = offsets.cpu(), logits.cpu()

@@ -136,7 +136,7 @@ PUBLISHED = {
 }
 
 
-def from_other_layout(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, dict[str, Tensor]]:
+def convert_published(weights: Mapping[str, Tensor], source: str) -> tuple[ModelSpec, dict[str, Tensor]]:
     """Convert the state dict of NVIDIA's SSD300 or Megvii's YOLOX, and return its spec and its weights under our names.
 
     Such files hold no spec, so it is inferred from the tensors. Other weights raise a UserError that names `source`.

@@ -38,7 +38,8 @@ class RateSchedule:
             share = self.warmup_start + (1 - self.warmup_start) * epoch / self.warmup_epochs
             return share * (self.peak if self.kind == "cosine" else self._stepwise_rate(epoch))
         if self.kind == "cosine":
-            share = (epoch - self.warmup_epochs) / (self.epochs - self.warmup_epochs)
+            decay_epochs = self.epochs - self.warmup_epochs
+            share = (epoch - self.warmup_epochs) / decay_epochs if decay_epochs > 0 else 1.0
             return half_cosine(self.peak, self.min_lr, share)
         return self._stepwise_rate(epoch)
 

@@ -92,7 +92,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
         from ssd.storage.named_models import default_detector  # late, since an export runs without torch
 
         checkpoint = ranks.from_first(lambda: default_detector(settings))
-    model, runtime, s, _ = load_for_command(with_checkpoint(settings, checkpoint), ranks, starts_torch=False)
+    model, runtime, s, _ = load_for_command(with_checkpoint(settings, checkpoint), ranks, is_prediction=True)
     model = with_second_view(model) if s.tta else model
     with ranks.together():
         keep = _score_filter(model, s)

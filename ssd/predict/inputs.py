@@ -11,14 +11,16 @@ from itertools import chain, starmap
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.problems import Problem
 from ssd.data.media.depth import describe_range
 from ssd.data.media.images import FLATTENED, SUFFIXES, UNREADABLE_SUFFIXES, ImageFault, pixel_count, read_pages
-from ssd.data.media.video import VIDEO_SUFFIXES, Video, VideoFault
-from ssd.data.parallel import ahead
+from ssd.data.media.video import VIDEO_SUFFIXES, FrameConverter, Video, VideoFault
+from ssd.data.parallel import prefetch_map
 from ssd.errors import UserError, without_secrets
-from ssd.predict.model import Frame, Model
+from ssd.predict.model import Frame, Model, PaddingModel
 from ssd.storage.ledger import without_own_outputs
 
 log = logging.getLogger(__name__)
@@ -116,7 +118,7 @@ class Inputs:
                 else:
                     self.pass_over(path, f"from page {count} on, {frame}" if count else frame)
 
-        return starmap(readable, ahead(begin, paths, pixel_count, workers))
+        return starmap(readable, prefetch_map(begin, paths, pixel_count, workers))
 
     def warn_of_flat_images(self, model: Model) -> None:
         if self._flattened:
@@ -124,10 +126,20 @@ class Inputs:
             what = f"deep images that show little contrast in the model's range ({limits})"
             log.warning(Problem("noted", what, self._flattened))
 
-    def video_frames(self, video: Video, model: Model) -> Iterator[Frame]:
+    def video_frames(self, video: Video, model: Model, with_pictures: bool = True) -> Iterator[Frame]:
+        """Yield a video's frames. Unless `with_pictures`, they may lack their pictures at the full size."""
+        converter = FrameConverter(model.spec.pixel_range)
+        takes_one_view = isinstance(model, PaddingModel) and model.spec.keep_aspect and not model.spec.tile
         try:
-            for picture, number, seconds in video.frames(self.frame_stride, model.spec.pixel_range):
-                yield Frame(picture, model.prepare(picture), picture.size, video.path, number, seconds)
+            for decoded, number, seconds in video.frames(self.frame_stride):
+                size = converter.size(decoded)
+                if takes_one_view and converter.can_shrink(decoded, small := model.spec.resized_size(size)):
+                    whole = np.array(converter.picture(decoded, small))
+                    picture = converter.picture(decoded) if with_pictures else None
+                else:
+                    picture = converter.picture(decoded)
+                    whole, size = model.prepare(picture), picture.size
+                yield Frame(picture, whole, size, video.path, number, seconds)
         except VideoFault as fault:
             self.pass_over(video.path, fault)
         if video.fault:

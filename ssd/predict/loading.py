@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     ModelFile = ExportFile | Checkpoint | TransformersModel
 
 log = logging.getLogger(__name__)
+MOST_WORKERS = 4  # more would mostly wait for Python's lock
 
 
 def _read_bytes(location: str, flag: str) -> bytes:
@@ -160,8 +161,19 @@ class Loaded(NamedTuple):
     origin: Origin
 
 
-def load_for_command(given: Settings, ranks: Ranks, starts_torch: bool = True) -> Loaded:
-    """Load the model of --checkpoint on every rank. Without `starts_torch`, an export may get a `BareRuntime`."""
+def _count_workers(file: ModelFile, runtime: BareRuntime, s: Settings) -> int:
+    """Count the batches to run side by side. A small network's layers are too brief to be shared well among cores."""
+    holds_the_gil = isinstance(file, Model) or (isinstance(file, ExportFile) and file.ncnn_weights is not None)
+    if runtime.on_gpu or s.compile or s.tile or holds_the_gil:  # with tiles, memory is what is scarce
+        return 1
+    return min(runtime.threads or usable_cores(), MOST_WORKERS)
+
+
+def load_for_command(given: Settings, ranks: Ranks, is_prediction: bool = False) -> Loaded:
+    """Load the model of --checkpoint on every rank.
+
+    For prediction, an export may get a `BareRuntime`, which needs no torch, and a CPU runs several batches at once.
+    """
     location = _location(given)
     if ranks.from_first(lambda: is_repository(location)):
         with ranks.together():
@@ -173,7 +185,7 @@ def load_for_command(given: Settings, ranks: Ranks, starts_torch: bool = True) -
     s = _completed(given, file, origin)
 
     runtime: Any
-    if isinstance(file, ExportFile) and not starts_torch and ranks.size == 1:
+    if isinstance(file, ExportFile) and is_prediction and ranks.size == 1:
         runtime = BareRuntime(workers=min(s.num_workers, usable_cores()), threads=allowed_threads())
     else:
         from ssd.runtime.runtime import start_runtime
@@ -181,6 +193,10 @@ def load_for_command(given: Settings, ranks: Ranks, starts_torch: bool = True) -
         runtime = start_runtime(s, ranks, s.deterministic)
     if isinstance(file, ExportFile | Model):
         runtime = replace(runtime, precision=file.precision)
+    workers = _count_workers(file, runtime, s) if is_prediction else 1
+    if workers > 1:
+        runtime = runtime.with_threads(max((runtime.threads or usable_cores()) // workers, 1))
     with ranks.together():
         model = load_model(file, _changes(s), runtime, _uses_ema(s), compiled=bool(s.compile), cuda_graph=s.cuda_graph)
+    model.workers = workers
     return Loaded(model, runtime, s, origin)

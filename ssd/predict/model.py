@@ -4,6 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
@@ -42,6 +43,7 @@ class Model(ABC):
     spec: ModelSpec
     validated = Validated()  # whoever loads a model sets it
     takes_tensors = False  # its inputs may also be tensors on its device, as DALI gives them
+    workers = 1  # threads that run its batches side by side
 
     def prepare(self, picture: Image.Image, size: tuple[int, int] | None = None, zoom: float = 1.0) -> Any:
         """Resize a picture to the model's input, uint8 (height, width, 3). Several threads may call it.
@@ -52,7 +54,9 @@ class Model(ABC):
         """
         size = size or picture.size
         reduction = max(round(max(size) / max(picture.size)), 1)
-        return resized(picture, self.spec.resized_size(size, zoom), (0, 0, size[0] / reduction, size[1] / reduction))
+        window = 0, 0, size[0] / reduction, size[1] / reduction
+        # Models that stretch keep the very pixels that earlier releases gave them.
+        return resized(picture, self.spec.resized_size(size, zoom), window, in_two_steps=self.spec.keep_aspect)
 
     def least_scale(self, size: tuple[int, int]) -> float:
         """Return the smallest scale at which an image of this size may be decoded for `prepare`."""
@@ -133,31 +137,46 @@ def _inputs(model: Model, frame: Frame, windows: np.ndarray, batch_size: int) ->
 
 
 def find_objects(model: Model, frames: Iterable[Frame], batch_size: int) -> Iterator[tuple[Frame, Found]]:
-    """Each frame with its detections, lazily and in order. A batch is filled with the views of several frames."""
+    """Yield each frame with its detections in pixels, lazily and in order.
+
+    A view is a whole picture or one of its tiles. A batch is filled with the views of several frames.
+    """
     batch_size, tile = model.batch_size(batch_size), model.spec.window
     waiting: deque[tuple[Frame, np.ndarray]] = deque()  # with their windows
     batch: list[np.ndarray] = []
+    running: deque[Future[list[Found]]] = deque()
     by_view: deque[Found] = deque()
 
-    def run_batch() -> None:
-        by_view.extend(model(batch) if batch else ())
+    def start_batch() -> None:
+        if batch and model.workers == 1:
+            by_view.extend(model(batch))
+        elif batch:
+            running.append(pool.submit(model, batch.copy()))
         batch.clear()
 
-    def finished() -> Iterator[tuple[Frame, Found]]:
+    def collect_batches(most_running: int) -> None:
+        while len(running) > most_running:
+            by_view.extend(running.popleft().result())
+
+    def finished_frames() -> Iterator[tuple[Frame, Found]]:
         while waiting and len(by_view) >= len(waiting[0][1]):
             frame, windows = waiting.popleft()
             found = [in_pixels(by_view.popleft(), size) for size in sides(windows)]
             yield frame, join_views(found, frame.size, tile or frame.size)
 
-    for frame in frames:
-        windows = views(frame.size, tile) if tile else np.array([[0, 0, *frame.size]])
-        waiting.append((frame, windows))
-        for pixels in _inputs(model, frame, windows, batch_size):
-            batch.append(pixels)
-            if len(batch) == batch_size:
-                run_batch()
-        if sum(held.pixels for held, _ in waiting) > MOST_HELD_PIXELS:
-            run_batch()
-        yield from finished()
-    run_batch()
-    yield from finished()
+    with ThreadPoolExecutor(model.workers) as pool:  # it starts no thread until it is given work
+        for frame in frames:
+            windows = views(frame.size, tile) if tile else np.array([[0, 0, *frame.size]])
+            waiting.append((frame, windows))
+            for pixels in _inputs(model, frame, windows, batch_size):
+                batch.append(pixels)
+                if len(batch) == batch_size:
+                    start_batch()
+                    collect_batches(most_running=model.workers)
+            if sum(held.pixels for held, _ in waiting) > MOST_HELD_PIXELS:
+                start_batch()
+                collect_batches(most_running=0)
+            yield from finished_frames()
+        start_batch()
+        collect_batches(most_running=0)
+        yield from finished_frames()

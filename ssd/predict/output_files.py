@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssd.arrays import as_number, firsts, varied_order
+from ssd.arrays import first_occurrences, hash_to_int64, varied_order
 from ssd.boxes import Found, area, sides
 from ssd.console import show_table
 from ssd.data.catalog import PLAIN, Catalog
-from ssd.data.parallel import ahead
-from ssd.data.splits.duplicates import connected, name_order, roboflow_photo, similar_pairs
+from ssd.data.parallel import prefetch_map
+from ssd.data.splits.duplicates import connected, natural_order, roboflow_photo, similar_pairs
 from ssd.data.splits.similarity import SIDE
 from ssd.files import MAX_NAME_BYTES
 from ssd.predict.drawing import Mark
@@ -30,7 +30,7 @@ from ssd.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-class Result(NamedTuple):
+class FrameResult(NamedTuple):
     """What was found in an image, a page or a video's frame. It is small enough to send to another rank."""
 
     file: str
@@ -62,7 +62,7 @@ class DetectionsFile:
         self.path, self._classes, self.rows = folder.file("detections.json"), classes, 0
         self._file = folder.growing(self.path, start="[", ending="\n]\n")
 
-    def add(self, result: Result) -> None:
+    def add(self, result: FrameResult) -> None:
         source: dict[str, object] = {"file": result.file}
         if result.seconds is not None:
             source |= {"frame": result.number, "seconds": round(result.seconds, 6)}
@@ -81,7 +81,7 @@ class Tally:
         self._classes, self._keep, self._images = classes, keep, 0
         self._frames, self._counts = Counter[str](), Counter(dict.fromkeys(keep.thresholds, 0))
 
-    def add(self, result: Result) -> None:
+    def add(self, result: FrameResult) -> None:
         self._counts.update(self._classes[label - 1] for label in self._keep.above_threshold(result.found).labels)
         if result.number is None:
             self._images += 1
@@ -128,13 +128,13 @@ class Pictures:
         self._taken.add(name.casefold())
         return self.path / name
 
-    def _save_image(self, task: tuple[Result, Path | None]) -> Result:
+    def _save_image(self, task: tuple[FrameResult, Path | None]) -> FrameResult:
         result, target = task
         if target:
             self._folder.write(target, result.jpeg)
         return result
 
-    def saving(self, items: Iterable[Any], workers: int) -> Iterator[Result]:
+    def saving(self, items: Iterable[Any], workers: int) -> Iterator[FrameResult]:
         """From results and pieces of videos. It passes the results on, each once it is saved."""
         for video, run in groupby(items, lambda item: isinstance(item, VideoPiece) and item.file):
             if video:
@@ -144,7 +144,7 @@ class Pictures:
                 tasks = (
                     (one, self._target(one.file, (".jpg", ".jpeg"), one.page) if one.jpeg else None) for one in run
                 )
-                yield from ahead(self._save_image, tasks, lambda task: len(task[0].jpeg), workers)
+                yield from prefetch_map(self._save_image, tasks, lambda task: len(task[0].jpeg), workers)
 
 
 def catalog_without_boxes(root: str, names: Sequence[str], sizes: Sequence[Any]) -> Catalog:
@@ -181,7 +181,7 @@ class Prelabels:
         self._boxes, self._uncertainties = array("d"), array("d")
         self._doubted_labels, self._thumbnails = array("q"), bytearray()
 
-    def add(self, result: Result) -> None:
+    def add(self, result: FrameResult) -> None:
         if result.page == 0:
             log.warning(f"{result.file} is not pre-labelled: no label format can name its pages. Save each as a file.")
         if result.page is not None or result.number is not None:
@@ -217,9 +217,11 @@ class Prelabels:
         )
 
     def ranking(self) -> list[dict[str, object]]:
-        pairs = similar_pairs(np.frombuffer(self._thumbnails, np.uint8).reshape(-1, SIDE, SIDE), name_order(self.files))
-        photos = firsts(
-            np.array([as_number(os.fsencode(name)) if name else 0 for name in map(roboflow_photo, self.files)])
+        pairs = similar_pairs(
+            np.frombuffer(self._thumbnails, np.uint8).reshape(-1, SIDE, SIDE), natural_order(self.files)
+        )
+        photos = first_occurrences(
+            np.array([hash_to_int64(os.fsencode(name)) if name else 0 for name in map(roboflow_photo, self.files)])
         )
         groups = connected(len(photos), [(np.arange(len(photos)), photos), (pairs[:, 0], pairs[:, 1])])
         order = varied_order(np.array(self._uncertainties), np.array(self._doubted_labels), groups)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from ssd.data.media.images import ImageFault, Source, read_pages, upright_rgb
+from ssd.data.media.images import ImageFault, ImageSource, read_pages, upright_rgb
 from ssd.errors import UserError, without_secrets
 from ssd.files import stamp_of
 from ssd.spec import PixelRange
@@ -59,7 +59,7 @@ def _from_tensor(tensor: Any, pixel_range: PixelRange, bgr: bool) -> Image.Image
     return _from_array(values, pixel_range, bgr)
 
 
-def _from_file(source: Source, pixel_range: PixelRange) -> Image.Image:
+def _from_file(source: ImageSource, pixel_range: PixelRange) -> Image.Image:
     with closing(read_pages(source, pixel_range)) as pages:
         picture, page = next(pages)
     if page is not None:

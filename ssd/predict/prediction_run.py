@@ -19,14 +19,14 @@ from ssd.boxes import Found
 from ssd.data.loading.decoders import PILLOW, Decoding
 from ssd.data.media.images import ImageFault, read_header, read_upright
 from ssd.data.media.video import LONGEST_H264_SIDE, Video, VideoWriter
-from ssd.data.parallel import ahead
+from ssd.data.parallel import prefetch_map
 from ssd.data.splits.similarity import thumbnail_of
 from ssd.errors import UserError
 from ssd.files import scratch_for
 from ssd.predict.drawing import draw_marks
 from ssd.predict.inputs import Inputs
 from ssd.predict.model import Frame, Model, find_objects
-from ssd.predict.output_files import Result, VideoPiece, catalog_without_boxes, found_marks
+from ssd.predict.output_files import FrameResult, VideoPiece, catalog_without_boxes, found_marks
 from ssd.predict.thresholds import ScoreFilter
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.signals import StopRequest
@@ -43,7 +43,7 @@ VIEWS_PER_TILED_IMAGE = 8  # a guess, which decides only how finely the files ar
 
 
 class _Detected(NamedTuple):
-    result: Result
+    result: FrameResult
     picture: Image.Image | None  # DALI's stays on the device
 
 
@@ -56,7 +56,7 @@ def require_same_files(inputs: Inputs, ranks: Ranks) -> None:
     if ranks.size == 1:
         return
     paths = [*inputs.images, *inputs.videos]
-    sizes = ranks.once_a_node(lambda: list(map(_file_size, paths)))
+    sizes = ranks.once_per_node(lambda: list(map(_file_size, paths)))
     expected = ranks.from_first(lambda: sizes)
     with ranks.together():
         for path in (path for path, size, wanted in zip(paths, sizes, expected) if size != wanted):
@@ -87,7 +87,7 @@ def video_scratch(folder: RunFolder | None) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class PredictionRun:
-    """A part is one video, or one batch of images. So the network gets the same batches on any number of ranks."""
+    """A part is one video, or whole batches of images. So the network gets the same batches on any number of ranks."""
 
     model: Model
     inputs: Inputs
@@ -104,7 +104,9 @@ class PredictionRun:
     def _detect(self, frames: Iterable[Frame]) -> Iterator[_Detected]:
         wanted = takewhile(lambda _: not self.stop.here(), frames)
         for frame, found in find_objects(self.model, wanted, self.batch_size):
-            result = Result(frame.file, frame.size, self.keep.listed(found), frame.number, frame.seconds, frame.page)
+            result = FrameResult(
+                frame.file, frame.size, self.keep.listed(found), frame.number, frame.seconds, frame.page
+            )
             yield _Detected(result, frame.picture)
 
     def _from_dali(self, paths: list[str]) -> tuple[set[str], Iterator[Iterable[Frame]]]:
@@ -115,7 +117,7 @@ class PredictionRun:
         from dali_pipelines.executor import resized_images  # DALI may not be installed
 
         named = [path for path in paths if path.lower().endswith((".jpg", ".jpeg"))]
-        headers = zip(named, ahead(read_header, named, lambda _: 0, self.runtime.workers))
+        headers = zip(named, prefetch_map(read_header, named, lambda _: 0, self.runtime.workers))
         jpegs = {
             path: header for path, header in headers if not (header.fault or header.pillow_only or header.pages > 1)
         }
@@ -146,7 +148,7 @@ class PredictionRun:
     def _draw(self, picture: Image.Image, found: Found) -> None:
         draw_marks(picture, found_marks(self.keep.above_threshold(found), self.model.spec.classes, 0))
 
-    def _drawn_image(self, result: Result, picture: Image.Image) -> bytes:
+    def _drawn_image(self, result: FrameResult, picture: Image.Image) -> bytes:
         if max(picture.size) > LONGEST_JPEG_SIDE:
             log.warning(f"{result.file} is not drawn: a JPEG's side can't exceed {LONGEST_JPEG_SIDE:,} pixels.")
             return b""
@@ -155,7 +157,7 @@ class PredictionRun:
         picture.save(content := io.BytesIO(), "JPEG", quality=90)
         return content.getvalue()
 
-    def _finished_image(self, detected: _Detected | None) -> Result | None:
+    def _finished_image(self, detected: _Detected | None) -> FrameResult | None:
         if detected is None:
             return None
         result, picture = detected
@@ -171,8 +173,8 @@ class PredictionRun:
                 result = result._replace(thumbnail=thumbnail_of(picture).tobytes())
             return result._replace(jpeg=self._drawn_image(result, picture)) if self.draws else result
 
-    def _in_video(self, video: Video) -> Iterator[Result | VideoPiece]:
-        frames = self._detect(self.inputs.video_frames(video, self.model))
+    def _in_video(self, video: Video) -> Iterator[FrameResult | VideoPiece]:
+        frames = self._detect(self.inputs.video_frames(video, self.model, with_pictures=self.draws))
         if not self.draws:
             yield from (result for result, _ in frames)
             return
@@ -192,24 +194,30 @@ class PredictionRun:
             yield from (VideoPiece(video.path, piece) for piece in iter(partial(file.read, VIDEO_PIECE_BYTES), b""))
         yield VideoPiece(video.path, b"")
 
-    def _in_rounds(self, own: Iterator[Iterable[Result | VideoPiece]], parts: int) -> Iterator[Result | VideoPiece]:
+    def _in_rounds(
+        self, own: Iterator[Iterable[FrameResult | VideoPiece]], parts: int
+    ) -> Iterator[FrameResult | VideoPiece]:
         for _ in range(0, parts, self.ranks.size):
             if any(self.ranks.gather(self.stop.here())):
                 return
             yield from self.ranks.relay(next(own, ()))
 
-    def results(self) -> Iterator[Result | VideoPiece]:
+    def results(self) -> Iterator[FrameResult | VideoPiece]:
         """The images' and then the videos', on the first rank. The others yield nothing, but must iterate too."""
         images, videos, model = self.inputs.images, list(self.inputs.videos.values()), self.model
-        views = VIEWS_PER_TILED_IMAGE if model.spec.tile else 1
-        size = min(self.ranks.gather(max(model.batch_size(self.batch_size) // views, 1)))
+        size = model.batch_size(self.batch_size)
+        if model.spec.tile:
+            size = max(size // VIEWS_PER_TILED_IMAGE, 1)
+        else:
+            size *= max(self.batch_size // size, 1)  # a CPU's batches are small, and several run at once
+        size = min(self.ranks.gather(size))
         parts = [images[start : start + size] for start in range(0, len(images), size)]
         own = slice(self.ranks.rank, None, self.ranks.size)
 
         def pixels(detected: _Detected | None) -> int:
             return detected.result.size[0] * detected.result.size[1] if detected else 0
 
-        finished = ahead(self._finished_image, self._in_images(parts[own]), pixels, self.runtime.workers)
+        finished = prefetch_map(self._finished_image, self._in_images(parts[own]), pixels, self.runtime.workers)
         yield from self._in_rounds((iter(finished.__next__, None) for _ in parts[own]), len(parts))
         self.inputs.warn_of_flat_images(model)
         yield from self._in_rounds(map(self._in_video, videos[own]), len(videos))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ssd.arrays import spans
+from ssd.arrays import concatenated_ranges
 from ssd.boxes import Found, iou
 from ssd.errors import UserError
 from ssd.spec import USUAL_THRESHOLD, ModelSpec
@@ -57,7 +57,7 @@ def _has_better_twin(found: Found) -> np.ndarray:
     left, right = found.boxes[by_x, 0], found.boxes[by_x, 2]
     following = np.arange(1, len(by_x) + 1)
     counts = np.maximum(np.searchsorted(left, left + (1 - TWIN_IOU) * (right - left), side="right") - following, 0)
-    one, other = np.repeat(by_x, counts), by_x[spans(following, counts)]
+    one, other = np.repeat(by_x, counts), by_x[concatenated_ranges(following, counts)]
     are_twins = (found.labels[one] != found.labels[other]) & (iou(found.boxes[one], found.boxes[other]) > TWIN_IOU)
     is_marked = np.zeros(len(by_x), bool)
     for earlier, later in sorted(map(sorted, zip(one[are_twins].tolist(), other[are_twins].tolist()))):

@@ -13,10 +13,10 @@ from torch import Tensor
 from ssd.boxes import Found
 from ssd.data.loading.pixels import normalised
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, brief
-from ssd.model.folding import for_inference
+from ssd.model.folding import for_inference, fuse_activations
 from ssd.model.heads import Head
 from ssd.model.network import SSD
-from ssd.model.postprocess import Detections, detect
+from ssd.model.postprocess import BatchDetections, detect
 from ssd.predict.model import PaddingModel, in_pixels, padded_batch, size_of
 from ssd.runtime.cuda_graphs import GraphPool, require_close
 from ssd.runtime.runtime import Runtime
@@ -25,7 +25,7 @@ from ssd.spec import PADDING_GREY
 log = logging.getLogger(__name__)
 BATCHES_WORTH_A_GRAPH = 8  # capturing one costs about as much as a few batches
 MOST_LOGITS_ON_A_CPU = 2**25  # 47 images at 300 px with COCO's classes
-MOST_TILE_PIXELS_ON_A_CPU = 4 * 300 * 300
+MOST_PIXELS_ON_A_CPU = 4 * 416 * 416
 OUTPUT_TOLERANCE = 0.05
 Outputs = tuple[Tensor, Tensor]  # offsets and logits
 
@@ -54,7 +54,7 @@ def finite_images(outputs: Outputs) -> Tensor:
     return (offsets + logits).isfinite()
 
 
-def as_found(detections: Detections) -> list[Found]:
+def as_found(detections: BatchDetections) -> list[Found]:
     boxes, scores, labels = (part.cpu().numpy() for part in detections)
     return [Found(*of_one_image).rows(used) for *of_one_image, used in zip(boxes, scores, labels, labels > 0)]
 
@@ -70,6 +70,8 @@ class TorchModel(PaddingModel):
     def __init__(self, network: SSD, runtime: Runtime, compiled: bool = False, cuda_graph: bool | None = False) -> None:
         self.network, self.runtime, self.spec = for_inference(network), runtime, network.spec
         runtime.place(self.network)
+        if runtime.device.type == "cpu" and runtime.layout == torch.channels_last and not compiled:
+            fuse_activations(self.network)
         self._run: Callable[[Tensor], Outputs] = self.network
         self._to_compile, self._graph_demanded = compiled, bool(cuda_graph)
         self._batches_before_graph = 0 if cuda_graph else BATCHES_WORTH_A_GRAPH
@@ -79,11 +81,11 @@ class TorchModel(PaddingModel):
         self._heads: dict[tuple[int, int], Head] = {}
 
     def batch_size(self, wanted: int) -> int:
-        """With very many classes the logits outweigh the network, and a CPU gains nothing from a large batch."""
+        """A CPU is fastest with a batch that fits its cache. With very many classes, the logits limit it too."""
         if self.runtime.on_gpu:
             return wanted
-        if self.spec.tile:  # a huge image is in memory too
-            wanted = min(wanted, max(MOST_TILE_PIXELS_ON_A_CPU // math.prod(self.spec.size), 1))
+        if self.runtime.device.type == "cpu":
+            wanted = min(wanted, max(MOST_PIXELS_ON_A_CPU // math.prod(self.spec.size), 1))
         return min(wanted, max(MOST_LOGITS_ON_A_CPU // (len(self.network.anchors) * self.network.labels), 1))
 
     def summary(self) -> dict[str, Any]:

@@ -40,7 +40,8 @@ class TwoViews(Model):
     """Wraps a model. The second view is mirrored if that keeps each class, and larger if the input's shape is free."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self.spec, self.validated = model, model.spec, model.validated
+        self._model, self.spec = model, model.spec
+        self.validated, self.workers = model.validated, model.workers
 
     def prepare(self, picture: Image.Image, size: tuple[int, int] | None = None, zoom: float = 1.0) -> Any:
         """Return both views."""

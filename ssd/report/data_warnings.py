@@ -9,7 +9,7 @@ import numpy as np
 from ssd.boxes import area, intersection, iou, sides
 from ssd.console import listed
 from ssd.data.catalog import CROWD, PLAIN, Catalog
-from ssd.data.labels.names import mirror_images
+from ssd.data.labels.names import flipped_classes
 from ssd.data.labels.problems import Problem
 from ssd.data.labels.reading import DataSet
 from ssd.model.anchors import anchor_shapes
@@ -196,7 +196,7 @@ def crowded_images(data: DataSet, settings: Settings) -> list[str]:
 
 
 def classes_with_a_side(classes: Sequence[str], s: Settings) -> list[str]:
-    partners = mirror_images(classes) if s.swap_sides and s.flip and s.flip_probability else {}
+    partners = flipped_classes(classes) if s.swap_sides and s.flip and s.flip_probability else {}
     if not (lone := [name for name, other in partners.items() if not other]):
         return []
     effect = (

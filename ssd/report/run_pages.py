@@ -15,7 +15,7 @@ from ssd.console import digits_of, headline
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import as_pictures
-from ssd.data.parallel import ahead
+from ssd.data.parallel import prefetch_map
 from ssd.evaluate.errors import KINDS, LabelError, likely_label_errors
 from ssd.evaluate.evaluator import Evaluation
 from ssd.evaluate.metrics import FALSE
@@ -86,7 +86,7 @@ def _close_ups(catalog: Catalog, subjects: list[tuple[int, Mark, str]], side: in
         rows = rows_of_image[image]
         return dict(zip(rows, close_ups(catalog, image, [subjects[row][1:] for row in rows], side)))
 
-    made = ahead(of_image, rows_of_image, lambda image: int(catalog.sizes[image].prod()), usable_cores())
+    made = prefetch_map(of_image, rows_of_image, lambda image: int(catalog.sizes[image].prod()), usable_cores())
     pictures = {row: picture for of_one_image in made for row, picture in of_one_image.items()}
     return [pictures[row] for row in range(len(subjects))]
 

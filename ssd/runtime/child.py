@@ -53,7 +53,7 @@ def run_python(arguments: Sequence[str], seconds: float) -> ChildResult:
 
     The child imports the same copy of this package as its parent, whether or not that is installed.
     """
-    search_path = [str(Path(__file__).resolve().parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    search_path = [str(Path(__file__).resolve().parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(search_path)}
     with tempfile.TemporaryDirectory() as scratch:
         output, errors = Path(scratch, "output"), Path(scratch, "errors")

@@ -104,7 +104,7 @@ class DistributedRanks(Ranks):
     def from_first(self, make: Callable[[], T]) -> T:
         return self._make_and_broadcast(make, 0, None)
 
-    def once_a_node(self, make: Callable[[], T]) -> T:
+    def once_per_node(self, make: Callable[[], T]) -> T:
         return self._make_and_broadcast(make, self._node_leader, self._node_group)
 
     def highest(self, number: int) -> int:

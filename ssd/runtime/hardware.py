@@ -6,7 +6,7 @@ import platform
 import subprocess
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from ssd import __version__
 CGROUPS = Path("/sys/fs/cgroup")
 
 
-def core_numbers() -> set[int]:
+def cpu_affinity() -> set[int]:
     """Return the numbers of the cores that this process may run on."""
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
@@ -43,7 +43,7 @@ def cpu_quota() -> float:
 
 def usable_cores() -> int:
     """Return the number of cores that this process can keep busy. A container may see more than its quota allows."""
-    return math.ceil(min(len(core_numbers()), cpu_quota()))
+    return math.ceil(min(len(cpu_affinity()), cpu_quota()))
 
 
 def allowed_threads() -> int:
@@ -131,6 +131,10 @@ class BareRuntime:
     def on_gpu(self) -> bool:
         """Whether the device is a CUDA GPU."""
         return False
+
+    def with_threads(self, threads: int) -> "BareRuntime":
+        """Return this runtime with another number of threads for each call of a model."""
+        return replace(self, threads=threads)
 
     def peak_memory(self) -> int:
         """Return this process's peak resident memory, in bytes."""

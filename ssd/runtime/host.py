@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from ssd.runtime.hardware import core_numbers
+from ssd.runtime.hardware import cpu_affinity
 
 log = logging.getLogger(__name__)
 LONGEST_START = 30.0  # seconds. A process that is older did other work first, as a shell does before `exec`.
@@ -30,7 +30,7 @@ class CommandStart(NamedTuple):
 command_start: ContextVar[CommandStart] = ContextVar("command_start")
 
 
-def note_start_of_command(owns_process: bool) -> None:
+def record_command_start(owns_process: bool) -> None:
     """Record when the command started, in `command_start`.
 
     `owns_process` means that it came from a command line. Its time then includes the start of Python, and of torchrun.
@@ -81,7 +81,7 @@ def _cores_are_shared() -> bool:
     """Return whether other processes leave fewer cores free than torch will have threads."""
     import psutil
 
-    own_cores = core_numbers()
+    own_cores = cpu_affinity()
     percents = psutil.cpu_percent(LOAD_SAMPLE_SECONDS, percpu=True)
     busy = sum(percent for core, percent in enumerate(percents) if core in own_cores) / 100
     threads = min(len(own_cores), psutil.cpu_count(logical=False) or 1)
@@ -94,7 +94,7 @@ def shorten_spin_on_shared_cores() -> None:
     It does nothing if torch is already imported, if the user has set OpenMP's waiting, or if there is only one thread.
     """
     user_chose = "OMP_WAIT_POLICY" in os.environ or "GOMP_SPINCOUNT" in os.environ
-    has_one_thread = os.environ.get("OMP_NUM_THREADS") == "1" or len(core_numbers()) == 1
+    has_one_thread = os.environ.get("OMP_NUM_THREADS") == "1" or len(cpu_affinity()) == 1
     if "torch" not in sys.modules and not user_chose and not has_one_thread and _cores_are_shared():
         os.environ["GOMP_SPINCOUNT"] = SHORT_SPIN
         log.info(f"Other processes are using the cores, so idle threads sleep sooner (GOMP_SPINCOUNT={SHORT_SPIN}).")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ssd.errors import UserError
 from ssd.model.network import SSD
-from ssd.runtime.runtime import Runtime, building_a_network
+from ssd.runtime.runtime import Runtime, network_init_lock
 from ssd.spec import ModelSpec
 
 SURELY_FITTING_PIXELS = 4 * 300 * 300  # a batch of up to this size is not checked
@@ -90,9 +90,9 @@ def _saved_values(network: SSD) -> int:
     return sum(tensor.numel() for tensor in saved.values()) + in_the_loss
 
 
-def most_pixels_a_batch(spec: ModelSpec, runtime: Runtime) -> int:
+def max_batch_pixels(spec: ModelSpec, runtime: Runtime) -> int:
     """Estimate the largest batch, in pixels, that can train and validate in the GPU's free memory."""
-    with building_a_network, torch.random.fork_rng(devices=[]):
+    with network_init_lock, torch.random.fork_rng(devices=[]):
         network = SSD(spec)
     bytes_per_value = 4 if runtime.precision == "fp32" else 2
     bytes_per_pixel = PEAK_PER_SAVED_BYTE * bytes_per_value * _saved_values(network) / math.prod(spec.size)

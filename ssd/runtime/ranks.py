@@ -127,7 +127,7 @@ class Ranks:
         """Call `make` on the first rank only, and return its result on every rank."""
         return make()
 
-    def once_a_node(self, make: Callable[[], T]) -> T:
+    def once_per_node(self, make: Callable[[], T]) -> T:
         """Call `make` on each node's first rank, and return its result on all ranks of that node."""
         return make()
 

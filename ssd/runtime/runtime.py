@@ -16,9 +16,9 @@ import torch
 from dali_pipelines.probe import choose_decoder
 from ssd.data.catalog import Catalog
 from ssd.data.loading.decoders import Decoding
-from ssd.data.loading.pixels import Job
+from ssd.data.loading.pixels import LoaderConfig
 from ssd.runtime.device import device_of_rank, gpu_problem, has_native_bf16
-from ssd.runtime.hardware import BareRuntime, core_numbers, cpu_quota
+from ssd.runtime.hardware import BareRuntime, cpu_affinity, cpu_quota
 from ssd.runtime.ranks import Ranks
 from ssd.settings.schema import DeviceSettings
 from ssd.spec import ModelSpec
@@ -41,6 +41,11 @@ class Runtime(BareRuntime):
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    def with_threads(self, threads: int) -> BareRuntime:
+        """Set torch's threads too, which holds for the whole process."""
+        torch.set_num_threads(threads)
+        return super().with_threads(threads)
+
     def autocast(self) -> AbstractContextManager[Any]:
         """Return the autocast context for the run's precision. For fp32 it turns autocast off."""
         if self.precision == "fp32":
@@ -52,18 +57,18 @@ class Runtime(BareRuntime):
         """Move a network to the device and the memory format, in place."""
         network.to(self.device, memory_format=self.layout)  # type: ignore[call-overload]
 
-    def job(self, catalog: Catalog, spec: ModelSpec, batch_size: int) -> Job:
+    def job(self, catalog: Catalog, spec: ModelSpec, batch_size: int) -> LoaderConfig:
         """Return a loader configuration without colour jitter, whose batches the network takes without a copy."""
         dtype = torch.float16 if self.on_gpu and self.precision == "fp16" else torch.float32
         channels_last = self.layout == torch.channels_last
         catalog = replace(catalog, pixel_range=spec.pixel_range)
-        return Job(
+        return LoaderConfig(
             catalog,
             spec,
             self.device,
             batch_size,
             self.workers,
-            coloured=False,
+            colour_jitter=False,
             dtype=dtype,
             channels_last=channels_last,
         )
@@ -145,9 +150,9 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
         elif settings.cuda_graph:
             log.warning("--cuda-graph has no effect without a GPU.")
     ranks.connect(runtime.device)
-    affinity = platform.node(), core_numbers()
+    affinity = platform.node(), cpu_affinity()
     ranks_on_these_cores = ranks.gather(affinity).count(affinity)  # srun may have given each task cores of its own
-    share_of_cores = len(core_numbers()) // ranks_on_these_cores
+    share_of_cores = len(cpu_affinity()) // ranks_on_these_cores
     share_of_quota = cpu_quota() / ranks.local_size
     cores = max(math.ceil(min(share_of_cores, share_of_quota)), 1)
     if not runtime.on_gpu:
@@ -161,7 +166,7 @@ def start_runtime(settings: DeviceSettings, ranks: Ranks, deterministic: bool = 
 _torch_state_lock = threading.RLock()  # re-entrant, because a user's callback may run another command
 # A detector is loaded without the lock above. This one keeps it from drawing the random numbers that a training run has
 # seeded for its own network.
-building_a_network = threading.Lock()
+network_init_lock = threading.Lock()
 
 
 def _set_deterministic(mode: int) -> None:

@@ -167,7 +167,9 @@ class RunSettings(Strict):
     """Run"""
 
     mode: Mode = flag("training", "what to do")
-    recipe: str = flag("reference", "a set of defaults: accurate for your own data, and reference for NVIDIA's layout of COCO")
+    recipe: str = flag(
+        "reference", "a set of defaults: accurate for your own data, and reference for NVIDIA's layout of COCO"
+    )
     save: str | None = flag(None, "the run's folder; by default a new one under runs/")
     seed: Count | None = flag(None, "the random seed; without it, one is drawn and printed", "-s", lt=2**63)
     deterministic: bool = flag(False, "give identical weights for the same seed, data and machine")

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 
-from ssd.errors import UserError, name_elsewhere, without_secrets
+from ssd.errors import UserError, our_name_for, without_secrets
 from ssd.settings.recipes import RECIPES
 from ssd.settings.schema import Settings
 
@@ -38,7 +38,7 @@ def validate(values: Mapping[str, Any], source: str = "") -> Settings:
     where = " ".join([setting, *(part for part in inside if not (part.isdigit() or "[" in part))])  # nor a type's name
     if fault["type"] == "extra_forbidden":
         close = [] if inside else difflib.get_close_matches(key, Settings.model_fields, n=1)
-        ours = ("" if inside else name_elsewhere(key, as_flag=False)) or next(iter(close), "")
+        ours = ("" if inside else our_name_for(key, as_flag=False)) or next(iter(close), "")
         where = where if source or inside else key  # a Python keyword
         raise UserError(f"{where} is no setting. " + (f"Did you mean {ours}?" if ours else "See --help-all."))
     value = without_secrets(fault["input"]) if isinstance(fault["input"], str) else fault["input"]

@@ -13,9 +13,9 @@ from ssd.console import map_text
 from ssd.data.splits.record import SplitRecord
 from ssd.errors import UserError
 from ssd.model.joined import JoinedSSD, KeptDetector
-from ssd.model.network import SSD, may_fit
+from ssd.model.network import SSD, head_fits_weights
 from ssd.optim.groups import tencent_trick
-from ssd.runtime.runtime import building_a_network
+from ssd.runtime.runtime import network_init_lock
 from ssd.spec import ModelSpec
 from ssd.storage.migrations import FORMAT_VERSION
 from ssd.storage.origin import Origin, from_metadata
@@ -108,7 +108,7 @@ class Checkpoint:
 
         `changes` override fields of the `ModelSpec`. torch's random state is left as it was.
         """
-        with building_a_network, torch.random.fork_rng(devices=[]):
+        with network_init_lock, torch.random.fork_rng(devices=[]):
             network = SSD(replace(self.spec, **changes))
             network.load_weights((use_ema and self.ema_weights) or self.weights, self.source)
             return JoinedSSD(network, self.kept).eval() if self.kept else network.eval()
@@ -184,13 +184,13 @@ def kept_from_keys(content: Mapping[str, Any]) -> tuple[KeptDetector, ...]:
         stored = content["kept_weights"]
         weights = {name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)}
         thresholds = {name: float(value) for name, value in described["thresholds"].items()}
-        if not (may_fit(weights, spec) and thresholds.keys() <= set(spec.classes)):
+        if not (head_fits_weights(weights, spec) and thresholds.keys() <= set(spec.classes)):
             raise ValueError("a kept detector does not fit its description")
         kept.append(KeptDetector(spec, weights, thresholds))
     return tuple(kept)
 
 
-def serialised(content: Mapping[str, Any]) -> memoryview:
+def checkpoint_bytes(content: Mapping[str, Any]) -> memoryview:
     """Return the bytes that `torch.save` would write for `content`.
 
     The caller writes the file, because torch's own writer turns a full disk into an error that names neither the file

@@ -18,13 +18,13 @@ from torch import Tensor
 
 from ssd.choices import is_export, is_repository
 from ssd.errors import UserError, brief, without_secrets
-from ssd.model.network import may_fit
-from ssd.model.published import PUBLISHED, from_other_layout
+from ssd.model.network import head_fits_weights
+from ssd.model.published import PUBLISHED, convert_published
 from ssd.settings.migrations import migrate
 from ssd.spec import IMAGE_SIDES, ModelSpec
 from ssd.storage.checkpoint import Checkpoint, Progress, kept_from_keys
 from ssd.storage.migrations import FORMAT_VERSION, migrate_checkpoint
-from ssd.storage.named_models import located
+from ssd.storage.named_models import resolve_model_name
 from ssd.storage.origin import from_metadata
 from ssd.storage.remote import read_location
 
@@ -121,7 +121,7 @@ def load_file(location: str, flag: str) -> dict[str, Any]:
     return content
 
 
-def weights_in(content: dict[str, Any]) -> dict[str, Tensor]:
+def extract_state_dict(content: dict[str, Any]) -> dict[str, Tensor]:
     """Return the state dict in a loaded file, without the prefixes that DDP and `torch.compile` add to its names."""
     stored = next((content[key] for key in _WEIGHT_KEYS if isinstance(content.get(key), Mapping)), content)
     return {_WRAPPER_PREFIXES.sub("", str(name)): value for name, value in stored.items() if isinstance(value, Tensor)}
@@ -132,7 +132,7 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
 
     The network of another project's file is inferred from its weights. `flag` names the option in error messages.
     """
-    location = located(location)
+    location = resolve_model_name(location)
     if is_repository(location):
         raise UserError(
             f"{flag} {location} is no checkpoint file. Check the path. A Hugging Face detector serves only predict "
@@ -146,7 +146,7 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
             f"{source} has format_version {version}, which is newer than this release's, {FORMAT_VERSION}. Upgrade "
             "the trainer to open it."
         )
-    weights = weights_in(content)
+    weights = extract_state_dict(content)
     try:
         content = migrate_checkpoint(content) if version and "spec" in content else content
         counters = {key: content[key] for key in ("epoch", "iteration") if key in content}
@@ -154,7 +154,7 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
         if "spec" in content:
             spec = TypeAdapter(ModelSpec).validate_python(content["spec"])
         else:
-            spec, weights = from_other_layout(weights, source)
+            spec, weights = convert_published(weights, source)
         world_size = content.get("run", {}).get("world_size", 1) if version else 1
         settings = migrate(content.get("settings", {}), source, world_size) if version else {}
         if "origin" in content:
@@ -162,6 +162,6 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
         kept = kept_from_keys(content) if version else ()
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise DamagedCheckpoint(f"{source} is damaged ({brief(error)}). Give another file.") from None
-    if not all(side in IMAGE_SIDES for side in spec.size) or not may_fit(weights, spec):
+    if not all(side in IMAGE_SIDES for side in spec.size) or not head_fits_weights(weights, spec):
         raise DamagedCheckpoint(f"{source} is damaged: its weights are not those of {spec.describe()}. Give another.")
     return Checkpoint(source, spec, weights, progress, settings, content, kept)

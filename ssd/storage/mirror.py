@@ -137,7 +137,7 @@ class Mirror:
             self._record_error(error)
             return False
 
-    def keep_later_files(self, read_position: ReadPosition, start: RunPosition, keeps_best: bool) -> None:
+    def set_aside_later_files(self, read_position: ReadPosition, start: RunPosition, keeps_best: bool) -> None:
         """Move the remote files that a run resumed from `start` would overwrite into a remote subfolder.
 
         `keeps_best` says whether the resumed run keeps its best evaluation, in which case best.pt is still valid.
@@ -241,7 +241,7 @@ class Mirror:
         self._keep_last = keep_last
         threading.Thread(target=self._sync_loop, name="sync", daemon=True).start()
 
-    def nudge(self) -> None:
+    def request_upload(self) -> None:
         """Make the background thread upload without waiting for its next period."""
         self._wake.set()
 

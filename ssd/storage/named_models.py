@@ -90,7 +90,7 @@ def published_file(name: str) -> Path:
     return path
 
 
-def located(location: str) -> str:
+def resolve_model_name(location: str) -> str:
     """Return the local file for a published model's name, and any other location unchanged.
 
     An existing file of the same name wins over the published model.

@@ -16,7 +16,7 @@ from ssd.export.base import ExportOptions
 from ssd.export.exporting import export, remove_export
 from ssd.optim.optimizers import parameter_names
 from ssd.settings.schema import CheckpointSettings, DeploymentSettings
-from ssd.storage.checkpoint import Checkpoint, Progress, describe_model, serialised
+from ssd.storage.checkpoint import Checkpoint, Progress, checkpoint_bytes, describe_model
 from ssd.storage.checkpoint_reader import read_checkpoint
 from ssd.storage.run_folder import BEST, LAST, RunFolder, surplus_epochs
 from ssd.train.recorder import Recorder
@@ -50,7 +50,7 @@ class CheckpointWriter:
                 "--learning-rate or --weight-decay, and continue from the last checkpoint with --resume."
             )
         self.fault = ""
-        files = self._unsaved_best | dict.fromkeys(names, serialised(content))
+        files = self._unsaved_best | dict.fromkeys(names, checkpoint_bytes(content))
         for name, data in files.items():
             try:
                 self.folder.write(self.folder.path / name, data)

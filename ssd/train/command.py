@@ -169,7 +169,7 @@ class Trainer:
             facts["start_fallback"] = fallback
         if self.setup.start.resumed:
             facts["resumed_at"] = progress.iteration
-        writer = CheckpointWriter(folder, s.keep_last, mirror.nudge if mirror else lambda: None)
+        writer = CheckpointWriter(folder, s.keep_last, mirror.request_upload if mirror else lambda: None)
         if mirror:
             mirror.follow(s.keep_last)
 

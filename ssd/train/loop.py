@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ssd.data.loading.loader import Batch
-from ssd.data.loading.plan import Sharing
+from ssd.data.loading.plan import BatchSharding
 from ssd.errors import Stopped, UserError
 from ssd.runtime.signals import StopRequest
 from ssd.storage.checkpoint import Progress
@@ -47,7 +47,7 @@ class DivergenceGuard:
 class Loop:
     step: Step
     length: RunLength
-    sharing: Sharing
+    sharing: BatchSharding
     images: int  # in an epoch
     progress: Progress
     validator: Validator

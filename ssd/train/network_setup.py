@@ -13,8 +13,8 @@ from torch import Tensor
 from ssd.boxes import sides
 from ssd.console import listed
 from ssd.data.catalog import Catalog
-from ssd.data.loading.pixels import Job, render
-from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.data.loading.pixels import LoaderConfig, render
+from ssd.data.loading.plan import NO_AUGMENTATION, BatchSharding, training_plans
 from ssd.data.loading.setup import augmentation_of
 from ssd.data.tiles import Tiling
 from ssd.errors import UserError
@@ -24,7 +24,7 @@ from ssd.model.backbones.base import Backbone
 from ssd.model.backbones.pretrained import (
     WeightsInfo,
     describe_weights,
-    named_weights,
+    fetch_weights,
     torchvision_release,
     torchvision_weights,
 )
@@ -32,13 +32,13 @@ from ssd.model.folding import adopt_statistics
 from ssd.model.joined import KeptDetector
 from ssd.model.network import SSD
 from ssd.runtime.ranks import Ranks
-from ssd.runtime.runtime import Runtime, building_a_network
+from ssd.runtime.runtime import Runtime, network_init_lock
 from ssd.settings.recipes import WeightsFacts, recipe_of
 from ssd.settings.resolution import for_backbone
 from ssd.settings.schema import ModelSettings, Settings
-from ssd.spec import USUAL_THRESHOLD, AnchorShapes, ModelSpec, namesakes
-from ssd.storage.checkpoint import Checkpoint, serialised
-from ssd.storage.checkpoint_reader import load_file, weights_in
+from ssd.spec import USUAL_THRESHOLD, AnchorShapes, ModelSpec, matching_labels
+from ssd.storage.checkpoint import Checkpoint, checkpoint_bytes
+from ssd.storage.checkpoint_reader import extract_state_dict, load_file
 from ssd.storage.named_models import first_available, in_models_folder
 from ssd.train.resume import StartingPoint
 from ssd.train.run_plan import spec_of
@@ -50,7 +50,7 @@ STATISTICS_BATCH, STATISTICS_BATCHES = 2, 16
 
 
 def new_network(settings: ModelSettings, spec: ModelSpec, seed: int | None) -> SSD:
-    with building_a_network:
+    with network_init_lock:
         torch.manual_seed(seed or 0)
         network = SSD(spec)
         if settings.head_init == "background":
@@ -98,7 +98,7 @@ def model_for_weights(settings: Settings, ranks: Ranks) -> tuple[Settings, Model
 
 def fitted_anchors(spec: ModelSpec, catalog: Catalog, settings: Settings) -> AnchorShapes:
     """Fitted to the boxes as training shows them, after the crop. They don't depend on the run's seed."""
-    plan = next(training_plans(catalog, augmentation_of(settings, spec), 0, Sharing(ANCHOR_FITTING_SAMPLES)))
+    plan = next(training_plans(catalog, augmentation_of(settings, spec), 0, BatchSharding(ANCHOR_FITTING_SAMPLES)))
     boxes = sides(plan.boxes[plan.labels > 0])[:ANCHOR_FITTING_BOXES]
     boxes = boxes[(boxes > 0).all(axis=1)]
     fitted = fit_shapes(spec, boxes)
@@ -131,7 +131,7 @@ def _wanted_classes(asked: list[str], known: list[str], source: str) -> list[str
     """Return the starting model's classes that --keep-classes names."""
     if asked == ["all"] and "all" not in known:
         return known
-    for name, label in zip(asked, labels := namesakes(asked, known)):
+    for name, label in zip(asked, labels := matching_labels(asked, known)):
         if not label:
             close = difflib.get_close_matches(name, known, n=1)
             remedy = f"Did you mean {close[0]}?" if close else f"It has {listed(known)}."
@@ -154,7 +154,9 @@ def kept_detectors(s: Settings, start: StartingPoint, training: Catalog) -> tupl
     known = [name for detector in detectors for name in detector.thresholds]
     # By the starting model's name: the data's name for the same class.
     in_data = {
-        known[label - 1]: name for name, label in zip(training.classes, namesakes(training.classes, known)) if label
+        known[label - 1]: name
+        for name, label in zip(training.classes, matching_labels(training.classes, known))
+        if label
     }
     with_boxes = {training.classes[label - 1] for label in np.unique(training.labels)}
     wanted = _wanted_classes(s.keep_classes, known, start.initial.source)
@@ -181,9 +183,9 @@ def kept_detectors(s: Settings, start: StartingPoint, training: Catalog) -> tupl
 def _pretrained_weights(s: ModelSettings) -> tuple[Mapping[str, Tensor], str]:
     """The backbone's weights, and what to call them."""
     if path := s.backbone_path or in_models_folder(_file_name(s)):
-        return weights_in(load_file(str(path), "--backbone-path")), str(path)
+        return extract_state_dict(load_file(str(path), "--backbone-path")), str(path)
     if name := s.backbone_weights:
-        return named_weights(name), name if "/" in name else f"timm's {name}"
+        return fetch_weights(name), name if "/" in name else f"timm's {name}"
     return torchvision_weights(s.backbone, s.torchvision_weights_version), f"torchvision's {s.backbone}"
 
 
@@ -191,7 +193,7 @@ def backbone_file(s: Settings, ranks: Ranks) -> tuple[str, str, memoryview]:
     """The backbone's name, and the name and content of the file from which it starts without the internet."""
     s, spec = model_for_weights(s, ranks)
     content = {"state_dict": dict(_pretrained_weights(s)[0]), "info": (s.backbone, spec.mean, spec.std)}
-    return s.backbone, _file_name(s), serialised(content)
+    return s.backbone, _file_name(s), checkpoint_bytes(content)
 
 
 def weights_facts(backbone: Backbone) -> WeightsFacts:
@@ -221,8 +223,8 @@ def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettin
 def adapt_to_images(network: SSD, images: Catalog, tiling: Tiling, runtime: Runtime) -> None:
     """Set a pretrained detector's BatchNorm statistics from the training images. They don't depend on the seed."""
     spec = network.spec
-    as_trained = replace(NO_AUGMENTATION, input_size=spec.size, own_shape=spec if spec.keep_aspect else None)
-    plans = training_plans(tiling.catalog, as_trained, 0, Sharing(STATISTICS_BATCH))
-    job = Job(images, network.spec, runtime.device, STATISTICS_BATCH, workers=0)
+    as_trained = replace(NO_AUGMENTATION, input_size=spec.size, keep_aspect_spec=spec if spec.keep_aspect else None)
+    plans = training_plans(tiling.catalog, as_trained, 0, BatchSharding(STATISTICS_BATCH))
+    job = LoaderConfig(images, network.spec, runtime.device, STATISTICS_BATCH, workers=0)
     runtime.place(network)
     adopt_statistics(network, (render(job, tiling.in_source(plan))[0] for plan in islice(plans, STATISTICS_BATCHES)))

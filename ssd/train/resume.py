@@ -115,7 +115,9 @@ def keep_what_would_be_replaced(
 ) -> None:
     """Call it when nothing can refuse the run any more."""
     if mirror and start.resumed:
-        mirror.keep_later_files(_read_position, _position_of(start.resumed), keeps_best=progress.best_value is not None)
+        mirror.set_aside_later_files(
+            _read_position, _position_of(start.resumed), keeps_best=progress.best_value is not None
+        )
     if folder.unrecorded:
         folder.set_aside(folder.unrecorded, "The folder has no record of the files that its run wrote.")
     if start.later_files:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ssd.console import duration
-from ssd.data.loading.plan import Sharing
+from ssd.data.loading.plan import BatchSharding
 from ssd.optim.schedules import Schedules, StepValues
 from ssd.runtime.host import command_start
 from ssd.runtime.ranks import Ranks
@@ -62,7 +62,7 @@ class RunLength:
 
     settings: Settings
     schedules: Schedules
-    sharing: Sharing
+    sharing: BatchSharding
     images: int  # in an epoch
     progress: Progress
     ranks: Ranks

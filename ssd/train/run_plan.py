@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ssd.data.catalog import Catalog
 from ssd.data.datasets import crowding, data_facts
-from ssd.data.labels.names import mirror_images
+from ssd.data.labels.names import flipped_classes
 from ssd.data.tiles import Tiling
 from ssd.errors import UserError
 from ssd.settings import resolution
@@ -44,7 +44,7 @@ def _with_settings(spec: ModelSpec, settings: Settings) -> ModelSpec:
 
 def _for_new_run(spec: ModelSpec, s: Settings) -> ModelSpec:
     """Set the parts of a spec that follow from how the model is trained."""
-    has_sided_classes = s.swap_sides and any(mirror_images(spec.classes).values())
+    has_sided_classes = s.swap_sides and any(flipped_classes(spec.classes).values())
     return replace(
         spec,
         any_shape=s.keep_aspect or s.head == "yolox",
@@ -101,7 +101,7 @@ def plan_run(
     s = recipe.for_data(s, facts, hardware)
     if (s.batch_size, s.image_size) != (unlimited.batch_size, unlimited.image_size):
         log.info(f"To fit the GPU's free memory: --batch-size {s.batch_size} --image-size {size_text(s.image_size)}")
-    s = resolution.for_sided_classes(s, mirror_images(views.classes))
+    s = resolution.for_sided_classes(s, flipped_classes(views.classes))
     whole_images: Sequence[Catalog] = [] if s.tile else list(scored)
     s = resolution.for_crowding(s, crowding(scored), crowding([views, *whole_images]))
 

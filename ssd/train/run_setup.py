@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from ssd.data.catalog import Catalog
-from ssd.data.datasets import further_validation_sets, read_shared
+from ssd.data.datasets import further_validation_sets, read_on_each_node
 from ssd.data.labels.reading import DataSet
-from ssd.data.loading.plan import Sharing
-from ssd.data.loading.setup import caching_pays
+from ssd.data.loading.plan import BatchSharding
+from ssd.data.loading.setup import should_cache
 from ssd.data.splits.for_model import reading_to_train
 from ssd.data.splits.record import SplitRecord
 from ssd.data.synthetic import demo_set
@@ -18,7 +18,7 @@ from ssd.errors import UserError
 from ssd.model.joined import KeptDetector
 from ssd.model.network import SSD
 from ssd.report.data_warnings import Sizes, small_objects
-from ssd.runtime.memory import check_batch_fits, most_pixels_a_batch
+from ssd.runtime.memory import check_batch_fits, max_batch_pixels
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings import resolution
@@ -64,7 +64,7 @@ class RunSetup:
     images: Catalog  # the training images, whole
     tiling: Tiling  # its catalog is what an epoch goes through: with --tile, each window counts as an image
     validation_sets: dict[str, Catalog]  # the main one has an empty name
-    sharing: Sharing
+    sharing: BatchSharding
     facts: dict[str, Any]  # the checkpoint's `run` key
     split: SplitRecord
     kept: tuple[KeptDetector, ...]
@@ -96,7 +96,7 @@ def _from_detector(
 def _most_pixels(runtime: Runtime, ranks: Ranks, spec: ModelSpec) -> int:
     """Measure how many pixels a batch may have on the fullest GPU."""
     with ranks.together():
-        most_pixels = most_pixels_a_batch(spec, runtime)
+        most_pixels = max_batch_pixels(spec, runtime)
     return min(ranks.gather(most_pixels))
 
 
@@ -126,7 +126,7 @@ def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
     runtime = start_runtime(s, ranks, s.deterministic)
     parent = start.resumed or start.initial
     reading = reading_to_train(s, paths, parent.origin if parent else Origin(), bool(start.resumed))
-    data = read_shared(reading, ("train", "val"), ranks)
+    data = read_on_each_node(reading, ("train", "val"), ranks)
     s, start, fallback = _from_detector(s, start, runtime.on_gpu, ranks)
     for warning in idle_settings(s, given):
         log.warning(warning)
@@ -147,7 +147,7 @@ def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
     for warning in small_objects(images, Sizes.of(images, spec), spec):
         log.warning(warning)
     _require_same_on_all_nodes(s, ranks)
-    sharing = Sharing(s.batch_size, s.accumulate, ranks.size, ranks.rank)
+    sharing = BatchSharding(s.batch_size, s.accumulate, ranks.size, ranks.rank)
     facts: dict[str, Any] = {
         "labels": data.labels_fingerprint, "catalog": catalog.fingerprint(), "images": len(catalog),
         "world_size": ranks.size, "global_batch": sharing.global_batch, "start_fallback": fallback,
@@ -169,7 +169,7 @@ def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
             load_first_weights(network, start, s)
             if start.initial and not start.resumed and spec.head == "yolox":
                 adapt_to_images(network, images, tiling, runtime)
-    s = resolution.with_caching(s, partial(caching_pays, images, network.spec, s, ranks))
+    s = resolution.with_caching(s, partial(should_cache, images, network.spec, s, ranks))
     if s.pretrained or start.initial:
         s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
     return RunSetup(s, runtime, start, progress, network, images, tiling, sets, sharing, facts, data.record, kept)

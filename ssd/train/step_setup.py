@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from ssd.data.loading.plan import Sharing
+from ssd.data.loading.plan import BatchSharding
 from ssd.errors import UserError
 from ssd.model.folding import frozen_copy
 from ssd.model.losses import Criterion
@@ -124,7 +124,7 @@ def make_step(
     return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, varying))
 
 
-def make_schedules(s: StepSettings, sharing: Sharing, images: int) -> Schedules:
+def make_schedules(s: StepSettings, sharing: BatchSharding, images: int) -> Schedules:
     warmup_epochs = s.warmup_epochs or 0.0
     if s.warmup is not None:
         warmup_epochs = s.warmup / sharing.steps(images)

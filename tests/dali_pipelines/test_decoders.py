@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from dali_pipelines import probe
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.loading import loader
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.image_cache import ImageCache
-from ssd.data.loading.pixels import Job
-from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.loading.pixels import LoaderConfig
+from ssd.data.loading.plan import Augmentation, BatchSharding, training_plans
 from ssd.errors import UserError, brief, is_out_of_memory
 from ssd.runtime.child import run_python
 from ssd.spec import ModelSpec
@@ -34,7 +34,7 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU 
 
 @pytest.fixture
 def job(shapes):
-    return Job(read_dataset(Source(str(shapes))).split("train"), ModelSpec(image_size=128), CPU, 4, 1)
+    return LoaderConfig(read_dataset(LabelSource(str(shapes))).split("train"), ModelSpec(image_size=128), CPU, 4, 1)
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def children(monkeypatch, tmp_path):
 
 
 def plans(job, count):
-    return list(itertools.islice(training_plans(job.catalog, Augmentation(), 0, Sharing(4)), count))
+    return list(itertools.islice(training_plans(job.catalog, Augmentation(), 0, BatchSharding(4)), count))
 
 
 @pytest.mark.parametrize(("broken", "chosen"), [(0, "gpu-window"), (1, "gpu-image"), (2, "cpu-window"), (3, "pillow")])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssd.boxes import Found, Truth, area
+from ssd.boxes import Found, GroundTruth, area
 from ssd.evaluate.diagnosis import diagnose
 from ssd.evaluate.errors import likely_label_errors
 
@@ -15,7 +15,9 @@ LABELS = np.arange(len(GRID)) % 2 + 1
 
 def truth(boxes, labels, ignored=False, crowds=False):
     boxes = np.array(boxes, float).reshape(-1, 4)
-    return Truth(boxes, np.array(labels, int), np.full(len(boxes), ignored), area(boxes), np.full(len(boxes), crowds))
+    return GroundTruth(
+        boxes, np.array(labels, int), np.full(len(boxes), ignored), area(boxes), np.full(len(boxes), crowds)
+    )
 
 
 def found(boxes, scores, labels):

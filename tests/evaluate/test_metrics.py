@@ -6,7 +6,7 @@ from helpers import read_json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ssd.boxes import Found, Truth, area
+from ssd.boxes import Found, GroundTruth, area
 from ssd.evaluate.diagnosis import PLATEAU_DEPTH, diagnose
 from ssd.evaluate.metrics import devkit_scores, score
 
@@ -16,7 +16,7 @@ EVALUATORS = ["faster-coco-eval", "pycocotools"]
 def truth(boxes, labels, ignored=None):
     boxes = np.array(boxes, float).reshape(-1, 4)
     ignored = np.array(ignored or [False] * len(boxes), bool)
-    return Truth(boxes, np.array(labels, int), ignored, area(boxes), ignored)
+    return GroundTruth(boxes, np.array(labels, int), ignored, area(boxes), ignored)
 
 
 def found(boxes, scores, labels):

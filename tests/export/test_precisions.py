@@ -11,7 +11,7 @@ import torch
 from helpers import load, read_json
 from PIL import Image
 
-from ssd.data.datasets import reading_of
+from ssd.data.datasets import read_request
 from ssd.export.labelled_data import calibration_pictures
 from ssd.export.verification import SLACK, compare_rounded_anchors, compare_rounded_detections
 from ssd.settings.resolution import resolve
@@ -69,7 +69,7 @@ def test_what_cannot_work_is_refused_before_any_work(ssd, train, trained):
 
 
 def test_a_tiled_model_is_calibrated_on_tiles(shapes):
-    catalog = reading_of(resolve({}), [str(shapes)]).read().split("train")
+    catalog = read_request(resolve({}), [str(shapes)]).read().split("train")
     whole, tiles = (calibration_pictures(catalog, ModelSpec(image_size=128, tile=tile)) for tile in (None, 128))
     photo = np.array(Image.open(catalog.path(0)))
     assert np.array_equal(whole[0], Image.fromarray(photo).resize((128, 128), Image.BILINEAR))

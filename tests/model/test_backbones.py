@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 import ssd as package
 from ssd.errors import UserError
-from ssd.model.backbones.pretrained import describe_weights, named_weights
+from ssd.model.backbones.pretrained import describe_weights, fetch_weights
 from ssd.model.folding import for_inference
 from ssd.model.network import SSD
 from ssd.spec import ModelSpec
@@ -128,7 +128,7 @@ def test_a_repository_gives_its_backbone_and_normalisation_and_the_checkpoint_ne
 
 def hub_weights(name):
     try:
-        return named_weights(name)
+        return fetch_weights(name)
     except UserError as error:
         pytest.skip(f"needs the Hugging Face hub: {error}")
 

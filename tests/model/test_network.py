@@ -17,7 +17,7 @@ from ssd.model.losses import Criterion
 from ssd.model.matching import Targets, match
 from ssd.model.network import SSD
 from ssd.model.postprocess import detect
-from ssd.model.published import from_other_layout
+from ssd.model.published import convert_published
 from ssd.spec import ModelSpec
 from ssd.storage.checkpoint_reader import read_checkpoint
 
@@ -148,4 +148,4 @@ def test_every_image_size_has_an_anchor_for_each_output(parts, width, height):
 def test_every_resnet_is_known_by_its_shapes(backbone):
     with torch.device("meta"):
         network = SSD(ModelSpec(backbone))
-    assert from_other_layout(network.state_dict(), "")[0] == ModelSpec(backbone)
+    assert convert_published(network.state_dict(), "")[0] == ModelSpec(backbone)

@@ -14,7 +14,7 @@ from ssd.errors import UserError
 from ssd.model.coder import decode
 from ssd.model.folding import adopt_statistics
 from ssd.model.network import SSD
-from ssd.model.published import PUBLISHED, from_other_layout
+from ssd.model.published import PUBLISHED, convert_published
 from ssd.spec import COCO_CLASSES
 from ssd.storage.checkpoint_reader import read_checkpoint
 
@@ -63,7 +63,7 @@ def test_the_size_of_the_stored_filters_does_not_matter_and_dead_ones_do_no_harm
         7 * weights[unit + part] for part in ("conv.weight", "bn.running_mean")
     )
     larger[unit + "bn.running_var"] = 49 * (weights[unit + "bn.running_var"] + 1e-3) - 1e-3
-    ours, other = (from_other_layout(stored, "")[1] for stored in (weights, larger))
+    ours, other = (convert_published(stored, "")[1] for stored in (weights, larger))
     name = "feature_extractor.stages.2.0.1.conv.weight"
     torch.testing.assert_close(ours[name], other[name])
     torch.testing.assert_close(*(our_outputs(w, random_image()) for w in (weights, larger)), atol=1e-2, rtol=1e-3)
@@ -77,7 +77,7 @@ def test_a_file_of_another_size_or_with_missing_tensors_is_refused(nano_file):
     ):
         changed = {name: tensor for name, tensor in (weights | fault).items() if isinstance(tensor, torch.Tensor)}
         with pytest.raises(UserError, match=r"l\.pth is damaged, or its YOLOX is none of"):
-            from_other_layout(changed, "l.pth")
+            convert_published(changed, "l.pth")
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from helpers import ROOT, callback_file, load, read_json, rows, write_shapes
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ssd.cli import parse
-from ssd.data.loading.plan import NO_AUGMENTATION, Sharing
+from ssd.data.loading.plan import NO_AUGMENTATION, BatchSharding
 from ssd.data.loading.setup import augmentation_of
 from ssd.errors import UserError
 from ssd.optim.groups import parameter_groups
@@ -33,7 +33,7 @@ def cosine(start, end, share):
 
 def schedules_of(flags):
     """For three steps an epoch."""
-    return make_schedules(resolve(parse(f"--data any --recipe reference {flags}".split())), Sharing(4), 12)
+    return make_schedules(resolve(parse(f"--data any --recipe reference {flags}".split())), BatchSharding(4), 12)
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_a_bare_ema_forgets_the_initial_weights_however_short_the_run(steps):
 
 def test_a_stored_run_keeps_its_ema_without_a_warm_up():
     stored = migrate({"settings_version": 2, "local_rank": None, "ema": 0.99, "ema_end": None}, "old.pt")
-    assert make_schedules(resolve(stored), Sharing(4), 12)(0).ema_decay == 0.99
+    assert make_schedules(resolve(stored), BatchSharding(4), 12)(0).ema_decay == 0.99
 
 
 def test_a_run_follows_its_schedules(train):

@@ -14,11 +14,11 @@ from PIL import Image, ImageDraw
 
 import ssd as package
 from ssd.boxes import Found, area, iou
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.loader import load as load_batches
-from ssd.data.loading.pixels import Job, as_pictures
-from ssd.data.loading.plan import NO_AUGMENTATION, Sharing, training_plans
+from ssd.data.loading.pixels import LoaderConfig, as_pictures
+from ssd.data.loading.plan import NO_AUGMENTATION, BatchSharding, training_plans
 from ssd.data.synthetic import write_coco
 from ssd.data.tiles import Tiling, grid, views
 from ssd.predict.tiles import join_views
@@ -79,11 +79,13 @@ def large():
 @pytest.mark.parametrize("executor", ["cpu-window", "pillow"])
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_windows_boxes_sit_on_their_objects(large, executor, cached):
-    images = read_dataset(Source(large)).split("train")
+    images = read_dataset(LabelSource(large)).split("train")
     tiling, spec = Tiling.of(images, (200, 200)), ModelSpec(image_size=128)
     cache = filled_cache(images, images.sizes * 4 // 5) if cached else None
-    job = Job(images, spec, torch.device("cpu"), len(tiling.catalog), 1, cache=cache)
-    plans = training_plans(tiling.catalog, replace(NO_AUGMENTATION, flip_probability=0.5), 0, Sharing(job.batch_size))
+    job = LoaderConfig(images, spec, torch.device("cpu"), len(tiling.catalog), 1, cache=cache)
+    plans = training_plans(
+        tiling.catalog, replace(NO_AUGMENTATION, flip_probability=0.5), 0, BatchSharding(job.batch_size)
+    )
     with closing(load_batches(job, map(tiling.in_source, plans), Decoding(executor), training=True)) as batches:
         plan, pixels = next(batches)
     assert sorted(map(tuple, plan.windows[:, 2:].tolist())) == [(200, 200)] * 12 + [(500, 300)] * 2

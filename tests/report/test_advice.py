@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ssd.boxes import Found
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.evaluate.evaluator import Evaluation
 from ssd.report.advice import advice
 from ssd.report.run_pages import _best_and_worst
@@ -15,7 +15,7 @@ from ssd.settings.schema import Settings
 
 @pytest.fixture(scope="module")
 def aquarium(shared):
-    return read_dataset(Source(str(shared / "data/aquarium")), ("train", "val"))
+    return read_dataset(LabelSource(str(shared / "data/aquarium")), ("train", "val"))
 
 
 def finding(catalog, share_of):

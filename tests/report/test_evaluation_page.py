@@ -11,7 +11,7 @@ from helpers import read_json
 from PIL import Image
 
 from ssd.boxes import Found
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.evaluate.evaluator import Evaluation
 from ssd.report.page import render_page
 from ssd.report.run_pages import evaluation_view, score_facts, scored_data_digest, write_label_errors
@@ -39,7 +39,7 @@ def evaluate_with_faults():
         "categories": [{"id": at, "name": name} for at, name in enumerate(CLASSES, 1)],
     }
     Path("data/val.json").write_text(json.dumps(content))
-    catalog = read_dataset(Source("data"), ("val",)).split("val")
+    catalog = read_dataset(LabelSource("data"), ("val",)).split("val")
     corners = np.array([[x, y, x + w, y + h] for (x, y, w, h), _ in SQUARES], float)
     found = [Found(corners, np.full(4, 0.75), np.array([label for _, label in SQUARES]))] * 2
     return Evaluation.of(catalog, found, resolve({}))

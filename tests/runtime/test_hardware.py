@@ -19,5 +19,5 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, files, expec
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
-    monkeypatch.setattr(hardware, "core_numbers", lambda: set(range(64)))
+    monkeypatch.setattr(hardware, "cpu_affinity", lambda: set(range(64)))
     assert hardware.usable_cores() == expected

@@ -147,7 +147,7 @@ def test_a_fault_in_mid_run_reaches_the_other_node(two_copies):
     with nodes(*FLAGS, "--data", "data", "--epochs", 30) as (first, second):
         first.wait_for("step 0:")
         shutil.rmtree("node1/data/train")
-        assert re.search("Rank 1 on .* failed: 4 images have gone bad", first.finish(None))
+        assert re.search("Rank 1 on .* failed: 4 images can no longer be read", first.finish(None))
         second.finish(None)
 
 

@@ -3,10 +3,10 @@ from contextlib import ExitStack
 import pytest
 from helpers import Process, python
 
-from ssd.runtime.hardware import core_numbers
+from ssd.runtime.hardware import cpu_affinity
 
-pytestmark = pytest.mark.skipif(len(core_numbers()) < 2, reason="needs two cores")
-TWO_CORES = f"import os; os.sched_setaffinity(0, {sorted(core_numbers())[:2]})\n"
+pytestmark = pytest.mark.skipif(len(cpu_affinity()) < 2, reason="needs two cores")
+TWO_CORES = f"import os; os.sched_setaffinity(0, {sorted(cpu_affinity())[:2]})\n"
 CHOOSE = (
     "from ssd.runtime.host import shorten_spin_on_shared_cores\n"
     "shorten_spin_on_shared_cores()\n"
@@ -20,7 +20,7 @@ def spin_count(first="", **env):
 
 def test_busy_cores_shorten_the_spin_unless_the_user_chose_it():
     with ExitStack() as stack:
-        for core in sorted(core_numbers())[:2]:
+        for core in sorted(cpu_affinity())[:2]:
             program = f"import os; os.sched_setaffinity(0, [{core}]); print('busy', flush=True)\nwhile True: pass"
             stack.enter_context(Process("-c", program)).wait_for("busy")
         assert spin_count() == "3000"

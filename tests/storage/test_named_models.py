@@ -24,7 +24,7 @@ from ssd.settings.recipes import recipe_of
 from ssd.settings.resolution import for_run_from_weights, resolve
 from ssd.spec import ModelSpec
 from ssd.storage import named_models
-from ssd.storage.named_models import NotDownloadable, first_available, located, published_file
+from ssd.storage.named_models import NotDownloadable, first_available, published_file, resolve_model_name
 from ssd.train import network_setup
 
 CONTENT = bytes(range(256)) * 10_000
@@ -131,11 +131,11 @@ def test_a_file_wins_over_a_name_and_the_models_folder_over_a_download(maker, mo
     Path("models").mkdir()
     Path("models/yolox_nano.pth").write_text("its hash is not checked")
     monkeypatch.setenv("SSD_MODELS", "models")
-    assert located("yolox-nano") == "models/yolox_nano.pth"
+    assert resolve_model_name("yolox-nano") == "models/yolox_nano.pth"
     name, (fault,) = first_available(["yolox-s", "yolox-nano"])
     assert name == "yolox-nano" and "Put it into models" in fault
     Path("yolox-nano").touch()
-    assert located("yolox-nano") == "yolox-nano" and maker.requests == []
+    assert resolve_model_name("yolox-nano") == "yolox-nano" and maker.requests == []
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,7 @@ def test_the_fallback_is_announced_recorded_and_can_be_fetched_beforehand(ssd, s
     monkeypatch.setenv("SSD_MODELS", "models")
     with monkeypatch.context() as online:
         online.setattr(network_setup, "describe_weights", lambda name: info)
-        online.setattr(network_setup, "named_weights", lambda name: weights)
+        online.setattr(network_setup, "fetch_weights", lambda name: weights)
         ssd("--mode", "download-weights")
     monkeypatch.setattr(network_setup, "describe_weights", None)
 

@@ -13,9 +13,9 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.nn import functional as F
 
 from benchmarks.peers import plain, plain_loss, plain_outputs
-from ssd.data.labels.reading import Source, read_dataset
-from ssd.data.loading.pixels import Job, render
-from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.labels.reading import LabelSource, read_dataset
+from ssd.data.loading.pixels import LoaderConfig, render
+from ssd.data.loading.plan import Augmentation, BatchSharding, training_plans
 from ssd.model import winograd
 from ssd.model.heads.multibox import sparse_conv
 from ssd.model.losses import Criterion
@@ -73,15 +73,15 @@ def assert_same_gradients(*losses_and_networks, tolerance=1e-5):
 
 @pytest.fixture
 def case(shapes):
-    catalog = read_dataset(Source(str(shapes))).split("train")
+    catalog = read_dataset(LabelSource(str(shapes))).split("train")
     spec = ModelSpec("resnet18", 256, catalog.classes)
-    plan = next(training_plans(catalog, Augmentation(), 0, Sharing(2)))
+    plan = next(training_plans(catalog, Augmentation(), 0, BatchSharding(2)))
     torch.manual_seed(0)
     # In float64, since in float32 rounding tips a few ReLUs that sit at zero, and that shows in the first layers.
     network = SSD(spec).eval().double()
     network.head.anchors = network.anchors.float()
     network.head.use_sparse_backward()
-    return network, render(Job(catalog, spec, CPU, 2, 0), plan)[0].double(), plan
+    return network, render(LoaderConfig(catalog, spec, CPU, 2, 0), plan)[0].double(), plan
 
 
 def loss_of(objective, images, plan):

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ssd.data.labels.cache import byte_limit, filled_once
+from ssd.data.labels.cache import byte_limit, cached_folder
 from ssd.data.labels.index import MAX_DEPTH
 from ssd.data.labels.names import split_of
 from ssd.errors import UserError, brief
@@ -200,7 +200,7 @@ def unpacked(path: Path) -> Unpacked:
 
     If it holds a single folder, that is the data set's folder, unless it is named after a split.
     """
-    top, warnings = filled_once("archives", [path], partial(_unpack, path))
+    top, warnings = cached_folder("archives", [path], partial(_unpack, path))
     inside = [entry for entry in top.iterdir() if not entry.name.startswith(".")]
     is_wrapped = len(inside) == 1 and inside[0].is_dir() and not split_of(inside[0].name, plainly=True)
     return Unpacked(inside[0] if is_wrapped else top, top, [f"{path}: {warning}" for warning in warnings])

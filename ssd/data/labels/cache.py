@@ -125,7 +125,7 @@ def _remove_superseded(home: Path, sources: list[str]) -> None:
                 sidecar.unlink(missing_ok=True)
 
 
-def filled_once(kind: str, sources: Sequence[Path], fill: Callable[[Path], list[str]]) -> tuple[Path, list[str]]:
+def cached_folder(kind: str, sources: Sequence[Path], fill: Callable[[Path], list[str]]) -> tuple[Path, list[str]]:
     """Return the cache folder that `fill` builds from the files `sources`, and the warnings that `fill` returned.
 
     `fill` gets an empty folder, and runs only if no valid result is cached. The folder appears only when it is
@@ -156,7 +156,7 @@ def filled_once(kind: str, sources: Sequence[Path], fill: Callable[[Path], list[
         return folder, record["warnings"]
 
 
-def stored_image(kind: str, content: bytes, name: str) -> str:
+def cache_image(kind: str, content: bytes, name: str) -> str:
     """Cache an image's bytes, and return its path relative to `folder_in_cache(kind)`.
 
     The path depends only on `content` and `name`.

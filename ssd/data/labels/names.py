@@ -84,7 +84,7 @@ def split_of_set(path: str, among: Sequence[str]) -> str | None:
     return split if split != "test" or is_clear or is_one_of_several else None
 
 
-def mirror_images(classes: Sequence[str]) -> dict[str, str | None]:
+def flipped_classes(classes: Sequence[str]) -> dict[str, str | None]:
     """Map each class that names a side, such as `left_arrow` or `TurnRight`, to its class after a horizontal flip.
 
     The value is None if there is no class for the other side. Classes that name no side are not in the result.

@@ -22,7 +22,7 @@ def too_many(count: int, total: int) -> bool:
     return count > 0 and (count == total or (count > TOLERATED_LOSSES and count > TOLERATED_SHARE * total))
 
 
-def counts_from_another_number(listed: Set[int], used: Set[int]) -> bool:
+def class_ids_are_shifted(listed: Set[int], used: Set[int]) -> bool:
     """Return whether the boxes' class ids (`used`) start at 0 and the `listed` ones at 1, or the reverse.
 
     Every box would then get the name of a neighbouring class.

@@ -14,7 +14,7 @@ import numpy as np
 
 from ssd.data.catalog import CROWD, PLAIN, Catalog
 from ssd.data.labels.formats import read_labels
-from ssd.data.labels.formats.base import SPLITS, Entry, Labels, Source
+from ssd.data.labels.formats.base import SPLITS, Entry, Labels, LabelSource
 from ssd.data.labels.model_labels import made_by_model
 from ssd.data.labels.names import name_key
 from ssd.data.labels.problems import TOLERATED_SHARE, Problem
@@ -194,7 +194,7 @@ def _labels_fingerprint(labels: Labels, table: BoxTable) -> str:
     return digest.hexdigest()
 
 
-def _refuse_without_boxes(split: str, catalog: Catalog, source: Source) -> None:
+def _refuse_without_boxes(split: str, catalog: Catalog, source: LabelSource) -> None:
     """Raise a UserError if a split has no box to train on or to score against."""
     is_usable = catalog.kinds != CROWD if split == "train" else catalog.kinds == PLAIN
     if not is_usable.any():
@@ -202,7 +202,7 @@ def _refuse_without_boxes(split: str, catalog: Catalog, source: Source) -> None:
         raise UserError(f"The {split} split of {source.path} has no usable box: {cause}. Check the labels' export.")
 
 
-def read_dataset(source: Source, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
+def read_dataset(source: LabelSource, wanted: tuple[str, ...] = ("train", "val"), thorough: bool = False) -> DataSet:
     """Read the wanted splits of one data set as it defines them, without holding any images out.
 
     If "val" is wanted but missing, the training split is read too, so that the caller can split it. `thorough` decodes
@@ -213,7 +213,7 @@ def read_dataset(source: Source, wanted: tuple[str, ...] = ("train", "val"), tho
         labels, root = read_labels(source, wanted)
     table = BoxTable.of(labels)
     fingerprint = _labels_fingerprint(labels, table)
-    may_have_test = labels.names_test or any("test" in entry.splits for entry in labels.entries)
+    may_have_test = labels.may_have_test_split or any("test" in entry.splits for entry in labels.entries)
     if "val" in wanted and not any("val" in entry.splits for entry in labels.entries):
         wanted = tuple(dict.fromkeys([*wanted, "train"]))
     _drop_doubtful_matches(labels)

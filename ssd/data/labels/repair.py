@@ -117,7 +117,7 @@ def _infer_ambiguous_orientations(
             if orientations[at] in _SIDEWAYS and not min(labels.entries[at].size) > 0:
                 frames[at] = headers[at].height, headers[at].width
     elif some_ignored or not some_applied:
-        labels.problems.add("noted", "images whose boxes may lack their EXIF rotation, taken as upright", names)
+        labels.problems.add("noted", "images whose boxes may lack their EXIF rotation, assumed upright", names)
 
 
 def _refuse_wrong_units(labels: Labels, table: BoxTable, sizes: np.ndarray) -> None:
@@ -145,7 +145,7 @@ def _refuse_wrong_units(labels: Labels, table: BoxTable, sizes: np.ndarray) -> N
         could_be_corners = (as_corners > corners[:, :2]).all() and (as_corners <= sizes[boxes.entries] + 2).all()
         area_as_corners = np.isclose(boxes.areas, (as_corners - corners[:, :2]).prod(axis=1))
         suspicious = overshoot | (area_as_corners & ~np.isclose(boxes.areas, area(corners)))
-        if labels.as_xywh and could_be_corners and suspicious.sum() > max(0.1 * len(corners), 1):
+        if labels.written_as_xywh and could_be_corners and suspicious.sum() > max(0.1 * len(corners), 1):
             raise UserError(
                 f"{source}: the boxes look like [x1, y1, x2, y2], by their areas or overshoot, as on "
                 f"{labels.entries[boxes.entries[suspicious][0]].name}. COCO's are [x, y, width, height]; convert them."
@@ -225,7 +225,7 @@ def repair(labels: Labels, headers: list[Header], table: BoxTable) -> BoxTable:
             f"{len(far_out):,} of {len(lost):,} boxes lie well over their image's edge, as on {far_out[0]}. "
             f"Their numbers may be in another order or unit than the {labels.format} format's; check the export."
         )
-    problems.add("repaired", "boxes cut to their image", places(overshoot))
+    problems.add("repaired", "boxes clipped to their image", places(overshoot))
 
     table.corners = clipped
     table.areas = np.where(np.isfinite(table.areas) & (table.areas > 0), table.areas, area(clipped))

@@ -20,7 +20,7 @@ from ssd.console import track
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import folder_in_cache
 from ssd.data.media.images import ImageFault, resized
-from ssd.data.parallel import ahead
+from ssd.data.parallel import prefetch_map
 from ssd.files import Stamp, stamp_of
 
 log = logging.getLogger(__name__)
@@ -154,7 +154,7 @@ class ImageCache:
             return None
 
         deadline = time.monotonic() + most_seconds
-        decoded = ahead(read, range(self._capacity), lambda image: int(self.sizes[image].prod()), workers)
+        decoded = prefetch_map(read, range(self._capacity), lambda image: int(self.sizes[image].prod()), workers)
         for image, result in enumerate(track(decoded, self._capacity, "Decoding the images")):
             if result:
                 self.keep(image, *result)

@@ -31,7 +31,7 @@ def _mix(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> np.uint64(31))
 
 
-def keys_of(seed: int, epoch: int, positions: np.ndarray) -> np.ndarray:
+def random_keys(seed: int, epoch: int, positions: np.ndarray) -> np.ndarray:
     """Return the uint64 random keys (n,) of the samples at these positions (n,) of an epoch."""
     return _mix(_mix(_mix(np.array([seed], np.uint64)) + np.uint64(epoch)) + positions.astype(np.uint64))
 
@@ -44,7 +44,7 @@ def uniform(keys: np.ndarray, first: int, count: int) -> np.ndarray:
 @lru_cache(maxsize=2)
 def epoch_order(seed: int, epoch: int, images: int) -> np.ndarray:
     """Return the shuffled order (images,) in which an epoch visits the catalog's images."""
-    return np.argsort(keys_of(seed, epoch, np.arange(images)))
+    return np.argsort(random_keys(seed, epoch, np.arange(images)))
 
 
 MOSAIC_PIECES = 4

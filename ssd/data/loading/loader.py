@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ssd.data.loading.decoders import PILLOW, Decoding
-from ssd.data.loading.pixels import Faults, Job, load_with_pillow, to_device
+from ssd.data.loading.pixels import Faults, LoaderConfig, load_with_pillow, to_device
 from ssd.data.loading.plan import Plan
 from ssd.errors import UserError
 
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 class BadImages:
     """Tracks the images that became unreadable during a run, and stops the run if there are too many."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: LoaderConfig) -> None:
         self.catalog = job.catalog
         self.seen: set[int] = set()
 
@@ -42,7 +42,9 @@ class BadImages:
         log.warning(f"{self.catalog.path(image)} can't be read any more ({fault}); {consequence}.")
         tolerated = max(TOLERATED_BAD_IMAGES, min(TOLERATED_BAD_SHARE * len(self.catalog), 100))
         if len(self.seen) > tolerated:
-            raise UserError(f"{len(self.seen)} images have gone bad, the last {self.catalog.path(image)}. {_REMEDY}")
+            raise UserError(
+                f"{len(self.seen)} images can no longer be read, the last {self.catalog.path(image)}. {_REMEDY}"
+            )
 
 
 def _without_faulty_samples(batch: Batch, faults: Faults) -> Batch:
@@ -57,7 +59,7 @@ def _without_faulty_samples(batch: Batch, faults: Faults) -> Batch:
 
 
 def load(
-    job: Job, plans: Iterator[Plan], decoding: Decoding, training: bool, bad: BadImages | None = None
+    job: LoaderConfig, plans: Iterator[Plan], decoding: Decoding, training: bool, bad: BadImages | None = None
 ) -> Generator[Batch, None, None]:
     """Yield the batch of each plan, made by the decoder that `decoding` names.
 
@@ -76,8 +78,8 @@ def load(
         for plan, images, faults in results:
             for piece, fault in faults.items():
                 bad.report(plan.images[piece], fault, consequence)
-            if plan.upended is not None:
-                is_flipped = to_device(plan.upended, images.device).view(-1, 1, 1, 1)
+            if plan.vertical_flips is not None:
+                is_flipped = to_device(plan.vertical_flips, images.device).view(-1, 1, 1, 1)
                 images = images.flip(2).where(is_flipped, images)
             if training and faults:
                 plan, images = _without_faulty_samples(Batch(plan, images), faults)

@@ -14,7 +14,7 @@ from ssd.data.catalog import Catalog
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.plan import Plan
 from ssd.data.media.images import ImageFault, cropped, least_scale, resized
-from ssd.data.parallel import ahead
+from ssd.data.parallel import prefetch_map
 from ssd.spec import ModelSpec
 
 NEUTRAL_COLOURS = (1, 1, 1, 0)  # the brightness, contrast, saturation and hue that change nothing
@@ -23,7 +23,7 @@ Faults = dict[int, str]  # maps a piece's index in its plan to the reason why it
 
 
 @dataclass(frozen=True)
-class Job:
+class LoaderConfig:
     """The configuration of a loader: everything that an executor (DALI or Pillow) needs besides the plans."""
 
     catalog: Catalog
@@ -31,14 +31,14 @@ class Job:
     device: torch.device
     batch_size: int
     workers: int  # decoding threads
-    coloured: bool = True  # the plans may have colour jitter
+    colour_jitter: bool = True  # the plans may have colour jitter
     cache: ImageCache | None = None
     dtype: torch.dtype = torch.float32
     channels_last: bool = True
     in_pieces: bool = False  # the plans have mosaic, zoom-out or padding
 
 
-def _window_pixels(job: Job, image: int, window: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def _window_pixels(job: LoaderConfig, image: int, window: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Crop `window` (x, y, width, height) from an image, and resize it to `size`, as uint8 (height, width, 3)."""
     if job.cache:
         rows, corners = job.cache.window(image, window)
@@ -63,7 +63,7 @@ def apply_colours(pixels: np.ndarray, plan: Plan, spec: ModelSpec) -> None:
                 sample[y : y + height, x : x + width] = blank_row[:width]
 
 
-def make_pixels(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
+def make_pixels(job: LoaderConfig, plan: Plan) -> tuple[Tensor, Faults]:
     """Return a plan's samples as uint8 (samples, height, width, 3), and the errors of its unreadable pieces.
 
     A piece whose image can't be read is left black. Vertical flips are left to `loader.load`.
@@ -110,13 +110,13 @@ def as_pictures(images: Tensor, spec: ModelSpec) -> np.ndarray:
     return values.round().clip(0, 255).astype(np.uint8)
 
 
-def render(job: Job, plan: Plan) -> tuple[Tensor, Faults]:
+def render(job: LoaderConfig, plan: Plan) -> tuple[Tensor, Faults]:
     """Return what `make_pixels` does, but as the network's input (samples, 3, height, width). It uses no threads."""
     pixels, faults = make_pixels(job, plan)
     return normalised(pixels, job.spec, job.device).to(job.dtype), faults
 
 
-def load_with_pillow(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
+def load_with_pillow(job: LoaderConfig, plans: Iterator[Plan]) -> Generator[tuple[Plan, Tensor, Faults], None, None]:
     """Yield each plan with its normalised images (samples, 3, height, width) and the errors of unreadable pieces.
 
     Threads prefetch the batches. Unlike worker processes, they need no shared memory, and work alike on every system.
@@ -133,7 +133,7 @@ def load_with_pillow(job: Job, plans: Iterator[Plan]) -> Generator[tuple[Plan, T
         for plan in plans
         for part in np.array_split(np.arange(len(plan)), math.ceil(len(plan) / SAMPLES_PER_TASK))
     )
-    made = ahead(make_part, parts, lambda item: len(item[1]) * pixels_per_sample, job.workers)
+    made = prefetch_map(make_part, parts, lambda item: len(item[1]) * pixels_per_sample, job.workers)
     pixels: list[Tensor] = []
     faults: Faults = {}
     with closing(made):

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ssd.arrays import rank_in_group, spans
+from ssd.arrays import concatenated_ranges, rank_in_group
 from ssd.boxes import area, intersection, iou
 from ssd.data.catalog import CROWD, Catalog
 from ssd.data.loading.layout import (
@@ -26,7 +26,7 @@ from ssd.data.loading.layout import (
     cumulative_box_weights,
     cumulative_weights,
     epoch_order,
-    keys_of,
+    random_keys,
     uniform,
 )
 from ssd.spec import ModelSpec
@@ -56,12 +56,12 @@ class Augmentation:
     vertical_flip: bool = False  # half of the samples are turned upside down
     mirrored_labels: tuple[int, ...] = ()  # what each label becomes in a mirrored piece, if any changes
     mosaic_balance: float = 0.0  # how far mosaics prefer images with rare classes
-    own_shape: ModelSpec | None = None  # keep the aspect ratio, at this model's scales; None stretches images
+    keep_aspect_spec: ModelSpec | None = None  # keep the aspect ratio, at this model's scales; None stretches images
 
     @property
     def has_pieces(self) -> bool:
         """Whether a sample may be anything but one window that fills it."""
-        return bool(self.mosaic or self.zoom_out or self.own_shape)
+        return bool(self.mosaic or self.zoom_out or self.keep_aspect_spec)
 
     def layout(self, catalog: Catalog) -> Layout | None:
         """Return the layout that places the pieces of this catalog's samples, or None if one piece fills each."""
@@ -69,9 +69,9 @@ class Augmentation:
             return None
         weights = cumulative_weights(catalog, self.mosaic_balance) if self.mosaic_balance else None
         common = self.mosaic, self.zoom_out, self.input_size, self.flip_probability, weights
-        if self.own_shape:
+        if self.keep_aspect_spec:
             smallest_crop = self.min_scale if self.crop else None
-            return KeepAspectLayout(*common, self.own_shape, smallest_crop, cumulative_box_weights(catalog))
+            return KeepAspectLayout(*common, self.keep_aspect_spec, smallest_crop, cumulative_box_weights(catalog))
         return Layout(*common)
 
 
@@ -111,7 +111,7 @@ class Plan:
     boxes: np.ndarray  # (samples, slots, 4): x1, y1, x2, y2 as fractions of the sample; zero in unused slots
     labels: np.ndarray  # (samples, slots); 0 in unused slots
     places: np.ndarray | None = None  # (pieces, 5): the sample, in rising order; x, y, width, height in its pixels
-    upended: np.ndarray | None = None  # (samples,): whether to flip it vertically after pasting
+    vertical_flips: np.ndarray | None = None  # (samples,): whether to flip it vertically after pasting
     unlabelled: np.ndarray | None = None  # (samples, 1 + classes): labels whose objects may be there without a box
 
     def __len__(self) -> int:
@@ -135,7 +135,7 @@ class Plan:
         """Return the plan of the chosen samples, which are given as indices or as a boolean mask."""
         chosen = np.arange(len(self))[chosen]
         counts = np.bincount(self.samples)[chosen]
-        pieces = spans(np.searchsorted(self.samples, chosen), counts)
+        pieces = concatenated_ranges(np.searchsorted(self.samples, chosen), counts)
         places = None
         if self.places is not None:
             places = np.column_stack([np.repeat(np.arange(len(chosen)), counts), self.places[pieces, 1:]])
@@ -147,7 +147,7 @@ class Plan:
             boxes=self.boxes[chosen],
             labels=self.labels[chosen],
             places=places,
-            upended=None if self.upended is None else self.upended[chosen],
+            vertical_flips=None if self.vertical_flips is None else self.vertical_flips[chosen],
             unlabelled=None if self.unlabelled is None else self.unlabelled[chosen],
         )
 
@@ -215,7 +215,7 @@ def _random_crops(
 def _trained_boxes(catalog: Catalog, images: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the images' non-crowd boxes (n, 4), their labels (n,), and each one's image as an index into `images`."""
     counts = catalog.starts[images + 1] - catalog.starts[images]
-    indices = spans(catalog.starts[images], counts)
+    indices = concatenated_ranges(catalog.starts[images], counts)
     owners = np.repeat(np.arange(len(images)), counts)
     trained = catalog.kinds[indices] != CROWD
     return catalog.boxes[indices[trained]], catalog.labels[indices[trained]], owners[trained]
@@ -273,7 +273,7 @@ def make_plan(
     """
     sizes = catalog.sizes[images]
     windows = np.hstack([np.zeros_like(sizes), sizes])  # x1, y1, x2, y2 until they are converted below
-    if augmentation.crop and not augmentation.own_shape:
+    if augmentation.crop and not augmentation.keep_aspect_spec:
         boxes, _, owners = _trained_boxes(catalog, images)
         windows = _random_crops(keys, sizes, boxes, owners, augmentation.min_scale)
     draws = uniform(keys, FLIP_AND_COLOUR_DRAWS, 5)
@@ -285,7 +285,7 @@ def make_plan(
     layout = layout or augmentation.layout(catalog)
     if layout:
         images, windows, flips, places = layout.arrange(catalog, keys, images, windows, flips)
-    by_visible_share = bool(augmentation.own_shape)
+    by_visible_share = bool(augmentation.keep_aspect_spec)
     boxes, labels, owners = _boxes_in_pieces(catalog, images, windows, flips, by_visible_share)
     if augmentation.mirrored_labels:
         labels = np.where(flips[owners], np.take(augmentation.mirrored_labels, labels), labels)
@@ -295,18 +295,18 @@ def make_plan(
         boxes = (origin + boxes * extent) / sample_size
         owners = places[owners, 0]
     windows = np.hstack([windows[:, :2], windows[:, 2:] - windows[:, :2]]).astype(np.int32)
-    upended = None
+    vertical_flips = None
     if augmentation.vertical_flip:
-        upended = uniform(keys, VERTICAL_FLIP_DRAW, 1)[:, 0] < 0.5
+        vertical_flips = uniform(keys, VERTICAL_FLIP_DRAW, 1)[:, 0] < 0.5
         flipped_boxes = boxes[:, [0, 3, 2, 1]] * [1, -1, 1, -1] + [0, 1, 0, 1]
-        boxes = np.where(upended[owners, None], flipped_boxes, boxes)
+        boxes = np.where(vertical_flips[owners, None], flipped_boxes, boxes)
     boxes, labels = _padded(boxes, labels, owners, len(keys))
-    plan = Plan(images, windows, flips, colours.astype(np.float32), boxes, labels, places, upended)
+    plan = Plan(images, windows, flips, colours.astype(np.float32), boxes, labels, places, vertical_flips)
     return replace(plan, unlabelled=_unlabelled(catalog, plan, augmentation.mirrored_labels))
 
 
 @dataclass(frozen=True)
-class Sharing:
+class BatchSharding:
     """How the images of an optimizer step are divided among ranks and gradient accumulation steps."""
 
     batch_size: int
@@ -325,7 +325,7 @@ class Sharing:
 
 
 def training_plans(
-    catalog: Catalog, augmentation: Augmentation, seed: int, sharing: Sharing, epoch: int = 0, position: int = 0
+    catalog: Catalog, augmentation: Augmentation, seed: int, sharing: BatchSharding, epoch: int = 0, position: int = 0
 ) -> Iterator[Plan]:
     """Yield the plans of this rank's training batches without end, starting `position` images into `epoch`.
 
@@ -338,13 +338,13 @@ def training_plans(
         for start in range(first, len(catalog), sharing.global_batch):
             step = np.arange(start, start + sharing.global_batch)
             for positions in step.reshape(sharing.world_size, sharing.accumulate, -1)[sharing.rank]:
-                keys = keys_of(seed, current, positions)
+                keys = random_keys(seed, current, positions)
                 yield make_plan(catalog, order[positions % len(catalog)], keys, augmentation, layout)
 
 
-def evaluation_plans(catalog: Catalog, sharing: Sharing) -> Iterator[Plan]:
+def evaluation_plans(catalog: Catalog, sharing: BatchSharding) -> Iterator[Plan]:
     """Yield unaugmented plans for this rank's share of the images. Each comes once, so the last batch may be short."""
     share = np.arange(sharing.rank, len(catalog), sharing.world_size)
     for start in range(0, len(share), sharing.batch_size):
         images = share[start : start + sharing.batch_size]
-        yield make_plan(catalog, images, keys_of(0, 0, images), NO_AUGMENTATION)
+        yield make_plan(catalog, images, random_keys(0, 0, images), NO_AUGMENTATION)

@@ -12,10 +12,10 @@ from dali_pipelines.probe import choose_decoder
 from ssd.console import DETAIL
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import folder_in_cache
-from ssd.data.labels.names import mirror_images
+from ssd.data.labels.names import flipped_classes
 from ssd.data.loading.decoders import DECODERS, Decoding, best_decoder
 from ssd.data.loading.image_cache import Contents, ImageCache
-from ssd.data.loading.pixels import Job
+from ssd.data.loading.pixels import LoaderConfig
 from ssd.data.loading.plan import Augmentation
 from ssd.runtime.hardware import usable_cores
 from ssd.runtime.memory import available_bytes
@@ -63,7 +63,7 @@ def training_sizes(catalog: Catalog, spec: ModelSpec, settings: AugmentationSett
     return np.minimum(catalog.sizes, np.ceil(catalog.sizes * scales / smallest_crop).astype(int))
 
 
-def caching_pays(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks) -> bool:
+def should_cache(catalog: Catalog, spec: ModelSpec, settings: AugmentationSettings, ranks: Ranks) -> bool:
     """Return whether caching the decoded images would speed up training. All ranks get the same answer.
 
     This decides for a run that was given neither --cache-images nor its opposite.
@@ -119,7 +119,7 @@ def training_cache(
         cache.fill(usable_cores(), most_seconds)
         return cache.contents()
 
-    contents = ranks.once_a_node(fill)
+    contents = ranks.once_per_node(fill)
     is_cut_off = False
     if contents and not cache.contents():  # another rank filled this node's cache
         is_cut_off = not cache.share(contents)
@@ -148,7 +148,7 @@ def agree_on_decoder(loader: str, runtime: Runtime, ranks: Ranks) -> Decoding:
 def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
     """Translate the user's augmentation settings into the `Augmentation` for this model."""
     brightness, contrast, saturation, hue = (s.brightness, s.contrast, s.saturation, s.hue) if s.color else (0, 0, 0, 0)
-    partners = mirror_images(spec.classes) if s.swap_sides else {}
+    partners = flipped_classes(spec.classes) if s.swap_sides else {}
     labels = {name: label for label, name in enumerate(spec.classes, 1)}
     mirrored_labels: tuple[int, ...] = ()
     if any(partners.values()):  # a flip swaps classes such as "left hand" and "right hand"; the background stays 0
@@ -167,13 +167,17 @@ def augmentation_of(s: AugmentationSettings, spec: ModelSpec) -> Augmentation:
         vertical_flip=s.vertical_flip,
         mirrored_labels=mirrored_labels,
         mosaic_balance=s.mosaic_balance,
-        own_shape=spec if spec.keep_aspect else None,
+        keep_aspect_spec=spec if spec.keep_aspect else None,
     )
 
 
 def training_job(
-    job: Job, s: AugmentationSettings, cache_images: bool | None, ranks: Ranks, seconds_to_cache: float = math.inf
-) -> Job:
+    job: LoaderConfig,
+    s: AugmentationSettings,
+    cache_images: bool | None,
+    ranks: Ranks,
+    seconds_to_cache: float = math.inf,
+) -> LoaderConfig:
     """Return a copy of `job` with what training needs: colour jitter, pasting of pieces, and the image cache."""
     cache = training_cache(job.catalog, job.spec, s, ranks, seconds_to_cache) if cache_images else None
-    return replace(job, coloured=s.color, cache=cache, in_pieces=augmentation_of(s, job.spec).has_pieces)
+    return replace(job, colour_jitter=s.color, cache=cache, in_pieces=augmentation_of(s, job.spec).has_pieces)

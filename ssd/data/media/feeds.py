@@ -9,7 +9,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, TypeVar
 
-from ssd.data.media.video import CONTAINERS, VideoFault, VideoFrame, require_pyav, tolerating_any_metadata, upright
+from PIL import Image
+
+from ssd.data.media.video import CONTAINERS, FrameConverter, VideoFault, require_pyav, tolerating_any_metadata
 from ssd.spec import PixelRange
 
 T = TypeVar("T")
@@ -151,16 +153,20 @@ def _decoded(container: Any, stride: int, name: str) -> Generator[tuple[Any, int
 
 def feed_frames(
     source: int | str, stride: int, live: bool | None, pixel_range: PixelRange = None
-) -> Generator[VideoFrame, None, None]:
-    """The frames of a camera or a URL. Unless `live` says otherwise, only a file on a web server keeps them all."""
-    name, mirrored = name_of(source), dict[int, bool]()
+) -> Generator[tuple[Image.Image, int, float], None, None]:
+    """Yield the frames of a camera or a URL, each as its picture, its number and its time in seconds.
+
+    Unless `live` says otherwise, frames are dropped while the caller is busy, except those of a file on a web server.
+    """
+    name = name_of(source)
     try:
         require_pyav()
+        converter = FrameConverter(pixel_range)
         container = _waiting_for(lambda: _connect(source))
         is_file = str(source).startswith("http") and (container.size > 0 or bool(container.duration))
         frames = _decoded(container, stride, name)
         with closing(newest(frames) if live or (live is None and not is_file) else frames) as taken:
             for frame, number, seconds in taken:
-                yield VideoFrame(upright(frame, mirrored, pixel_range), number, seconds)
+                yield converter.picture(frame), number, seconds
     except VideoFault as fault:
         raise VideoFault(f"{name} can't be read: {fault}.") from None

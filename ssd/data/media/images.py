@@ -42,7 +42,7 @@ _DALIS_FORMATS = ("JPEG", "MPO", "PNG", "WEBP", "BMP")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
 _TOO_LARGE = f"more than {MAX_PIXELS:,} pixels"
-Source = str | BinaryIO  # a path, or a file that can seek
+ImageSource = str | BinaryIO  # a path, or a file that can seek
 _DIGESTED_BYTES = 4096
 BLANK_PIXELS_PER_BYTE = 20  # a photo has under 10
 
@@ -137,7 +137,7 @@ def _open_tiff(file: BinaryIO) -> "Tiff | None":
     return tiff
 
 
-def _opened(source: Source) -> AbstractContextManager[BinaryIO]:
+def _opened(source: ImageSource) -> AbstractContextManager[BinaryIO]:
     return open(source, "rb") if isinstance(source, str) else nullcontext(source)
 
 
@@ -175,7 +175,7 @@ def _checked(file: BinaryIO) -> BinaryIO:
     if file.read(len(jpeg.START)) != jpeg.START:
         return file
     file.seek(0)
-    structure = jpeg.structure_of(data := file.read())
+    structure = jpeg.check_structure(data := file.read())
     if structure.damaged:
         raise ImageFault("its JPEG data is damaged")
     if structure.has_end:
@@ -250,14 +250,16 @@ def _shown(page: _Page, pixel_range: PixelRange) -> Image.Image:
     return image
 
 
-def read_pages(source: Source, pixel_range: PixelRange = None) -> Generator[tuple[Image.Image, int | None], None, None]:
+def read_pages(
+    source: ImageSource, pixel_range: PixelRange = None
+) -> Generator[tuple[Image.Image, int | None], None, None]:
     """Each picture of a file with its page number, which is None unless the file is a TIFF with several."""
     with _as_faults(), _opened(source) as file:
         for page in _pages(file):
             yield _shown(page, pixel_range), page.number
 
 
-def read_upright(source: Source, least_scale: float = 1.0, pixel_range: PixelRange = None) -> Image.Image:
+def read_upright(source: ImageSource, least_scale: float = 1.0, pixel_range: PixelRange = None) -> Image.Image:
     """A file's first picture. A JPEG may be decoded at a reduced scale, no smaller than `least_scale`, to save time."""
     with _as_faults(), _opened(source) as file, closing(_pages(file, least_scale)) as pages:
         return _shown(next(pages), pixel_range)
@@ -390,6 +392,15 @@ def least_scale(region: tuple[int, int], size: tuple[int, int]) -> float:
     return 2 * max(size[0] / region[0], size[1] / region[1])
 
 
-def resized(image: Image.Image, size: tuple[int, int], window: tuple[float, ...] | None = None) -> np.ndarray:
-    """Resize bilinearly with antialiasing. Training, evaluation, prediction and export all use this."""
-    return np.array(image.resize(size, Image.Resampling.BILINEAR, window))  # type: ignore[arg-type]
+def resized(
+    image: Image.Image, size: tuple[int, int], window: tuple[float, ...] | None = None, in_two_steps: bool = False
+) -> np.ndarray:
+    """Resize bilinearly with antialiasing, to uint8 (height, width, 3). Every command resizes with this.
+
+    Args:
+        window: The corners of the part to resize, in pixels. By default it is the whole image.
+        in_two_steps: First average whole blocks of a large image, down to no less than twice the size, as decoding a
+            JPEG at `least_scale` does. That halves the time.
+    """
+    reducing_gap = 2.0 if in_two_steps else None
+    return np.array(image.resize(size, Image.Resampling.BILINEAR, window, reducing_gap))  # type: ignore[arg-type]

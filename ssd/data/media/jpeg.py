@@ -29,7 +29,7 @@ def _has_blank_sector(data: bytes, start: int, end: int) -> bool:
     return blank >= 0 and _STANDARD_TABLE in data[:start] and bool(data[blank:end].strip(b"\0\xff"))
 
 
-def structure_of(data: bytes) -> Structure:
+def check_structure(data: bytes) -> Structure:
     """Check a JPEG file's bytes for damage and truncation by walking from marker to marker.
 
     This finds most damage, because overwritten bytes nearly always look like a marker that is not allowed there.

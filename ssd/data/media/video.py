@@ -26,7 +26,7 @@ CONTAINERS = (
 )
 # With sortdts an AVI is read by its index, so that its frames keep their numbers after damage.
 _READING = {"format_whitelist": CONTAINERS, "protocol_whitelist": "file", "fflags": "+sortdts"}
-_ENCODING = {"crf": "21", "preset": "veryfast", "bf": "0"}
+_ENCODING = {"crf": "23", "preset": "ultrafast"}  # the next preset takes longer than the detector itself
 _TIME_BASE = Fraction(1, 90_000)
 _UNSPECIFIED, _BT601 = 2, 6  # FFmpeg's numbers for the matrix between RGB and YUV
 _DAMAGED = "some of its frames are damaged or missing"
@@ -41,7 +41,9 @@ class VideoFault(Exception):
 
 
 class VideoFrame(NamedTuple):
-    picture: Image.Image  # upright
+    """A frame of a video or a camera."""
+
+    decoded: Any  # PyAV's frame, for a `FrameConverter`
     number: int
     seconds: float  # since the first frame
 
@@ -143,27 +145,50 @@ def _deep_values(frame: Any) -> np.ndarray | None:
     return frame.to_ndarray(format="gray16le" if is_grey else "rgb48le") >> (16 - bits)  # FFmpeg has scaled them up
 
 
-def _in_rgb(frame: Any, pixel_range: PixelRange) -> Image.Image:
-    if (values := _deep_values(frame)) is not None:
-        return upright_rgb(values, pixel_range)
-    # Where a file does not name its colour matrix, players take HD's for HD, and FFmpeg would take SD's.
-    is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
-    is_untagged_hd = is_hd and frame.colorspace == _UNSPECIFIED and not frame.format.name.startswith("yuvj")
-    pixels = frame.to_ndarray(format="rgb24", src_colorspace="ITU709" if is_untagged_hd else None)
-    return Image.fromarray(pixels)  # to_image takes several times as long
+class FrameConverter:
+    """Converts the decoded frames of one video to upright RGB pictures.
 
-
-def upright(frame: Any, mirrored: dict[int, bool], pixel_range: PixelRange = None) -> Image.Image:
-    """A phone stores its frames as the sensor saw them, and notes how players are to mirror and turn them.
-
-    `mirrored` remembers a video's answers by rotation, since a frame whose side data was read is freed late.
+    A phone stores its frames as the sensor saw them, and notes how players are to mirror and rotate them.
     """
-    if frame.rotation not in mirrored:
-        mirrored[frame.rotation] = _is_mirrored(frame)
-    picture = _in_rgb(frame, pixel_range)
-    if mirrored[frame.rotation]:  # FFmpeg's angle is what remains after this flip
-        picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-    return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
+
+    def __init__(self, pixel_range: PixelRange = None) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        self._pixel_range = pixel_range
+        self._full_size, self._shrinking = VideoReformatter(), VideoReformatter()  # each keeps its filter's tables
+        self._mirrored: dict[int, bool] = {}  # by rotation, since a frame whose side data was read is freed late
+
+    def size(self, frame: Any) -> tuple[int, int]:
+        """Return a frame's upright width and height."""
+        return (frame.height, frame.width) if frame.rotation % 180 == 90 else (frame.width, frame.height)
+
+    def can_shrink(self, frame: Any, size: tuple[int, int]) -> bool:
+        """Whether `picture` can give the frame at this smaller size, in a third of the time that Pillow needs."""
+        is_much_smaller = 2 * size[0] <= self.size(frame)[0]
+        return is_much_smaller and frame.format.components[0].bits <= 8 and frame.rotation % 90 == 0
+
+    def _in_rgb(self, frame: Any, size: tuple[int, int] | None) -> Image.Image:
+        if (values := _deep_values(frame)) is not None:
+            return upright_rgb(values, self._pixel_range)
+        # Where a file does not name its colour matrix, players take HD's for HD, and FFmpeg would take SD's.
+        is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
+        is_untagged_hd = is_hd and frame.colorspace == _UNSPECIFIED and not frame.format.name.startswith("yuvj")
+        reformatter = self._shrinking if size else self._full_size
+        width, height = size or (frame.width, frame.height)
+        # Four bytes a pixel are Pillow's own layout, so it only has to copy them.
+        rgb = reformatter.reformat(frame, width, height, "rgb0", src_colorspace="ITU709" if is_untagged_hd else None)
+        (plane,) = rgb.planes
+        return Image.frombytes("RGB", (width, height), plane, "raw", "RGBX", plane.line_size)
+
+    def picture(self, frame: Any, size: tuple[int, int] | None = None) -> Image.Image:
+        """Return a frame as an upright RGB picture: at its full size, or at a `size` that `can_shrink` allows."""
+        if frame.rotation not in self._mirrored:
+            self._mirrored[frame.rotation] = _is_mirrored(frame)
+        stored_size = (size[1], size[0]) if size and frame.rotation % 180 == 90 else size
+        picture = self._in_rgb(frame, stored_size)
+        if self._mirrored[frame.rotation]:  # FFmpeg's angle is what remains after this flip
+            picture = picture.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return picture.rotate(frame.rotation, expand=True) if frame.rotation else picture
 
 
 def require_pyav() -> None:
@@ -222,10 +247,10 @@ class Video:
         except av.FFmpegError as error:
             self.fault = f"it breaks off ({error.strerror})"
 
-    def frames(self, stride: int = 1, pixel_range: PixelRange = None) -> Iterator[VideoFrame]:
-        """Every `stride`th frame. Times are the file's own, so they hold at a variable frame rate too."""
+    def frames(self, stride: int = 1) -> Iterator[VideoFrame]:
+        """Yield every `stride`th frame. Times are the file's own, so they hold at a variable frame rate too."""
         period = 1 / float(self.rate)
-        seconds, mirrored = -period, dict[int, bool]()
+        seconds = -period
         with self._open() as (container, stream):
             timeline = _Timeline(container, stream, float(self.rate))
             for frame in self._decoded(container, stream, timeline):
@@ -236,7 +261,7 @@ class Video:
                 if number % stride == 0:
                     is_sideways = frame.rotation % 180 == 90
                     self.pixel_aspect = 1 / self._stored_aspect if is_sideways else self._stored_aspect
-                    yield VideoFrame(upright(frame, mirrored, pixel_range), number, seconds)
+                    yield VideoFrame(frame, number, seconds)
         if seconds < 0:
             self.fault = ""
             raise VideoFault("none of its frames can be decoded")
@@ -248,7 +273,9 @@ class VideoWriter:
 
     def __init__(self, path: Path, size: tuple[int, int], rate: Fraction, pixel_aspect: Fraction) -> None:
         import av
+        from av.video.reformatter import VideoReformatter
 
+        self._reformatter = VideoReformatter()
         rate = max(rate, SLOWEST_RATE)
         self._container = av.open(f"file:{path}", "w", format="mp4", options={"movflags": "+faststart"})
         self._stream = stream = self._container.add_stream("libx264", rate.limit_denominator(1001), _ENCODING)
@@ -268,7 +295,8 @@ class VideoWriter:
     def add(self, picture: Image.Image, seconds: float) -> None:
         import av
 
-        frame = av.VideoFrame.from_image(picture).reformat(*self._size, format="yuv420p")
+        pixels = np.frombuffer(picture.tobytes("raw", "RGBX"), np.uint8).reshape(picture.height, picture.width, 4)
+        frame = self._reformatter.reformat(av.VideoFrame.from_numpy_buffer(pixels, "rgba"), *self._size, "yuv420p")
         frame.pts = self._last_time = max(round(seconds / _TIME_BASE), self._last_time + 1)
         frame.time_base = _TIME_BASE
         self._mux(self._stream.encode(frame))

@@ -13,7 +13,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from ssd.arrays import as_number, firsts
+from ssd.arrays import first_occurrences, hash_to_int64
 from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import cached_array, has_cached_array
 from ssd.data.labels.names import TOOL_PREFIX, name_key, split_of
@@ -67,7 +67,7 @@ def merge_groupings(*groupings: np.ndarray) -> np.ndarray:
     return connected(len(images), ((images, grouping) for grouping in groupings))
 
 
-def name_order(names: Sequence[str]) -> np.ndarray:
+def natural_order(names: Sequence[str]) -> np.ndarray:
     """Return the indices that sort names in natural order, with `frame9` before `frame10`."""
     padded = [re.sub(r"\d+", lambda digits: digits[0].zfill(20), name) for name in names]
     return np.array(sorted(range(len(names)), key=padded.__getitem__), int)
@@ -93,7 +93,7 @@ def _roboflow_keys(catalog: Catalog) -> np.ndarray:
     for image in np.flatnonzero(np.char.find(catalog.files, b"rf") >= 0).tolist():
         if photo := roboflow_photo(catalog.name(image)):
             folder = os.path.dirname(os.path.normpath(catalog.path(image)))
-            keys[image] = as_number(os.fsencode(f"{export_of(folder)}/{photo}"))
+            keys[image] = hash_to_int64(os.fsencode(f"{export_of(folder)}/{photo}"))
     return keys
 
 
@@ -105,7 +105,7 @@ def similar_pairs(thumbnails: np.ndarray, by_name: np.ndarray) -> np.ndarray:
 
     Args:
         thumbnails: uint8 (images, SIDE, SIDE).
-        by_name: (images,), the indices from `name_order`. Neighbours in this order are always compared.
+        by_name: (images,), the indices from `natural_order`. Neighbours in this order are always compared.
 
     Returns:
         int (pairs, 3): the two images' indices, and the symmetry that aligns the second with the first.
@@ -203,7 +203,7 @@ class Duplicates:
         if not self.decodes:
             return np.zeros((0, 3), int)
         paths = [catalog.path(image) for catalog in self._catalogs for image in range(len(catalog))]
-        return similar_pairs(self.thumbnails, name_order(paths))
+        return similar_pairs(self.thumbnails, natural_order(paths))
 
     def _are_copies(self, one: int, other: int, symmetries: Iterable[int]) -> bool:
         """Return whether two images are identical files, or show the same picture in one of the `symmetries`."""
@@ -231,7 +231,7 @@ class Duplicates:
     @cached_property
     def same_pixels(self) -> np.ndarray:
         """The grouping of images that show the same picture, whatever their metadata, encoding, size or mirroring."""
-        first = firsts(self._digests)
+        first = first_occurrences(self._digests)
         # The digest ignores the EXIF orientation, so images with equal digests are compared in every symmetry.
         pairs = [(int(first[image]), image, range(SYMMETRIES)) for image in np.flatnonzero(first != self._images)]
         pairs += [(one, other, range(symmetry, symmetry + 1)) for one, other, symmetry in self._candidates().tolist()]
@@ -242,7 +242,9 @@ class Duplicates:
     @cached_property
     def copies(self) -> np.ndarray:
         """The grouping `same_pixels`, which here also joins Roboflow's augmented versions of a photo in one export."""
-        return merge_groupings(self.same_pixels, firsts(np.concatenate(list(map(_roboflow_keys, self._catalogs)))))
+        return merge_groupings(
+            self.same_pixels, first_occurrences(np.concatenate(list(map(_roboflow_keys, self._catalogs))))
+        )
 
     @cached_property
     def near(self) -> np.ndarray:

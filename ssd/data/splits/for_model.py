@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ssd.data.datasets import Reading, reading_of
+from ssd.data.datasets import ReadRequest, read_request
 from ssd.data.labels.reading import DataSet
 from ssd.data.splits.make_splits import Purpose
 from ssd.data.splits.record import SplitRecord
@@ -18,7 +18,7 @@ from ssd.storage.origin import READING_SETTINGS, Origin
 log = logging.getLogger(__name__)
 
 
-def _read_if_same_labels(reading: Reading, origin: Origin) -> DataSet | None:
+def _read_if_same_labels(reading: ReadRequest, origin: Origin) -> DataSet | None:
     """Read the data, and return it if its training labels are those of the model's run, else None."""
     try:
         data = reading.read()
@@ -47,7 +47,7 @@ def reading_as_trained(settings: Settings, origin: Origin) -> Settings:
     trained_settings = on_data(settings, origin.settings.get("data"))
     given = [Path(path).expanduser().resolve() for path in settings.data_paths]
     trained = [Path(path).expanduser().resolve() for path in trained_settings.data_paths]
-    if given != trained and not _read_if_same_labels(reading_of(restored, restored.data_paths), origin):
+    if given != trained and not _read_if_same_labels(read_request(restored, restored.data_paths), origin):
         return settings
     log.info(f"Reading the data as training did: {' '.join(f'{flag_name(k)} {v}' for k, v in stored.items())}")
     return restored
@@ -62,32 +62,32 @@ def split_record(origin: Origin, paths: Sequence[str]) -> SplitRecord | None:
     if origin.split or origin.settings.get("split_by") != "name":
         return origin.split
     stored = {name: value for name, value in origin.settings.items() if name in DataSettings.model_fields}
-    data = _read_if_same_labels(reading_of(DataSettings(**stored), paths), origin)
+    data = _read_if_same_labels(read_request(DataSettings(**stored), paths), origin)
     return data.record if data else None
 
 
-def _with_purpose(reading: Reading, purpose: Purpose, record: SplitRecord | None) -> Reading:
+def _with_purpose(reading: ReadRequest, purpose: Purpose, record: SplitRecord | None) -> ReadRequest:
     return reading._replace(rule=replace(reading.rule, purpose=purpose, record=record))
 
 
-def reading_to_train(s: Settings, paths: Sequence[str], origin: Origin, is_resumed: bool) -> Reading:
-    """Return the `Reading` for a training run. `origin` describes the starting model.
+def reading_to_train(s: Settings, paths: Sequence[str], origin: Origin, is_resumed: bool) -> ReadRequest:
+    """Return the `ReadRequest` for a training run. `origin` describes the starting model.
 
     A resumed run keeps its split.
     """
     if is_resumed:
-        return _with_purpose(reading_of(s, paths), "resume", origin.split)
-    return _with_purpose(reading_of(s, paths), "train", split_record(origin, paths))
+        return _with_purpose(read_request(s, paths), "resume", origin.split)
+    return _with_purpose(read_request(s, paths), "train", split_record(origin, paths))
 
 
-def reading_to_score(s: Settings, paths: Sequence[str], origin: Origin, split: str = "val") -> Reading:
-    """Return the `Reading` for evaluating the model that `origin` describes on one split.
+def reading_to_score(s: Settings, paths: Sequence[str], origin: Origin, split: str = "val") -> ReadRequest:
+    """Return the `ReadRequest` for evaluating the model that `origin` describes on one split.
 
     If the data has no validation split, all images that the model has not seen are scored, unless the user asks for
     another --val-share or --split-seed.
     """
     # The checkpoint's names for classes need not all occur in other data.
-    reading = reading_of(s, paths, is_strict=s.chosen("classes") or s.chosen("rename_classes"))
+    reading = read_request(s, paths, is_strict=s.chosen("classes") or s.chosen("rename_classes"))
     reading = reading._replace(rule=replace(reading.rule, share=s.val_share or DataSettings().val_share))
     asks_for_share = bool(s.val_share) and any(
         s.chosen(name) and getattr(s, name) != origin.settings.get(name) for name in ("val_share", "split_seed")

@@ -14,7 +14,7 @@ import numpy as np
 
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.labels.names import name_key
-from ssd.data.splits.duplicates import name_order
+from ssd.data.splits.duplicates import natural_order
 
 _ROBOFLOW_ID = re.compile(r"\.rf\.[0-9a-f]+$")
 
@@ -149,7 +149,7 @@ def hold_out(
         copies, near: The groupings of `Duplicates`.
     """
     names = [train.name(image) for image in range(len(train))]
-    by_name = name_order(names)
+    by_name = natural_order(names)
     hashes = name_hashes(names, seed)
     has_boxes = pool & (np.bincount(train.owners[train.kinds == PLAIN], minlength=len(train)) > 0)
     is_free = (pool & ~train.is_seen) | ~is_usable  # an image that is left out does not tie its group to training

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ssd.arrays import as_number
+from ssd.arrays import hash_to_int64
 from ssd.data.catalog import Catalog
 from ssd.data.parallel import map_images
 from ssd.data.splits.duplicates import roboflow_photo
@@ -35,7 +35,7 @@ def earlier_identities(catalog: Catalog) -> np.ndarray:
     file_sizes = catalog.file_sizes.tolist()
     images = list(zip(paths, file_sizes, catalog.sizes.prod(axis=1).tolist()))
     facts = zip(map(os.path.basename, catalog.files), file_sizes, catalog.sizes.tolist())
-    of_version_2 = [as_number(repr((bytes(name), size, sides)).encode()) for name, size, sides in facts]
+    of_version_2 = [hash_to_int64(repr((bytes(name), size, sides)).encode()) for name, size, sides in facts]
     return np.array([map_images(_digest_of_version_3, images, "Recognising images"), of_version_2], np.int64)
 
 

@@ -41,7 +41,8 @@ def scale_of(spec: ModelSpec) -> Scale:
     return SCALES.get(spec.backbone, SCALES["yolox-s"])
 
 
-def _compute_dtype(features: Tensor) -> torch.dtype:
+def compute_dtype(features: Tensor) -> torch.dtype:
+    """Return the type in which a CPU convolves these features: autocast's if that is on, and otherwise their own."""
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else features.dtype
 
 
@@ -74,7 +75,7 @@ class ConvUnit(nn.Module):
         if not (self.training and features.is_cpu) or self.bn.training or torch.compiler.is_compiling():
             return False
         needs_gradient = features.requires_grad or any(parameter.requires_grad for parameter in self.parameters())
-        return not needs_gradient and has_fused_convolution(_compute_dtype(features))
+        return not needs_gradient and has_fused_convolution(compute_dtype(features))
 
     def _fused(self, features: Tensor) -> Tensor:
         """Run all three layers as one oneDNN call, which takes under half of their time."""
@@ -85,7 +86,7 @@ class ConvUnit(nn.Module):
             conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
         geometry = conv.padding, conv.stride, conv.dilation, conv.groups
-        operands = [tensor.to(_compute_dtype(features)) for tensor in (features, weight, bias)]
+        operands = [tensor.to(compute_dtype(features)) for tensor in (features, weight, bias)]
         return torch.ops.mkldnn._convolution_pointwise(*operands, *geometry, "swish", [], "")
 
 

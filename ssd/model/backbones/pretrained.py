@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import torchvision
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import Tensor
@@ -216,7 +215,7 @@ def describe_weights(name: str, flag: str = "--backbone-weights") -> WeightsInfo
     return WeightsInfo(architecture, tuple(config.mean), tuple(config.std))  # type: ignore[arg-type]
 
 
-def named_weights(name: str) -> dict[str, Tensor]:
+def fetch_weights(name: str) -> dict[str, Tensor]:
     """Fetch the state dict of a timm model or a Hugging Face repository, under timm's parameter names."""
     import timm
 
@@ -227,8 +226,10 @@ def named_weights(name: str) -> dict[str, Tensor]:
         return timm.create_model(name, pretrained=True).state_dict()
 
 
-def torchvision_release(backbone: str, version: str) -> torchvision.models.WeightsEnum:
+def torchvision_release(backbone: str, version: str) -> Any:
     """Return torchvision's entry for this version of a backbone's weights, falling back to IMAGENET1K_V1."""
+    import torchvision  # late, since it takes a second to import
+
     versions = torchvision.models.get_model_weights(backbone).__members__
     return versions.get(version, versions["IMAGENET1K_V1"])
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 
-import torchvision
 from torch import Tensor, nn
 
 from ssd.errors import UserError
@@ -33,6 +32,8 @@ class NvidiaResNet(Backbone):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.name = spec.backbone
+        import torchvision  # late, since it takes a second to import
+
         resnet = torchvision.models.get_model(self.name)
         # The outputs of layer2 and layer3 are the inputs of the stages after them.
         self.channels = [stage[0].conv1.in_channels for stage in (resnet.layer3, resnet.layer4)]

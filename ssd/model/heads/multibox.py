@@ -82,7 +82,7 @@ def _by_shape(tensors: list[Tensor], shapes: int, width: int) -> Tensor:
     return padded.transpose(0, 1).flatten(0, 1)
 
 
-class Multibox(Head):
+class MultiboxHead(Head):
     """SSD's multibox head. A convolution's channels are ordered by output and then by anchor shape, as NVIDIA's are."""
 
     def __init__(self, spec: ModelSpec, neck: Neck) -> None:
@@ -163,4 +163,4 @@ class Multibox(Head):
         return torch.cat(rows, dim=1).split([4, self.labels, width - 4 - self.labels], dim=2)[:2]
 
 
-HEAD = Multibox
+HEAD = MultiboxHead

@@ -11,7 +11,7 @@ from filelock import FileLock
 from samples import CLASSES, coco, photos, put, read, rewrite, voc, yolo
 
 from benchmarks.label_exports import packed
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.errors import UserError
 
 
@@ -32,7 +32,7 @@ def test_an_archive_reads_like_its_folder(write, kind):
 
 
 def root_of(archive):
-    return Path(read_dataset(Source(str(archive))).split("val").root)
+    return Path(read_dataset(LabelSource(str(archive))).split("val").root)
 
 
 def unpackings():

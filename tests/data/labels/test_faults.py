@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from samples import CLASSES, Photo, coco, photos, put, read, rewrite, rewrite_json, voc, yolo
 
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.media.images import read_header, read_upright
 from ssd.errors import UserError
 from ssd.settings.config_file import read_config
@@ -107,7 +107,7 @@ def test_an_unusable_test_split_is_refused_only_when_it_is_scored(write, lost):
     got, problems = read()
     assert got == photos() and "unusable images of the test split (4), left out" in problems
     with pytest.raises(UserError, match="4 of 4 images of the test split"):
-        read_dataset(Source("data"), ("test",))
+        read_dataset(LabelSource("data"), ("test",))
 
 
 @pytest.mark.parametrize("base", ["../new", "new", "{}/new", "..\\new"])
@@ -117,7 +117,7 @@ def test_the_written_path_wins_over_the_set_beside_the_yaml(base, given):
     items = yolo([replace(item, boxes=[("bee", 1, 2, 30, 40)]) for item in photos()[1:]], root="new")
     rewrite("data.yaml", lambda text: f"path: {base.format(Path.cwd())}\n{text}")
     got, problems = read(given)
-    assert got == items and "namesakes" in problems
+    assert got == items and "same-named" in problems
 
 
 def test_a_path_that_leads_nowhere_falls_back_aloud():
@@ -182,16 +182,18 @@ def test_a_jpeg_damaged_in_the_middle_is_named_and_not_trained_on(decoder, rubbi
 
     from ssd.data.loading.decoders import Decoding
     from ssd.data.loading.loader import load
-    from ssd.data.loading.pixels import Job
-    from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+    from ssd.data.loading.pixels import LoaderConfig
+    from ssd.data.loading.plan import Augmentation, BatchSharding, training_plans
     from ssd.spec import ModelSpec
 
     items, path = voc(), "data/JPEGImages/p03.jpg"
     whole = noise(path)
     put(path, whole[:1500] + rubbish + whole[1500 + len(rubbish) :])
-    assert len(read_dataset(Source("data"), thorough=True).split("train")) == 7
-    job = Job(read_dataset(Source("data")).split("train"), ModelSpec(image_size=128), torch.device("cpu"), 8, 0)
-    plan = next(training_plans(job.catalog, Augmentation(), 0, Sharing(8)))
+    assert len(read_dataset(LabelSource("data"), thorough=True).split("train")) == 7
+    job = LoaderConfig(
+        read_dataset(LabelSource("data")).split("train"), ModelSpec(image_size=128), torch.device("cpu"), 8, 0
+    )
+    plan = next(training_plans(job.catalog, Augmentation(), 0, BatchSharding(8)))
     (batch,) = load(job, iter([plan]), Decoding(decoder), training=True)
     assert set(batch.plan.images) == {0, 1, 2, 4, 5, 6, 7} and f"{items[3].stem}.jpg" in caplog.text
 
@@ -228,7 +230,7 @@ def test_photos_whose_size_proves_nothing_follow_the_sideways_ones(orientation, 
 def test_upside_down_photos_are_named_where_the_others_prove_nothing(orientations):
     items = phone_photos(orientations, [0])
     got, problems = read()
-    assert got == items and "may lack their EXIF rotation, taken as upright (1): p01" in problems
+    assert got == items and "may lack their EXIF rotation, assumed upright (1): p01" in problems
 
 
 SAVED_AS = {
@@ -254,7 +256,7 @@ def test_text_as_other_systems_save_it(way):
     for path in Path("other").rglob("*.txt"):
         put(path, SAVED_AS[way](path.read_text()))
     assert read("other")[0] == items
-    assert read_dataset(Source("other")).split("val").classes == tuple(CLASSES[::-1])
+    assert read_dataset(LabelSource("other")).split("val").classes == tuple(CLASSES[::-1])
     put("run.yaml", SAVED_AS[way]("epochs: 3\nmultistep:\n  - 1\n  - 2\n"))
     config = read_config("run.yaml")
     assert (config["epochs"], config["multistep"]) == ("3", ["1", "2"])

@@ -19,7 +19,7 @@ from PIL import Image
 from samples import CLASSES, Photo, coco, photos, put, read, rewrite, rewrite_json, voc, yolo
 
 from ssd.data.catalog import CROWD, DIFFICULT, PLAIN
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.errors import UserError
 
 every_format = pytest.mark.parametrize("write", [coco, voc, yolo])
@@ -56,7 +56,7 @@ def data_sets(draw):
 def test_round_trip(write, data):
     with tempfile.TemporaryDirectory() as root:
         assert write(*data, root=root) == read(root)[0]
-        for split, catalog in read_dataset(Source(root)).splits.items():
+        for split, catalog in read_dataset(LabelSource(root)).splits.items():
             put(f"again/{split}.json", "".join(catalog.coco_json()))
         assert read("again", images=root)[0] == data[0]
 
@@ -167,7 +167,7 @@ def test_a_class_without_boxes_keeps_its_place_but_a_parent_is_none():
     items = coco(photos(["b", "d"]), ["a", "b", "c", "d"])
     parent = {"id": 0, "name": "letters", "supercategory": "none"}
     rewrite_json(lambda d: d.update(categories=[parent, *(c | {"supercategory": "letters"} for c in d["categories"])]))
-    catalog = read_dataset(Source("data")).split("val")
+    catalog = read_dataset(LabelSource("data")).split("val")
     assert (catalog.classes, catalog.category_ids) == (("a", "b", "c", "d"), (10, 20, 30, 40))
     assert read()[0] == items
 
@@ -250,7 +250,7 @@ def test_voc_files_named_otherwise_than_their_images():
 def test_crowds_and_difficult_boxes():
     voc()
     rewrite("**/p01.xml", lambda text: text.replace("<object>", "<object><difficult>1</difficult>", 1))
-    catalog = read_dataset(Source("data")).split("train")
+    catalog = read_dataset(LabelSource("data")).split("train")
     assert catalog.kinds[:3].tolist() == [PLAIN, DIFFICULT, PLAIN] and catalog.truth(1).ignored.tolist() == [
         True,
         False,
@@ -261,7 +261,7 @@ def test_crowds_and_difficult_boxes():
         "crowded/annotations/instances_train.json",
         Path("crowded/annotations/instances_train.json").read_text().replace('"bbox"', '"iscrowd": 1, "bbox"', 1),
     )
-    catalog = read_dataset(Source("crowded")).split("train")
+    catalog = read_dataset(LabelSource("crowded")).split("train")
     assert catalog.kinds[0] == CROWD
     assert (len(catalog.for_training(False)), len(catalog.for_training(True))) == (7, 8)
 
@@ -451,7 +451,7 @@ def test_other_shapes_of_voc_objects():
     rewrite("**/p04.xml", lambda text: re.sub("<object>(.*</object>)", r"\g<0><object><deleted>1</deleted>\1", text))
     put("data/labels.txt", "__ignore__\n_background_\nżuk\nwasp\n")
     assert read()[0] == items
-    assert read_dataset(Source("data")).split("val").classes == ("żuk", "wasp", "bee", "honey bee")
+    assert read_dataset(LabelSource("data")).split("val").classes == ("żuk", "wasp", "bee", "honey bee")
 
 
 def test_flags_settle_doubts():
@@ -486,13 +486,13 @@ def test_a_split_by_name_is_seeded_and_stays_as_the_set_grows():
     ],
 )
 def test_the_real_sets(shared, name, expected):
-    train, val = read_dataset(Source(str(shared / "data" / name))).splits.values()
+    train, val = read_dataset(LabelSource(str(shared / "data" / name))).splits.values()
     assert (len(train), len(train.boxes), len(val), len(val.boxes), len(train.classes)) == expected
 
 
 def test_the_exported_file_is_json_with_the_sets_own_ids():
     coco()
-    content = json.loads("".join(read_dataset(Source("data")).split("val").coco_json()))
+    content = json.loads("".join(read_dataset(LabelSource("data")).split("val").coco_json()))
     assert [image["id"] for image in content["images"]] == [8, 9, 10, 11]
     assert content["annotations"][0] | {"id": 0} == {
         "id": 0,

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from samples import coco, photos, put, read, yolo
 
-from ssd.data.datasets import Reading, reading_of
+from ssd.data.datasets import ReadRequest, read_request
 from ssd.data.labels.formats.base import SPLITS
 from ssd.data.labels.merging import ClassChoice
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.labels.writers import WRITERS
 from ssd.data.synthetic import write_coco
 from ssd.errors import UserError
@@ -103,11 +103,11 @@ def test_a_random_set_comes_back_through_every_writer_and_reader(format, classes
 
     with tempfile.TemporaryDirectory() as scratch:
         write_coco(Path(scratch, "set"), paint, classes, 4, 2)
-        original = read_dataset(Source(f"{scratch}/set"))
+        original = read_dataset(LabelSource(f"{scratch}/set"))
         for name, pieces in WRITERS[format](original.splits):
             (path := Path(scratch, "labels", name)).parent.mkdir(parents=True, exist_ok=True)
             path.write_text("".join(pieces), encoding="utf-8")
-        again = read_dataset(Source(f"{scratch}/labels", images=f"{scratch}/set"))
+        again = read_dataset(LabelSource(f"{scratch}/labels", images=f"{scratch}/set"))
     assert (again.format, again.split("train").classes) == (format, tuple(classes))
     assert described(again) == described(original)
 
@@ -115,8 +115,8 @@ def test_a_random_set_comes_back_through_every_writer_and_reader(format, classes
 def test_a_real_set_converts(ssd, shared):
     source, format = shared / "data/bccd", "yolo"
     assert "--data out/labels --images" in counts(ssd, "--data", source, "--write-labels", format)[1]
-    got = described(read_dataset(Source("out/labels", images=str(source)), SPLITS))
-    expected = described(read_dataset(Source(str(source)), SPLITS))
+    got = described(read_dataset(LabelSource("out/labels", images=str(source)), SPLITS))
+    expected = described(read_dataset(LabelSource(str(source)), SPLITS))
     assert got.keys() == expected.keys()
     for key, boxes in expected.items():
         assert [box[0] for box in got[key]] == [box[0] for box in boxes]
@@ -128,8 +128,8 @@ def test_a_real_set_converts(ssd, shared):
 def test_a_split_that_was_made_stays_in_the_written_labels(ssd, shapes):
     shutil.copytree(shapes, "data", ignore=shutil.ignore_patterns("val*"))
     counts(ssd, "--data", "data", "--write-labels", "voc")
-    made = reading_of(resolve({}), ["data"]).read()
-    assert described(read_dataset(Source("out/labels", images="data"))) == described(made)
+    made = read_request(resolve({}), ["data"]).read()
+    assert described(read_dataset(LabelSource("out/labels", images="data"))) == described(made)
 
 
 @pytest.mark.parametrize("format", WRITERS)
@@ -137,7 +137,10 @@ def test_labels_written_from_an_archive_and_a_folder_bring_their_images(ssd, sha
     write_shapes(".other", 3, 2)
     archive = shutil.make_archive("packed", "zip", shapes)
     assert "--images" not in counts(ssd, "--data", archive, ".other", "--write-labels", format)[1]
-    written, parts = read_dataset(Source("out/labels")), [read_dataset(Source(path)) for path in (archive, ".other")]
+    written, parts = (
+        read_dataset(LabelSource("out/labels")),
+        [read_dataset(LabelSource(path)) for path in (archive, ".other")],
+    )
     for split, catalog in written.splits.items():
         assert len(catalog) == sum(len(part.split(split)) for part in parts)
         assert catalog.boxes.sum() == pytest.approx(sum(part.split(split).boxes.sum() for part in parts))
@@ -167,7 +170,9 @@ def test_images_named_like_lists_keep_their_boxes(format, folder):
     coco(items)
     for path in list(Path("data").rglob("*.jpg")):
         put(f"photos/{folder}{path.name}", path.read_bytes())
-    for name, pieces in WRITERS[format](read_dataset(Source("data", images=str(Path("photos").absolute()))).splits):
+    for name, pieces in WRITERS[format](
+        read_dataset(LabelSource("data", images=str(Path("photos").absolute()))).splits
+    ):
         put(f"out/{name}", "".join(pieces))
     assert read("out", images="photos") == (sorted(items, key=lambda item: item.stem), "")
 
@@ -175,6 +180,8 @@ def test_images_named_like_lists_keep_their_boxes(format, folder):
 def test_a_split_that_only_one_set_has_can_be_read():
     coco([*photos(), replace(photos()[0], split="test", stem="t")])
     yolo(root="other")
-    assert len(Reading([Source("other"), Source("data")], ClassChoice()).read(("test",)).split("test")) == 1
+    assert (
+        len(ReadRequest([LabelSource("other"), LabelSource("data")], ClassChoice()).read(("test",)).split("test")) == 1
+    )
     with pytest.raises(UserError, match="no labelled images for the test split"):
-        Reading([Source("other")], ClassChoice()).read(("test",))
+        ReadRequest([LabelSource("other")], ClassChoice()).read(("test",))

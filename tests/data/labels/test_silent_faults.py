@@ -12,7 +12,7 @@ from helpers import read_json
 from PIL import Image
 from samples import coco, photos, put, read, rewrite, voc, yolo
 
-from ssd.data.datasets import reading_of
+from ssd.data.datasets import read_request
 from ssd.errors import UserError
 from ssd.settings.resolution import resolve
 
@@ -73,7 +73,7 @@ def test_the_range_of_deep_images_spans_the_labelled_boxes():
         values[100:104, 100:104] = heat
         put(f"data/train/{number}.txt", "0 0.51 0.51 0.02 0.02")
         Image.fromarray(values).save(f"data/train/{number}.png")
-    assert reading_of(resolve({}), ["data"]).read().split("train").pixel_range[1] >= 20000
+    assert read_request(resolve({}), ["data"]).read().split("train").pixel_range[1] >= 20000
 
 
 def test_a_merge_with_unlabelled_classes_is_not_written_as_if_it_had_none(ssd):

@@ -12,13 +12,13 @@ import torch
 from helpers import LIGHT, TINY, assert_same_run, filled_cache, python, read_json, signal_at, torchrun, write_shapes
 from PIL import Image, ImageOps
 
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.loading import setup
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.image_cache import ImageCache
 from ssd.data.loading.loader import load
-from ssd.data.loading.pixels import Job
-from ssd.data.loading.plan import Augmentation, Sharing, training_plans
+from ssd.data.loading.pixels import LoaderConfig
+from ssd.data.loading.plan import Augmentation, BatchSharding, training_plans
 from ssd.files import read_yaml
 from ssd.spec import ModelSpec
 
@@ -28,12 +28,12 @@ CACHED = ["--mosaic", 0.5, "--deterministic", "--epochs", 2, "--eval-interval", 
 
 @pytest.fixture
 def catalog():
-    return read_dataset(Source(str(write_shapes("data")))).split("train")
+    return read_dataset(LabelSource(str(write_shapes("data")))).split("train")
 
 
 def samples(cache, decoder="cpu-window"):
-    job = Job(cache.catalog, ModelSpec(image_size=128), torch.device("cpu"), 6, 1, cache=cache, in_pieces=True)
-    plans = training_plans(cache.catalog, MOSAIC, 0, Sharing(6))
+    job = LoaderConfig(cache.catalog, ModelSpec(image_size=128), torch.device("cpu"), 6, 1, cache=cache, in_pieces=True)
+    plans = training_plans(cache.catalog, MOSAIC, 0, BatchSharding(6))
     with closing(load(job, plans, Decoding(decoder), training=True)) as batches:
         return torch.cat([images for _, images in islice(batches, 2)])
 

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.data.loading import loader
 from ssd.data.loading.decoders import Decoding
-from ssd.data.loading.pixels import Job, as_pictures
-from ssd.data.loading.plan import NO_AUGMENTATION, Augmentation, Sharing, evaluation_plans, training_plans
+from ssd.data.loading.pixels import LoaderConfig, as_pictures
+from ssd.data.loading.plan import NO_AUGMENTATION, Augmentation, BatchSharding, evaluation_plans, training_plans
 from ssd.errors import UserError
 from ssd.spec import ModelSpec
 
@@ -27,11 +27,11 @@ both = pytest.mark.parametrize("executor", ["cpu-window", "pillow"])
 
 
 def job_for(folder, spec=SPEC, batch_size=12):
-    return Job(read_dataset(Source(str(folder))).split("train"), spec, torch.device("cpu"), batch_size, 1)
+    return LoaderConfig(read_dataset(LabelSource(str(folder))).split("train"), spec, torch.device("cpu"), batch_size, 1)
 
 
 def batches(job, executor, augmentation=None, count=1):
-    plans = training_plans(job.catalog, augmentation or Augmentation(), 0, Sharing(job.batch_size))
+    plans = training_plans(job.catalog, augmentation or Augmentation(), 0, BatchSharding(job.batch_size))
     with closing(loader.load(job, plans, Decoding(executor), training=True)) as loaded:
         return [(plan, as_pictures(images, job.spec).astype(int)) for plan, images in islice(loaded, count)]
 
@@ -63,7 +63,7 @@ def test_boxes_sit_on_their_objects(shapes, executor, cached):
             x1, y1, x2, y2 = np.rint(plan.boxes[row, slot] * 128).astype(int) + 8
             assert bright[y1 + 3 : y2 - 3, x1 + 3 : x2 - 3].mean() > 0.99
             assert bright[y1 - 5 : y2 + 5, x1 - 5 : x2 + 5].sum() < 1.25 * (x2 - x1) * (y2 - y1)
-            checked |= {(plan.flips[row], plan.windows[row, :2].any()), ("upended", plan.upended[row])}
+            checked |= {(plan.flips[row], plan.windows[row, :2].any()), ("vertical_flips", plan.vertical_flips[row])}
     assert len(checked) == 6
 
 
@@ -126,18 +126,18 @@ def test_an_image_that_goes_bad_is_replaced_and_named(executor, damage, caplog):
 def test_many_bad_images_stop_the_run(executor):
     job = job_for(write_shapes("data"), batch_size=2)
     loaded = loader.load(
-        job, training_plans(job.catalog, Augmentation(), 0, Sharing(2)), Decoding(executor), training=True
+        job, training_plans(job.catalog, Augmentation(), 0, BatchSharding(2)), Decoding(executor), training=True
     )
     next(loaded)
     shutil.rmtree("data")
-    with pytest.raises(UserError, match="images have gone bad"):
+    with pytest.raises(UserError, match="images can no longer be read"):
         list(islice(loaded, 20))
 
 
 @both
 def test_evaluation_ends_with_a_short_batch(shapes, executor):
     job = job_for(shapes, batch_size=5)
-    loaded = loader.load(job, evaluation_plans(job.catalog, Sharing(5)), Decoding(executor), training=False)
+    loaded = loader.load(job, evaluation_plans(job.catalog, BatchSharding(5)), Decoding(executor), training=False)
     assert [len(batch.images) for batch in loaded] == [5, 5, 2]
 
 
@@ -194,7 +194,7 @@ def test_the_gpus_colours_blanks_and_normalisation_agree_with_the_cpus(shared, m
     from dali_pipelines import executor
 
     job = job_in_pieces(shared / "data/coco-sample", channels_last=channels_last)
-    plan = next(training_plans(job.catalog, replace(IN_PIECES, hue=40), 0, Sharing(12)))
+    plan = next(training_plans(job.catalog, replace(IN_PIECES, hue=40), 0, BatchSharding(12)))
     (expected,) = executor.run_alone(job, [plan], "cpu-window")
     finishing = executor._finishing(replace(job, device=torch.device("cuda"), dtype=torch.float16))
     monkeypatch.setattr(executor, "_finishing", lambda job: finishing)
@@ -206,7 +206,7 @@ def test_the_gpus_colours_blanks_and_normalisation_agree_with_the_cpus(shared, m
 
 @given(st.integers(0, 1000))
 def test_the_pieces_and_the_blanks_cover_each_pixel_once(shapes, seed):
-    plan = next(training_plans(job_for(shapes).catalog, IN_PIECES, seed, Sharing(4)))
+    plan = next(training_plans(job_for(shapes).catalog, IN_PIECES, seed, BatchSharding(4)))
     for sample, blanks in enumerate(plan.blanks((192, 128))):
         covers = np.zeros((128, 192), int)
         for x, y, width, height in [*plan.places[plan.samples == sample, 1:], *blanks]:

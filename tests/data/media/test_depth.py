@@ -11,11 +11,11 @@ from helpers import LIGHT, TINY, load, read_json, table
 from PIL import Image
 
 import ssd as package
-from ssd.data.datasets import reading_of
+from ssd.data.datasets import read_request
 from ssd.data.loading.decoders import Decoding
 from ssd.data.loading.loader import load as load_batches
-from ssd.data.loading.pixels import Job, as_pictures
-from ssd.data.loading.plan import Sharing, evaluation_plans
+from ssd.data.loading.pixels import LoaderConfig, as_pictures
+from ssd.data.loading.plan import BatchSharding, evaluation_plans
 from ssd.settings.resolution import resolve
 from ssd.spec import ModelSpec
 
@@ -39,9 +39,9 @@ def thermal():
 
 @pytest.mark.parametrize("executor", ["cpu-window", "pillow"])
 def test_both_executors_use_the_training_images_range(thermal, executor):
-    catalog = reading_of(resolve({}), [thermal]).read().split("val")
-    job = Job(catalog, ModelSpec(image_size=128), torch.device("cpu"), 1, 0)
-    with closing(load_batches(job, evaluation_plans(catalog, Sharing(1)), Decoding(executor), False)) as batches:
+    catalog = read_request(resolve({}), [thermal]).read().split("val")
+    job = LoaderConfig(catalog, ModelSpec(image_size=128), torch.device("cpu"), 1, 0)
+    with closing(load_batches(job, evaluation_plans(catalog, BatchSharding(1)), Decoding(executor), False)) as batches:
         assert (as_pictures(next(batches).images, job.spec)[0, ..., 0] == frame(50, 150)).all()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ssd.data.media.video import Video, VideoWriter
+from ssd.data.media.video import FrameConverter, Video, VideoWriter
 
 FRAMES = 40
 CODECS = {
@@ -19,6 +19,10 @@ CODECS = {
     "b.avi": "libx264",
     "a.ts": "libx264",
 }
+
+
+def first_picture(path):
+    return FrameConverter().picture(next(Video(path).frames()).decoded)
 
 
 def write(name, pictures, sound=0, turn=None, **options):
@@ -53,7 +57,7 @@ def test_a_turned_or_mirrored_video(angle, hflip, vflip):
     stored[:16, :16] = 255
     write("a.mp4", [stored], turn=(angle, hflip, vflip))
     shown = np.rot90(stored, angle // 90)[:: -1 if vflip else 1, :: -1 if hflip else 1]
-    assert np.abs(np.int16(next(Video("a.mp4").frames()).picture) - shown).mean() < 2
+    assert np.abs(np.int16(first_picture("a.mp4")) - shown).mean() < 2
 
 
 @pytest.mark.parametrize("size, red, blue", [((1280, 720), 0.2126, 0.0722), ((640, 480), 0.299, 0.114)])
@@ -63,7 +67,7 @@ def test_untagged_colours_go_by_the_frames_size(size, red, blue):
     yuv = 16 + luma * 219 / 255, 128 + (b - luma) / (1 - blue) * 112 / 255, 128 + (r - luma) / (1 - red) * 112 / 255
     planes = [bytes([round(value)]) * (size[0] * size[1] // share) for value, share in zip(yuv, (1, 4, 4))]
     Path("a.y4m").write_bytes("YUV4MPEG2 W{} H{} F10:1\nFRAME\n".format(*size).encode() + b"".join(planes))
-    assert np.abs(next(Video("a.y4m").frames()).picture.getpixel((9, 9)) - colour).max() <= 3
+    assert np.abs(first_picture("a.y4m").getpixel((9, 9)) - colour).max() <= 3
 
 
 @pytest.mark.parametrize("name", CODECS)
@@ -96,7 +100,8 @@ def test_frames_keep_their_numbers_after_damage(name, where):
     video = Video(name)
     frames = list(video.frames())
     assert len(frames) < FRAMES and "damaged" in video.fault
-    for picture, number, seconds in frames[:5] + frames[-5:]:
+    for decoded, number, seconds in frames[:5] + frames[-5:]:
+        picture = FrameConverter().picture(decoded)
         assert number == round(picture.getpixel((9, 9))[0] / 6) == round(10 * seconds)
 
 
@@ -104,4 +109,4 @@ def test_a_frame_too_wide_for_h264_is_written_smaller():
     writer = VideoWriter(Path("a.mp4"), (17000, 33), Fraction(10), Fraction(1))
     writer.add(Image.new("RGB", (17000, 33)), 0)
     writer.close()
-    assert next(Video("a.mp4").frames()).picture.size == (16384, 32)
+    assert first_picture("a.mp4").size == (16384, 32)

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageEnhance
 from samples import put
 
 from ssd.boxes import Found
-from ssd.data.datasets import reading_of, without_model_labels
+from ssd.data.datasets import read_request, without_model_labels
 from ssd.data.labels.model_labels import MODEL_LABELLED, marks_text
 from ssd.data.labels.names import split_of_set
 from ssd.data.splits import duplicates
@@ -50,7 +50,7 @@ def scenes(numbers, name="p{}", take=0):
 
 def read(*paths, wanted=("train", "val"), **flags):
     s = resolve({"data": list(paths or ["data"])} | flags)
-    return reading_of(s, s.data_paths).read(wanted)
+    return read_request(s, s.data_paths).read(wanted)
 
 
 def stems(catalog):
@@ -144,7 +144,7 @@ def test_a_large_set_with_given_splits_is_compared_only_from_the_cache(monkeypat
     write("data/val", scenes([300], take=1))
     monkeypatch.setattr(duplicates, "MOST_DECODED_AT_START", 4)
     assert read().split("val").caveat_counts()["images_near_training"] is None
-    reading_of(resolve({}), ["data"]).read(thorough=True)
+    read_request(resolve({}), ["data"]).read(thorough=True)
     assert read().split("val").caveat_counts()["images_near_training"] == 1
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from ssd.choices import FormatName
 from ssd.data.labels import archives
 from ssd.data.labels.formats import coco
-from ssd.data.labels.formats.base import LabelFormat, Labels, Request, Source
+from ssd.data.labels.formats.base import LabelFormat, Labels, LabelSource, Request
 from ssd.data.labels.formats.sniffing import (
     EXPECTED_CONTENT,
     OTHER_TOOLS_SUFFIXES,
@@ -189,7 +189,7 @@ def _holds_images(folder: Path) -> bool:
     return bool(index.images)
 
 
-def read_labels(source: Source, wanted: tuple[str, ...]) -> tuple[Labels, Path]:
+def read_labels(source: LabelSource, wanted: tuple[str, ...]) -> tuple[Labels, Path]:
     """Read a data set's labels from a folder, an archive or a label file, detecting the format if it is "auto".
 
     `wanted` names the splits that the caller needs; a reader may skip the files of the others. Return the labels and
@@ -226,7 +226,7 @@ def read_labels(source: Source, wanted: tuple[str, ...]) -> tuple[Labels, Path]:
     labels.folder = index.root
     may_name_test = "test" in sources or bool(index.files[".yaml"] or index.files[".yml"])
     names = chain(index.images, *index.files.values())
-    labels.names_test = may_name_test or any("test" in name.lower() for name in names)
+    labels.may_have_test_split = may_name_test or any("test" in name.lower() for name in names)
     labels.problems.hints |= dict.fromkeys(warnings)
     labels.problems.add("noted", "labels in another format, not read unless --format names it", ignored_labels)
     if source.unlabelled_images == "skip" and format != "yolo":

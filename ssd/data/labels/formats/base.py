@@ -19,7 +19,7 @@ BOX = np.dtype([("entry", float), ("label", float), ("corners", float, 4), ("are
 
 
 @dataclass(frozen=True)
-class Source:
+class LabelSource:
     """The location of a data set, and the user's options for reading it."""
 
     path: str
@@ -65,10 +65,10 @@ class Labels:
     format: str
     fractions: bool = False  # boxes are fractions of the image, not pixels
     in_one_file: bool = False  # a file labels a whole split, so its boxes' units can be checked file by file
-    as_xywh: bool = False  # boxes were written as x, y, width and height, which users mistake for corners
+    written_as_xywh: bool = False  # boxes were written as x, y, width and height, which users mistake for corners
     has_voc_metrics: bool = False  # the format is Pascal VOC, which has metrics of its own
     uses_box_format: bool = False  # the labels don't state their box format, so --box-format applies
-    names_test: bool = False  # some file's name or a data.yaml suggests that the set has a test split
+    may_have_test_split: bool = False  # some file's name or a data.yaml suggests that the set has a test split
     lost_boxes: dict[str, int] = field(default_factory=dict)  # the number of unusable boxes in each split
     folder: Path = Path()  # the folder that the label files' paths are relative to
     image_root: Path | None = None  # the folder that the images' paths are relative to, if that is not `folder`

@@ -15,7 +15,7 @@ from ssd.data.labels.formats.parsing import as_dict, as_list, clean_name, is_set
 from ssd.data.labels.formats.sniffing import find_recognised_files, read_head
 from ssd.data.labels.index import FolderIndex
 from ssd.data.labels.names import folder_of
-from ssd.data.labels.problems import counts_from_another_number
+from ssd.data.labels.problems import class_ids_are_shifted
 from ssd.errors import UserError
 
 _OTHER_TASKS = re.compile(r"(^|/)(captions|person_keypoints|stuff|panoptic|image_info)[^/]*$")
@@ -188,7 +188,7 @@ def _read_categories(content: dict[str, list[Any]], path: Path, split: str, labe
         seen_names.add(name)
     listed_numbers = {int(key) for key in positions if key.isdecimal()}
     used_numbers = {int(key) for key in used if key.isdecimal()}
-    if counts_from_another_number(listed_numbers, used_numbers):
+    if class_ids_are_shifted(listed_numbers, used_numbers):
         first = min(listed_numbers)
         raise UserError(
             f"{path}: the boxes count their classes from {1 - first}, but the categories from {first}. Renumber one."
@@ -235,7 +235,7 @@ def _read_file(request: Request, source: str, split: str | None, labels: Labels)
 
 def read(request: Request) -> Labels:
     """Read the COCO files of the wanted splits. The boxes are (x1, y1, x2, y2), in the unit of the files."""
-    labels = Labels("coco", as_xywh=True)
+    labels = Labels("coco", written_as_xywh=True)
     index = request.index
     files = set_files.files_to_read(request, labels, candidates)
     flagged = set_files.flagged_files(request)

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from ssd.data.catalog import CROWD, PLAIN
-from ssd.data.labels.cache import byte_limit, filled_once, safe_name
+from ssd.data.labels.cache import byte_limit, cached_folder, safe_name
 from ssd.data.labels.formats import geometry, set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
 from ssd.data.labels.formats.geometry import NO_BOX
 from ssd.data.labels.formats.parsing import MAX_LABEL_FILE_BYTES, as_dict, as_list, clean_name, first_of, is_set, number
 from ssd.data.labels.formats.sniffing import find_recognised_files, read_head, unknown_format_message
 from ssd.data.labels.index import FolderIndex, Match
-from ssd.data.labels.problems import counts_from_another_number
+from ssd.data.labels.problems import class_ids_are_shifted
 from ssd.errors import UserError, brief
 from ssd.files import parse_yaml, read_text
 
@@ -119,7 +119,7 @@ def _extract_images(paths: list[Path]) -> Path:
                     (folder / str(at) / name).write_bytes(content)
         return []
 
-    return filled_once("parquet", paths, fill)[0]
+    return cached_folder("parquet", paths, fill)[0]
 
 
 Record = dict[str, Any]
@@ -241,7 +241,7 @@ def _add_row(row: Record, entry: Entry, names: dict[int, str], labels: Labels) -
 def _refuse_shifted_classes(path: Path, names: list[dict[int, str]], used: set[int]) -> None:
     """Raise `UserError` if the boxes count their classes from 0 and the names from 1, or the reverse."""
     listed = {key for names_in_file in names for key in names_in_file}
-    if counts_from_another_number(listed, used):
+    if class_ids_are_shifted(listed, used):
         raise UserError(
             f"{path}: the boxes count their classes from {1 - min(listed)}, but the names in the features count from "
             f"{min(listed)}. Renumber one."

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ssd.data.catalog import DIFFICULT, PLAIN
-from ssd.data.labels.cache import folder_in_cache, stored_image
+from ssd.data.labels.cache import cache_image, folder_in_cache
 from ssd.data.labels.formats import lists, set_files
 from ssd.data.labels.formats.base import Entry, LabelFormat, Labels, Request
 from ssd.data.labels.formats.geometry import NO_BOX, Corners, centre_to_corners, points_bounds
@@ -115,7 +115,7 @@ def _read_file(index: FolderIndex, source: str, labels: Labels, embedded: dict[i
             # Until splits are assigned, pretend that the image is beside its label file: a cache path names no split.
             entry.match = Match(stem + (".png" if image.startswith(b"\x89PNG") else ".jpg"), ())
             index.alias(stem, entry.match.path)
-            embedded[entry_index] = stored_image("embedded", image, entry.match.path)
+            embedded[entry_index] = cache_image("embedded", image, entry.match.path)
     _add_shapes(as_list(content.get("shapes")), entry_index, labels)
 
 

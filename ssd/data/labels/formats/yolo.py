@@ -21,7 +21,7 @@ from ssd.data.labels.formats.sniffing import read_head, sample_evenly, unknown_f
 from ssd.data.labels.formats.yolo_yaml import DataYaml, load_data_yaml
 from ssd.data.labels.index import FolderIndex, Match
 from ssd.data.labels.names import folder_of
-from ssd.data.labels.problems import counts_from_another_number, too_many
+from ssd.data.labels.problems import class_ids_are_shifted, too_many
 from ssd.errors import UserError
 from ssd.files import NotUnicode, read_bytes
 
@@ -255,7 +255,7 @@ def _report_bad_lines(bad_lines: list[_BadLine], names: dict[int, str], labels: 
         lines = [line for line in bad_lines if line.flaw == flaw and labels.entries[line.entry].splits]
         is_off_by_one = False
         if flaw == _UNLISTED:
-            is_off_by_one = counts_from_another_number(set(names), used | {int(line.label) for line in lines})
+            is_off_by_one = class_ids_are_shifted(set(names), used | {int(line.label) for line in lines})
         if remedy and (is_off_by_one or too_many(len(lines), total)):
             raise UserError(f"{len(lines):,} of {total:,} are {flaw}, such as {lines[0].place}. {remedy}")
         labels.problems.add("noted", flaw, [line.place for line in lines])

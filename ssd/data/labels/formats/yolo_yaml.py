@@ -94,7 +94,7 @@ def _locate_splits(
         splits.setdefault(split, []).append(place)
         if beside and not beside.samefile(place):
             problems.add(
-                "noted", f"namesakes of the paths in {path.name}, not read", os.path.relpath(beside, yaml_folder)
+                "noted", f"same-named paths beside {path.name}, not read", os.path.relpath(beside, yaml_folder)
             )
         elif base and not exact[written]:
             problems.add("repaired", f"splits that are not in `path: {base}`, taken from beside {path.name}", written)

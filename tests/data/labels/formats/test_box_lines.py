@@ -2,13 +2,13 @@ import pytest
 from samples import export, photos, put, read, rewrite
 
 from ssd.data.catalog import CROWD, DIFFICULT
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 
 
 def test_dontcare_is_a_region_that_every_class_ignores():
     export("kitti")
     rewrite("**/p08.txt", lambda text: text + "DontCare -1 -1 -10 5 6 25 26 -1 -1 -1 -1000 -1000 -1000 -10\n")
-    val = read_dataset(Source("data")).split("val")
+    val = read_dataset(LabelSource("data")).split("val")
     ignored = val.with_boxes(val.kinds == CROWD)
     assert val.classes == ("bee", "honey bee", "żuk") and ignored.labels.tolist() == [1, 2, 3]
     assert ignored.boxes.tolist() == [[5, 6, 25, 26]] * 3
@@ -22,7 +22,7 @@ def test_the_other_folders_of_kitti_change_nothing():
         put(f"data/training/calib/{item.stem}.txt", "P0: " + "7.215377e+02 0.000000e+00 " * 6 + "\n")
     put("data/ImageSets/test.txt", "p00\np01\n")
     assert read()[0] == items
-    assert all("training/image_2" in str(name) for name in read_dataset(Source("data")).split("val").files)
+    assert all("training/image_2" in str(name) for name in read_dataset(LabelSource("data")).split("val").files)
 
 
 def test_a_score_after_the_fields_is_not_read():
@@ -60,7 +60,7 @@ def test_dota(header, end):
     items = aerial("labelTxt", "{2} {3} 60 {3} {4} {5} 60 {5} {0}" + end, header)
     assert read() == (items, "")
     rewrite("**/p00.txt", lambda text: text + "1 5 5 1 9 5 5 9 ship 1")
-    train = read_dataset(Source("data")).split("train")
+    train = read_dataset(LabelSource("data")).split("train")
     assert train.with_boxes(train.kinds == DIFFICULT).boxes.tolist() == [[1, 1, 9, 9]]
 
 
@@ -69,7 +69,7 @@ def test_visdrone(end):
     items = aerial("annotations", "{2},{3},{6},{7},1,{1},0,2" + end)
     assert read() == (items, "")
     rewrite("**/p00.txt", lambda text: text + "1,2,5,5,0,0,0,0")
-    train = read_dataset(Source("data")).split("train")
+    train = read_dataset(LabelSource("data")).split("train")
     assert train.classes[0] == "pedestrian" and (train.kinds == CROWD).sum() == len(train.classes) == 10
 
 

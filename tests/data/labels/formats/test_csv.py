@@ -2,7 +2,7 @@ import pytest
 from samples import Photo, export, photos, put, read, rewrite
 
 from ssd.data.catalog import CROWD
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.errors import UserError
 
 
@@ -112,7 +112,7 @@ def test_open_images():
     put("data/train-annotations-bbox.csv", header + "".join(rows))
     put("data/class-descriptions.csv", "/m/02,Wasp\n/m/01,Bee\n")
     put("data/train/a.jpg", photos()[0])
-    data = read_dataset(Source("data"))
+    data = read_dataset(LabelSource("data"))
     train = data.split("train")
     assert train.classes == ("Bee",) and train.boxes.tolist() == [[9, 15, 45, 45]] * 2
     assert (train.kinds == CROWD).tolist() == [False, True] and data.problems[0].places == list("bcdef")
@@ -121,4 +121,4 @@ def test_open_images():
 def test_retinanets_table_of_classes_gives_their_order():
     export("csv-retinanet")
     put("data/classes.csv", "bee,2\nżuk,0\nhoney bee,1\n")
-    assert read_dataset(Source("data")).split("val").classes == ("żuk", "honey bee", "bee")
+    assert read_dataset(LabelSource("data")).split("val").classes == ("żuk", "honey bee", "bee")

@@ -1,7 +1,7 @@
 import pytest
 from samples import export, photos, read, rewrite
 
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.errors import UserError
 
 
@@ -48,7 +48,7 @@ def test_classes_keep_the_order_of_the_task():
     kinds = {"żuk": "rectangle", "day": "tag", "wasp": "any"}
     listed = "".join(f"<label><name>{name}</name><type>{kind}</type></label>" for name, kind in kinds.items())
     rewrite("*.xml", lambda text: text.replace("<meta>", f"<meta><task><labels>{listed}</labels></task>"))
-    assert read_dataset(Source("data/annotations.xml")).split("val").classes == ("żuk", "wasp", "bee", "honey bee")
+    assert read_dataset(LabelSource("data/annotations.xml")).split("val").classes == ("żuk", "wasp", "bee", "honey bee")
 
 
 def test_subsets_may_use_the_same_names():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from samples import Photo, coco, export, photos, read
 
 from benchmarks.label_exports import EXPORTS
-from ssd.data.labels.reading import Source, read_dataset
+from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.errors import UserError
 
 every_form = pytest.mark.parametrize("form", EXPORTS)
@@ -43,7 +43,7 @@ def test_a_random_set_comes_back(form, items):
 @every_form
 def test_the_format_is_detected_and_nothing_is_written_beside_the_set(form):
     items, before = export(form), sorted(Path("data").rglob("*"))
-    data = read_dataset(Source("data"))
+    data = read_dataset(LabelSource("data"))
     assert data.format == form.split("-")[0] and read(format=data.format)[0] == items
     assert [problem.what for problem in data.problems if "--box-format xywh" not in problem.what] == []
     assert sorted(Path("data").rglob("*")) == before
@@ -58,7 +58,7 @@ def test_bad_boxes_are_repaired_or_left_out_and_named(form):
     got, problems = read(box_format="xywh" if "huggingface" in form else "auto")
     assert got == items
     for says in (
-        "cut to their image (1), repaired",
+        "clipped to their image (1), repaired",
         "without width or height (1), left out",
         "outside their image (1)",
     ):
