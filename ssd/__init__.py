@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ssd.predict.results import Detection, Detections
     from ssd.train.callbacks import Callback, Event
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Callback", "Detection", "Detections", "Detector", "Event", "UserError", "check_data", "compare", "evaluate",
     "export", "load_detector", "predict", "train",

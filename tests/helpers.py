@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ TINY = [
     "--head-init", "background", "--recipe", "reference",
 ]  # fmt: skip
 LIGHT = ["--backbone", "test_resnet"]  # less work than TINY's ResNet-18, and smaller checkpoints
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="test_simulated_gpu.py runs it without a GPU")
 
 
@@ -148,3 +150,13 @@ def signal_at(step, name="SIGTERM"):
 
 def table(detections):
     return np.array([[item["score"], *item["bbox"]] for item in detections])
+
+
+def chromium_command(*arguments):
+    """A headless browser with a new profile, which reaches no host but 127.0.0.1."""
+    return [
+        CHROMIUM, "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+        "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+        f"--user-data-dir={Path('profile').resolve()}", "--window-size=1200,1600",
+        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []), *arguments,
+    ]  # fmt: skip

@@ -12,7 +12,7 @@ from helpers import LIGHT, TINY, assert_same_run, load, read_json
 import ssd
 from ssd.cli import parse
 from ssd.runtime.ranks import Placement, Ranks
-from ssd.runtime.runtime import as_a_guest, start_runtime
+from ssd.runtime.runtime import preserve_torch_state, start_runtime
 from ssd.settings.resolution import resolve
 from ssd.train.callbacks import load_callback
 
@@ -87,10 +87,10 @@ def test_trainings_take_turns_and_leave_the_process_as_it_was(shapes, capsys):
 
 def test_a_programs_own_switches_come_back():
     before = torch_state()
-    with as_a_guest():  # for this test's own changes
+    with preserve_torch_state():  # for this test's own changes
         torch.backends.cuda.matmul.fp32_precision = "tf32"
         torch.set_default_dtype(torch.float64)
-        with as_a_guest():
+        with preserve_torch_state():
             start_runtime(resolve({"cuda": False, "allow_tf32": False}), Ranks(Placement()))
             assert torch.get_default_dtype() == torch.float32
         assert (torch.backends.cuda.matmul.fp32_precision, torch.get_default_dtype()) == ("tf32", torch.float64)

@@ -35,6 +35,11 @@ def check_exportable(settings: DeploymentSettings, spec: ModelSpec, during_train
             f"--export-format {settings.export_format} can't be written with --export-precision {precision}. Leave "
             "the precision out, or use --export-format onnx."
         )
+    if precision == "int8" and spec.backbone == "yolox-nano":
+        raise UserError(
+            "fp32 is better for yolox-nano: in int8 its thin layers run no faster, and lose about 0.03 mAP. Leave "
+            "--export-precision out, or give fp16 for a file of half the size."
+        )
     if during_training and precision == "int8":
         raise UserError(
             "--export-best does not calibrate, so it can't write int8. Leave --export-precision out, and after the "
@@ -89,7 +94,11 @@ def export(network: SSD, name: ExportName, options: ExportOptions, folder: RunFo
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the exporters' notes to torch's own developers
         written = Path(scratch, exporter.file_name)
-        exporter.write(network, options, written)
+        try:
+            exporter.write(network, options, written)
+        except OSError as error:
+            error.filename = error.filename or str(written)  # a full disk's error names no file
+            raise
         files = sorted(Path(scratch).iterdir())
         described = {"file": path.name, "format": name} | exporter.describe(network, options, written)
         write_json(Path(scratch, METADATA_FILE), described)

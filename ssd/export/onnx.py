@@ -31,6 +31,18 @@ def network_dtype(options: ExportOptions) -> torch.dtype:
     return torch.float16 if options.precision == "fp16" else torch.float32
 
 
+def _read_shapes_after_the_cast(graph: Any) -> None:
+    """Make a Cast the first node, and the only one that reads a uint8 input. TensorRT can do nothing else with it."""
+    readers = [node for node in graph.node if "images" in node.input]
+    cast = next((node for node in readers if node.op_type == "Cast"), None)
+    if cast is None:
+        return
+    for node in readers:
+        if node.op_type == "Shape":
+            node.input[0] = cast.output[0]
+    graph.node.sort(key=lambda node: "images" not in node.input)
+
+
 @logging_only_errors("torch.onnx")
 def traced(model: Deployable, example: tuple[torch.Tensor], translations: dict[Callable, Any]) -> Any:
     """The model as an ONNX `ModelProto`. It takes a batch of any size, unless the example is a batch of one."""
@@ -49,7 +61,9 @@ def traced(model: Deployable, example: tuple[torch.Tensor], translations: dict[C
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the exporting machine's paths
-    return program.model_proto
+    exported = program.model_proto
+    _read_shapes_after_the_cast(exported.graph)
+    return exported
 
 
 def save(graph: Any, metadata: Mapping[str, object], path: Path) -> None:

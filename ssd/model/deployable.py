@@ -50,7 +50,7 @@ def suppress_in_torch(
 def _hopeful(boxes: Tensor, scores: Tensor, least_score: float) -> tuple[Tensor, Tensor]:
     """Keep only the anchors that reach a score in some image, and the first two, so that the list is never empty."""
     is_hopeful = (scores.amax(dim=(0, 2)) > least_score) | (torch.arange(scores.shape[1]) < 2)
-    anchors = is_hopeful.nonzero()[:, 0]
+    anchors = is_hopeful.float().nonzero()[:, 0]  # TensorRT's NonZero takes only floats
     torch._check(anchors.shape[0] >= 2)
     return boxes.index_select(1, anchors), scores.index_select(1, anchors)
 

@@ -191,7 +191,7 @@ def read_ncnn(location: str, read: Callable[[str], bytes]) -> ExportFile:
     graph, weights = read(f"{stem}.param"), read(f"{stem}.bin")
     folder, checksum = location.removesuffix(os.path.basename(location)), ncnn_checksum(graph, weights)
     for name in (f"export.{METADATA_FILE}", METADATA_FILE):  # the first, if a user's own file had the usual name
-        with suppress(UserError, ValueError, AttributeError, RecursionError):
+        with suppress(UserError, OSError, ValueError, AttributeError, RecursionError):
             latest = json.loads(read(folder + name))
             for metadata in (latest, *latest.get(OTHER_EXPORTS_KEY, {}).values()):
                 if metadata.get(NCNN_CHECKSUM_KEY) == checksum and metadata.keys() >= _KEYS_OF_EVERY_EXPORT:

@@ -123,7 +123,8 @@ COMMANDS = {
     "benchmark-training": Command(
         "measure this machine's training speed",
         "ssd.benchmark.training",
-        _BENCHMARK | _NETWORK | _names(AugmentationSettings, StepSettings) | {"head_init", "head_init_std"},
+        (_BENCHMARK | _NETWORK | _names(AugmentationSettings, StepSettings) | {"head_init", "head_init_std"})
+        - {"time", "time_plan"},
         f"{_BENCHMARK_COMMON} batch_size",
         ("ssd benchmark-training --benchmark-batch-sizes 32 64 128",),
     ),

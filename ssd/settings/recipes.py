@@ -218,7 +218,7 @@ class AccurateFromDetector(Accurate):
     MEDIAN_BOXES, MOSAIC_SHARES = (0.1, 0.18, 0.3), (0.7, 0.3, 0.2)
 
     def length(self, s: Settings, on_gpu: bool) -> tuple[int, int]:
-        return (6000, 150) if on_gpu else (2800, 50)
+        return (6000, 150) if on_gpu else (2000, 35)
 
     def for_data(self, s: Settings, data: DataFacts, hardware: Hardware) -> Settings:
         mosaic = float(np.interp(data.median_box, self.MEDIAN_BOXES, self.MOSAIC_SHARES))

@@ -123,7 +123,8 @@ class Trainer:
         checkpointer = Checkpointer(s, state, progress, description, recorder, writer, export_best)
         length = RunLength(
             s, self.schedules, self.sharing, len(self.catalog), progress, self.ranks, self.runtime.synchronize,
-            partial(self.evaluator.estimate_seconds, state.evaluated_network), not recipe_of(s).keeps_published_protocol,
+            partial(self.evaluator.estimate_seconds, state.evaluated_network),
+            not recipe_of(s).keeps_published_protocol,
         )  # fmt: skip
         validator = Validator(s, length, self.evaluator, state, progress, recorder, checkpointer.read_best)
         loop = Loop(

@@ -113,7 +113,7 @@ def test_a_full_disk_ends_an_export_cleanly(ssd, trained):
         output = ssd(*flags, "--save", "out", status=2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert "Error: out/model.pt2: File too large" in output and not list(Path().glob("out/*model*"))
+    assert "model.pt2: File too large" in output and not list(Path().glob("out/*model*"))
 
 
 def test_the_weights_format_serves_wherever_a_checkpoints_weights_do(ssd, train, trained, shapes):

@@ -83,7 +83,7 @@ def test_the_benchmark_times_an_export(ssd, exported, shapes):
     flags = ["--benchmark-warmup", 0, "--benchmark-iterations", 1, "--benchmark-batch-sizes", 1, 2, "--loader", "torch"]
     flags += ["--checkpoint", exported(), "--data", shapes, "--num-workers", 0, "--compile", "--no-ema"]
     output = ssd("--mode", "benchmark-inference", *flags, "--save", "out")
-    assert "--compile has no effect on an ONNX model" in output and "--no-ema has no effect" in output
+    assert "--compile has no effect on an exported model" in output and "--no-ema has no effect" in output
     summary = read_json("out/summary.json")
     assert (summary["runner"], summary["precision"], len(summary["sweep"])) == ("onnxruntime", "fp32", 2)
     assert summary["detections_per_image"] > 0
@@ -105,7 +105,7 @@ def test_what_is_built_into_an_export_cannot_be_changed(evaluate, exported, flag
 
 def test_an_export_cannot_be_trained_or_exported(ssd, exported, shapes):
     for flags in (["--mode", "export", "--checkpoint"], [*TINY, "--checkpoint"], [*TINY, "--load-from"]):
-        assert "is an ONNX export" in ssd(*flags, exported(), "--data", shapes, "--save", "out", status=2)
+        assert "is an ONNX or ncnn export" in ssd(*flags, exported(), "--data", shapes, "--save", "out", status=2)
 
 
 def with_external_constant(model):

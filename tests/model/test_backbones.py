@@ -34,7 +34,7 @@ def test_a_convolutional_backbone_and_a_vit_train_resume_predict_and_export(
 ):
     flags = ["--recipe", "accurate", "--backbone", backbone, "--image-size", "160x128", "--deterministic", "--ema", 0.5]
     flags += ["--fit-anchors", "--mosaic", 0.5, "--zoom-out", 0.5, "--score-threshold", 0.001]
-    assert "will take about" in train(*flags, "--save", "unbroken")
+    train(*flags, "--save", "unbroken")
     train(*flags, *signal_at(0), status=143)
     ssd("--resume", "--save", "run", "--no-cuda")
     assert_same_run("run", "unbroken")

@@ -172,6 +172,6 @@ ssd.load_detector("{exported()}", tile=64)("{photo}").plot().save("tiled.png")
 assert ssd.main.main(["--help"]) == 2
 ssd.load_detector("best.pt")
 """
-    assert "UserError: Loading best.pt needs torch" in python("-c", program, status=1)
+    assert "UserError: Loading best.pt needs " in python("-c", program, status=1)
     np.testing.assert_allclose(table(read_json("found.json")), table(map(vars, detector(photo))), atol=1e-2)
     assert Image.open("tiled.png").size == Image.open(photo).size

@@ -6,6 +6,7 @@ that of a run from its config.yaml.
 
 version_1 is from commit 2043ff3. version_2 is from commit eacae5e: an `accurate` run with fitted anchors and a held-out
 split, and its ONNX export. Its config.yaml starts from start.pt, for which the run's own last.pt stood in.
+version_3 is from commit bfde81f: a run of the default recipe and network from the start.pt beside it, and its export.
 """
 
 import json
@@ -21,16 +22,17 @@ from helpers import read_json, rows
 from ssd import load_detector
 
 HERE = Path(__file__).parent
-each_run = pytest.mark.parametrize("stored", ["version_1/reference", "version_1/finetune", "version_2"])
+each_run = pytest.mark.parametrize("stored", ["version_1/reference", "version_1/finetune", "version_2", "version_3"])
 
 
 def unpack(stored, shapes):
     """The run goes into ./run, and its data where its settings expect that."""
-    if stored == "version_2":
+    if not stored.startswith("version_1"):
         shutil.copytree(shapes, "own", ignore=shutil.ignore_patterns("val*"))
         with tarfile.open(HERE / stored / "stored.tar.xz") as archive:
             archive.extractall(filter="data")
-        shutil.copy("run/last.pt", "start.pt")
+        if stored == "version_2":
+            shutil.copy("run/last.pt", "start.pt")
     else:
         shutil.copytree(shapes, "shapes")
         shutil.copytree(HERE / stored, "run", ignore=shutil.ignore_patterns("*.xz"))
@@ -54,7 +56,7 @@ def test_a_stopped_run_resumes_with_the_same_losses(ssd, shapes, stored):
     assert_same_rows("run", HERE / stored / "unbroken.jsonl")
     assert read_json("run/summary.json")["finished"] and "parts" in Path("run/report.html").read_text()
     set_aside = {path.name for path in Path("run").glob("replaced-*/*")}  # version 1 kept no ledger
-    assert set_aside == (set() if stored == "version_2" else {"config.yaml", "last.pt", "metrics.jsonl"})
+    assert set_aside == ({"config.yaml", "last.pt", "metrics.jsonl"} if stored.startswith("version_1") else set())
 
 
 @each_run
@@ -65,9 +67,10 @@ def test_a_config_repeats_its_run(ssd, shapes, stored):
     assert_same_rows("again", HERE / stored / "from_config.jsonl", loss_tolerance=1.5e-2)
 
 
-def test_a_checkpoint_and_its_export_detect_the_same_and_their_run_can_be_compared(ssd, shapes):
-    unpack("version_2", shapes)
-    for model, expected in read_json(HERE / "version_2/detections.json").items():
+@pytest.mark.parametrize("stored", ["version_2", "version_3"])
+def test_a_checkpoint_and_its_export_detect_the_same_and_their_run_can_be_compared(ssd, shapes, stored):
+    unpack(stored, shapes)
+    for model, expected in read_json(HERE / stored / "detections.json").items():
         found = load_detector(model, score_threshold=0.01, device="cpu")(shapes / "val/val_0000.jpg")[:6]
         names, scores, *boxes = zip(*expected[:6])
         assert tuple(item.class_name for item in found) == names

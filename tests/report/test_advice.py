@@ -8,7 +8,7 @@ import pytest
 from ssd.boxes import Found
 from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.evaluate.evaluator import Evaluation
-from ssd.report.advice import advice
+from ssd.report.advice import Training, advice
 from ssd.report.run_pages import _best_and_worst
 from ssd.settings.schema import Settings
 
@@ -30,29 +30,37 @@ def finding(catalog, share_of):
 @pytest.mark.parametrize(
     ("maps", "losses", "says"),
     [
-        ([0.1, 0.2, 0.25, 0.3, 0.33, 0.35], [9, 8, 7, 6, 5, 4], "rose by 0.05 after epoch 3"),
+        ([0.1, 0.2, 0.25, 0.3, 0.33, 0.35], [9, 8, 7, 6, 5, 4], "rose by 0.05 after epoch 3. To train it further"),
         ([0.1, 0.3, 0.35, 0.33, 0.31, 0.3], [9, 5, 4, 5, 6, 7], "from 4.00 in epoch 2 to 7.00"),
         ([0.1, 0.3, 0.35, 0.35, 0.355, 0.35], [9, 5, 4, 4, 4, 4.1], "levelled off"),
-        ([0.1, 0.3, 0.35, 0.35, 0.355, 0.35], [9, 7, 6, 5, 4.6, 4.5], "fell by 10% after epoch 3"),
+        ([0.5, 0.49, 0.5, 0.5], [9, 7, 6, 5], "levelled off"),
         ([0.1, 0.3, 0], [9, 5, 400], "lower --learning-rate"),
-        ([0.3], [4], "--eval-interval"),
     ],
 )
 def test_the_advice_follows_the_curves(aquarium, maps, losses, says):
     rows = [{"epoch": epoch, "mAP": x, "val_loss": loss} for epoch, (x, loss) in enumerate(zip(maps, losses))]
-    (sentence,) = advice(finding(aquarium.split("val"), {}), rows, aquarium.split("train"))
+    (sentence,) = advice(finding(aquarium.split("val"), {}), Training(rows, aquarium.split("train"), Settings()))
     assert says in sentence
 
 
-def test_the_advice_names_a_small_set_and_the_class_that_needs_labels(aquarium):
-    val, train = aquarium.split("val"), aquarium.split("train")
-    boxes = sum(train.classes[label - 1] == "puffin" for label in train.labels)
-    assert f"from {boxes} training boxes, so label more" in advice(finding(val, {"puffin": 0.2}), [], train)[-1]
-    assert "check its labels" in advice(finding(val, {"fish": 0.2}), [], train)[-1]
+def test_the_advice_names_a_small_set_and_the_cause_of_the_weakest_class(aquarium):
+    val, train = aquarium.split("val"), Training([], aquarium.split("train"), Settings(image_size=640))
+    boxes = sum(train.images.classes[label - 1] == "puffin" for label in train.images.labels)
+    assert f"label more images of it than the {boxes} boxes" in advice(finding(val, {"puffin": 0.2}), train)[0]
     without_sharks = val.with_boxes(val.labels != val.classes.index("shark") + 1)
-    assert "No validation image shows shark," in advice(finding(without_sharks, {}), [], train)[-1]
+    assert "too few validation boxes to be scored: shark (0)" in advice(finding(without_sharks, {}), train)[-1]
     assert "mAP is near 0" in advice(finding(val, dict.fromkeys(val.classes, 0)))[0]
-    assert "(10) are too few" in advice(finding(val.with_images(np.arange(10)), {}))[0]
+    assert "(10) are too few" in " ".join(advice(finding(val.with_images(np.arange(10)), {})))
+
+
+def test_a_class_with_a_high_ap50_and_a_low_ap_has_loose_boxes(aquarium):
+    val, found = aquarium.split("val"), []
+    for truth in map(val.truth, range(len(val))):
+        boxes, is_shark = truth.boxes.copy(), truth.labels == val.classes.index("shark") + 1
+        boxes[is_shark, 2] -= 0.42 * (boxes[is_shark, 2] - boxes[is_shark, 0])
+        found.append(Found(boxes, np.ones(len(boxes)), truth.labels))
+    sentence = advice(Evaluation.of(val, found, Settings()))[0]
+    assert "shark" in sentence and "loose" in sentence and "label more" not in sentence
 
 
 def test_the_worst_images_are_not_all_of_one_class_or_one_scene(aquarium):

@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 from helpers import read_json
@@ -29,6 +30,8 @@ def test_boxes_drawn_twice(check):
 def test_more_objects_than_are_detected_or_scored(check):
     grid = [(("bee", "żuk")[y < 50], x, y, x + 9, y + 9) for x in range(0, 210, 10) for y in range(0, 110, 10)]
     coco([*photos(), Photo("val", "swarm", (220, 120), grid)])
+    assert "For these crowded images: --eval-max-detections" in check()  # the default recipe raises them itself
+    check = partial(check, "--recipe", "reference")
     output = check()
     assert "val/swarm.jpg. Give --max-detections 231 " in output and "Give --eval-max-detections 126 " in output
     assert "max-detections" not in check("--max-detections", 231, "--eval-max-detections", 126)
@@ -37,7 +40,7 @@ def test_more_objects_than_are_detected_or_scored(check):
 
 def test_a_side_without_the_other(check):
     coco(classes=["left_hand", "TurnRight", "Right Hand"])
-    assert "for the other side: TurnRight. Training won't mirror" in check()
+    assert "Images are not mirrored" in check() and "TurnRight" in check()
     assert "will make their labels wrong" in check("--flip") and "other side" not in check("--no-flip")
 
 
@@ -68,5 +71,7 @@ def test_small_objects_get_a_size_that_will_do(check, neck, advice):
 @pytest.mark.parametrize("size", ["300", "320x288"])
 def test_tiny_objects_get_a_tile_that_will_do(check, size):
     coco([Photo(split, split, (1500, 1500), [("bee", 5, 5, 9, 9)]) for split in ("train", "val")])
+    assert "To find them, train with --tile 128." in check("--image-size", size)
+    check = partial(check, "--recipe", "reference")
     assert "To find them, train with --tile 128 --fit-anchors." in check("--image-size", size)
     assert "To find them, train with --fit-anchors." in check("--image-size", size, "--tile", 128)

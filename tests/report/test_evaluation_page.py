@@ -14,7 +14,7 @@ from ssd.boxes import Found
 from ssd.data.labels.reading import LabelSource, read_dataset
 from ssd.evaluate.evaluator import Evaluation
 from ssd.report.page import render_page
-from ssd.report.run_pages import evaluation_view, score_facts, scored_data_digest, write_label_errors
+from ssd.report.run_pages import evaluation_view, score_summary, scored_data_digest, write_label_errors
 from ssd.settings.resolution import resolve
 from ssd.storage.run_folder import RunFolder
 
@@ -70,7 +70,7 @@ def test_the_faults_are_listed_with_their_files_and_shown_in_close_up():
 
 def test_the_summarys_facts():
     evaluation = evaluate_with_faults()
-    facts, catalog = score_facts(evaluation), evaluation.catalog
+    facts, catalog = score_summary(evaluation, evaluation.metrics, []).as_json(), evaluation.catalog
     thresholds = facts["class_thresholds"]
     assert thresholds["unseen"] is None and 0 < thresholds["<i>red"] < 0.75 and 0 < thresholds["blue"] < 0.75
     reordered = catalog.with_images(np.array([1, 0])).with_classes(["other", "blue"])

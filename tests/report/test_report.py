@@ -1,30 +1,20 @@
 """report.html, as a real browser sees it."""
 
-import os
-import shutil
 import subprocess
 from pathlib import Path
 
 import lxml.html
 import pytest
-from helpers import LIGHT, TINY, write_shapes
+from helpers import CHROMIUM, LIGHT, TINY, chromium_command, write_shapes
 from PIL import Image
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 NAMES = ["<img src=x onerror=alert(1)>", '"></text><script>document.title=1</script>', "猫 $\\frac{$ {{ 7*7 }}"]
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
 
 
 def rendered(path):
-    flags = [
-        "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-        "--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={Path('profile').resolve()}", "--window-size=1200,1600", "--screenshot=page.png",
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-    ]  # fmt: skip
-    dom = subprocess.run(
-        [CHROMIUM, *flags, "--dump-dom", Path(path).resolve().as_uri()], capture_output=True, check=True, timeout=120
-    )
+    command = chromium_command("--screenshot=page.png", "--dump-dom", Path(path).resolve().as_uri())
+    dom = subprocess.run(command, capture_output=True, check=True, timeout=120)
     page = lxml.html.fromstring(dom.stdout.decode())
     assert not page.xpath("//script | //@onerror")
     assert all(url.startswith("data:") for url in page.xpath("//@src | //@href"))
@@ -35,11 +25,14 @@ def rendered(path):
 def test_a_training_report(trained):
     page, headings = rendered(trained / "report.html")
     assert headings == [
-        "Curves", "COCO metrics", "AP per class", "Suggested thresholds", "Confusion matrix", "Best images",
+        "Curves", "COCO metrics", "AP per class", "Where the AP is lost", "Errors by class and kind",
+        "Suggested thresholds", "Confusion matrix", "Best images",
         "Worst images", "An augmented training batch", "Where the time went",
     ]  # fmt: skip
     assert page.xpath("//img/@alt") == ["Validation", "Validation loss", "Loss", "The loss's parts", "Learning rate"]
     assert "threshold with the best F1" in page.text_content()
+    crops = page.xpath("//details[@class='errors']/details//figure")
+    assert crops and all("val_000" in crop.text_content() for crop in crops)
 
 
 def test_names_stay_text(ssd):

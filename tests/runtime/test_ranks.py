@@ -211,7 +211,7 @@ def test_the_batch_script_requeues_and_resumes(shapes):
     assert [row["iteration"] for row in rows("runs/slurm-7")] == list(range(6))
 
 
-@pytest.mark.parametrize("script", sorted((ROOT / "scripts").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("script", sorted((ROOT / "scripts").glob("*.s[bh]*")), ids=lambda path: path.name)
 def test_scripts_parse(script):
     assert subprocess.run(["bash", "-n", script]).returncode == 0
 

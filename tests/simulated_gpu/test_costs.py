@@ -78,7 +78,7 @@ def test_the_decoders_are_tried_before_a_gpu_in_exclusive_mode_is_opened(tmp_pat
     Path("start.py").write_text(
         "import ctypes, sys\n"
         "from ssd.runtime.child import run_python\n"
-        "from ssd.data.loading import probe\n"
+        "from dali_pipelines import probe\n"
         "from ssd.runtime.ranks import Placement\n"
         "from ssd.runtime.ranks import Ranks\n"
         "from ssd.runtime.runtime import start_runtime\n"

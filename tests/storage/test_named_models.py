@@ -164,7 +164,7 @@ def test_the_default_trains_from_what_was_downloaded_beforehand(ssd, maker, shar
     assert "Starting from models/yolox_nano.pth" in output
     again = resolve(read_config("run/config.yaml"))
     assert recipe_of(again).detectors(again, on_gpu=True) == ("yolox-nano",)
-    assert "will take about" in output and "start_fallback" not in summary and len(maker.requests) == 1
+    assert "Training yolox-nano" in output and "start_fallback" not in summary and len(maker.requests) == 1
     assert "--load-from instead" in ssd("--data", shapes, "--checkpoint", "yolox-nano", status=2)
 
 

@@ -52,3 +52,11 @@ def test_it_learns_from_twenty_images(ssd):
     data = write_shapes("twenty", 20, 5)
     ssd(*TINY, *LIGHT, *FINETUNE, "--data", data, "--epochs", 12, "--evaluation", "--save", "run")
     assert read_json("run/summary.json")["AP50"] > 0.1
+
+
+@pytest.mark.slow
+def test_the_default_recipe_learns(ssd, shared, monkeypatch):
+    monkeypatch.setenv("SSD_MODELS", str(shared / "weights"))
+    ssd("--data", shared / "data/bccd", "--epochs", 3, "--seed", 1, "--no-cuda", "--save", "run")
+    summary = read_json("run/summary.json")
+    assert summary["recipe"] == "accurate" and summary["mAP"] > 0.5

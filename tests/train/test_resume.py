@@ -68,7 +68,8 @@ def test_a_signal_to_every_process_saves_and_prints_the_command_that_continues(s
         os.killpg(run.popen.pid, number)  # as a terminal and SLURM do, to the workers too
         output = run.finish(128 + number)
     assert "Traceback" not in output
-    command = shlex.split(output.partition("To continue:\n")[2])
+    command = shlex.split(output.partition("To continue:\n")[2].splitlines()[0])
+    assert "ssd evaluate --checkpoint runs/" in output
     assert command[1:3] == ["-m", "ssd.main"] and "Resuming" in ssd(*command[3:])
     (folder,) = Path("runs").iterdir()
     assert [row["iteration"] for row in rows(folder)] == list(range(6))

@@ -18,7 +18,7 @@ from ssd.runtime import memory
 
 def test_the_runs_folder(trained):
     names = {"summary.json", "config.yaml", "metrics.jsonl", "last.pt", "best.pt", "epoch_9.pt", "report.html"}
-    names |= {"resamples.json", "dllogger.json", ".training.files", ".training.lock"}
+    names |= {"resamples.json", "log.txt", "dllogger.json", ".training.files", ".training.lock"}
     assert {path.name for path in trained.iterdir()} == names
     summary = read_json(trained / "summary.json")
     expected = {

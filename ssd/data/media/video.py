@@ -173,7 +173,7 @@ class FrameConverter:
         # Where a file does not name its colour matrix, players take HD's for HD, and FFmpeg would take SD's.
         is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
         is_untagged_hd = is_hd and frame.colorspace == _UNSPECIFIED and not frame.format.name.startswith("yuvj")
-        reformatter = self._shrinking if size else self._full_size
+        reformatter: Any = self._shrinking if size else self._full_size
         width, height = size or (frame.width, frame.height)
         # Four bytes a pixel are Pillow's own layout, so it only has to copy them.
         rgb = reformatter.reformat(frame, width, height, "rgb0", src_colorspace="ITU709" if is_untagged_hd else None)
@@ -296,7 +296,8 @@ class VideoWriter:
         import av
 
         pixels = np.frombuffer(picture.tobytes("raw", "RGBX"), np.uint8).reshape(picture.height, picture.width, 4)
-        frame = self._reformatter.reformat(av.VideoFrame.from_numpy_buffer(pixels, "rgba"), *self._size, "yuv420p")
+        width, height = self._size
+        frame = self._reformatter.reformat(av.VideoFrame.from_numpy_buffer(pixels, "rgba"), width, height, "yuv420p")
         frame.pts = self._last_time = max(round(seconds / _TIME_BASE), self._last_time + 1)
         frame.time_base = _TIME_BASE
         self._mux(self._stream.encode(frame))

@@ -289,7 +289,7 @@ def test_boxes_are_repaired_or_left_out_and_named(write):
     write(items)
     got, problems = read()
     assert got == expected
-    for what, stem in (("swapped", "p00"), ("cut to", "p00"), ("without width", "p02"), ("outside", "p04")):
+    for what, stem in (("swapped", "p00"), ("clipped to", "p00"), ("without width", "p02"), ("outside", "p04")):
         assert re.search(f"{what}.*\\(1\\), (repaired|left out): {stem}", problems)
 
 

@@ -76,7 +76,8 @@ def test_a_disk_that_fills_up_costs_only_time(catalog, caplog):
 def test_a_run_decides_for_itself_and_resumes_exactly_where_there_is_less_room(train, monkeypatch):
     assert "small JPEGs" in train("--save", "plain") and read_yaml(Path("plain/config.yaml"))["cache_images"] == "false"
     output = train(*CACHED, "--save", "unbroken")
-    assert "Keeping the training images" in output and output.count("Keeping the validation images") == 1
+    assert "Keeping the training images" in output
+    assert Path("run/log.txt").read_text().count("Keeping the validation images") == 1
     train(*CACHED, *signal_at(3), status=143)
     monkeypatch.setattr(setup, "available_bytes", lambda: 0)
     monkeypatch.setattr(setup, "_free_disk", lambda: 10**6)

@@ -110,3 +110,15 @@ def test_a_frame_too_wide_for_h264_is_written_smaller():
     writer.add(Image.new("RGB", (17000, 33)), 0)
     writer.close()
     assert first_picture("a.mp4").size == (16384, 32)
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180])
+def test_a_shrunken_frame_is_pillows_but_for_rounding(shared, rotation):
+    photo = Image.open(next((shared / "data/coco-sample/val2017").glob("*.jpg"))).convert("RGB").resize((1280, 720))
+    write("a.mp4", [np.asarray(photo)] * 2, turn=(rotation, False, False))
+    converter, frame = FrameConverter(), next(Video("a.mp4").frames()).decoded
+    size = (216, 384) if rotation == 90 else (384, 216)
+    expected = converter.picture(frame).resize(size, Image.Resampling.BILINEAR)
+    assert (
+        converter.can_shrink(frame, size) and np.abs(np.int16(converter.picture(frame, size)) - expected).mean() < 1.5
+    )
