@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Install into a new environment outside the checkout, then train, predict and export there, with DALI and without.
-# The export then runs in the small install of docs/export.md, which has no torch.
+# The export then runs in the small install of docs/deployment.md, which has no torch.
 #   scripts/check_install.sh        from a wheel built here
 #   scripts/check_install.sh git    from this repository's git URL
 set -euo pipefail

@@ -149,7 +149,9 @@ def signal_at(step, name="SIGTERM"):
 
 
 def table(detections):
-    return np.array([[item["score"], *item["bbox"]] for item in detections])
+    """Scores and boxes (detections, 5), from a detector's result or from the rows of detections.json."""
+    items = [item if isinstance(item, dict) else vars(item) for item in detections]
+    return np.array([[item["score"], *item["bbox"]] for item in items]).reshape(-1, 5)
 
 
 def chromium_command(*arguments):

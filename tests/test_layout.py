@@ -95,6 +95,7 @@ def test_the_docs_name_only_flags_and_files_that_exist():
     scripts = "".join(path.read_text() for path in (ROOT / "benchmarks").glob("*.py"))
     others = {"--nproc-per-node", "--nnodes", "--node-rank", "--master-addr", "--max-restarts", "--nodes"}
     others |= {"--pty", "--out-type"}  # of srun, and of Label Studio's converter
+    others |= {"--onnx", "--shapes", "--saveEngine"}  # of trtexec
     others |= {"--no-deps", "--app", "--data-binary"}  # of pip, Flask and curl
     known = set(build_parser()._option_string_actions) | others | set(re.findall(r'"(--[a-z-]+)"', scripts))
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:

@@ -79,8 +79,9 @@ class RunLength:
         elif not progress.time_plan:
             steps = max(s.epochs * self._steps_per_epoch, FIRST_PLAN_STEPS)
             progress.time_plan = [(progress.iteration, progress.iteration + steps)]
-        self._next_timing = progress.iteration + UNTIMED_STEPS if s.time or self.says_estimate else -1
-        self._timed_from: tuple[int, float] | None = None  # the step and the clock at which this stretch began
+        self._first_timing = progress.iteration + UNTIMED_STEPS
+        self._next_timing = self._first_timing if s.time or self.says_estimate else -1
+        self._timed_from: tuple[int, float] | None = None  # on the first rank: this stretch's first step and clock
         self._validation_seconds = 0.0
         self._step_seconds = self._step_seconds_at_validation = 0.0
 
@@ -154,7 +155,7 @@ class RunLength:
         step = self.progress.iteration
         if step != self._next_timing or self.last_step <= step:
             return
-        if self._timed_from is None:
+        if step == self._first_timing:
             self._validation_seconds = self.time_validation()
         self.synchronize()
         self._step_seconds, steps, plan = self.ranks.from_first(self._measure)

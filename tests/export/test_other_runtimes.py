@@ -66,7 +66,7 @@ def test_the_example_programs_run_without_torch(exported, trained, shapes, name,
     program = (ROOT / "examples" / name).read_text()
     Path(name).write_text("import sys; sys.modules['torch'] = sys.modules['ssd'] = None\n" + program)
     shutil.copy(shapes / "val/val_0000.jpg", "photo.jpg")
-    output = python(name, exported(*flags), "photo.jpg", 0.05, *([128, 128] if flags else []))
+    output = python(name, exported(*flags), "photo.jpg", 0.05)
     label, score, *corners = next(line for line in output.splitlines() if "WARN" not in line).split()
     detector = package.load_detector(trained / "best.pt", device="cpu", score_threshold=0.05)
     best = detector("photo.jpg")[0]

@@ -134,3 +134,11 @@ def test_the_browser_example_finds_what_python_finds(exports, photos):
     for item in shown:
         overlaps = iou(np.array(item["box"]), expected.xyxy) * [one.class_name == item["name"] for one in expected]
         assert overlaps.max() > 0.85 and abs(expected[int(overlaps.argmax())].score - item["score"]) < 0.1
+
+
+def test_the_example_program_takes_an_export_of_any_shape(exports, photos):
+    output = python(ROOT / "examples/detect.py", exports / "model.onnx", photos[0], 0.3)
+    name, _, *corners = output.splitlines()[0].rsplit(maxsplit=5)
+    expected = load_detector(exports / "model.onnx")(photos[0])
+    overlaps = iou(np.array(corners, float), expected.xyxy)
+    assert overlaps.max() > 0.85 and expected[int(overlaps.argmax())].class_name == name

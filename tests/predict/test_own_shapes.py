@@ -1,5 +1,6 @@
 """The published Nano on real photos: undistorted images, two views, and one class for one object."""
 
+from helpers import table
 import numpy as np
 import pytest
 from PIL import Image
@@ -19,8 +20,6 @@ def photos(shared):
     return [Image.open(path).convert("RGB") for path in sorted((shared / "data/coco-sample/val2017").glob("*.jpg"))]
 
 
-def table(found):
-    return np.array([[item.score, *item.bbox] for item in found]).reshape(-1, 5)
 
 
 def test_a_panorama_shows_the_objects_of_its_parts(nano_file, photos):

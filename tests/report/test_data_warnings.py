@@ -35,7 +35,7 @@ def test_more_objects_than_are_detected_or_scored(check):
     output = check()
     assert "val/swarm.jpg. Give --max-detections 231 " in output and "Give --eval-max-detections 126 " in output
     assert "max-detections" not in check("--max-detections", 231, "--eval-max-detections", 126)
-    assert "max-detections" not in check("--tile", 64)
+    assert "Give --max-detections" not in check("--tile", 64)
 
 
 def test_a_side_without_the_other(check):

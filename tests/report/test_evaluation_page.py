@@ -57,7 +57,7 @@ def test_the_faults_are_listed_with_their_files_and_shown_in_close_up():
 
     page = lxml.html.fromstring(render_page("Evaluation", {}, evaluation=evaluation_view(evaluation)))
     assert page.xpath("//table[@class='label-errors']//td[1]/text()") == ["<b>a.jpg", "b.jpg"] and not page.xpath("//i")
-    highlighted = page.xpath("//rect[contains(@class, 'highlighted')]")
+    highlighted = page.xpath("//rect[contains(@class, 'highlighted')][not(ancestor::details[@class='errors'])]")
     assert len(highlighted) == 2
     for rect in highlighted:
         image = rect.getparent()[0]

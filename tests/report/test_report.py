@@ -30,7 +30,7 @@ def test_a_training_report(trained):
         "Worst images", "An augmented training batch", "Where the time went",
     ]  # fmt: skip
     assert page.xpath("//img/@alt") == ["Validation", "Validation loss", "Loss", "The loss's parts", "Learning rate"]
-    assert "threshold with the best F1" in page.text_content()
+    assert "threshold for all classes" in page.text_content()
     crops = page.xpath("//details[@class='errors']/details//figure")
     assert crops and all("val_000" in crop.text_content() for crop in crops)
 

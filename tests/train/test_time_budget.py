@@ -10,6 +10,9 @@ from helpers import TINY, assert_same_run, callback_file, python, read_json, row
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ssd.evaluate.evaluator import Evaluator
+from ssd.runtime import host
+from ssd.train import loop, run_length
 from ssd.train.run_length import share_of_plan
 
 pytestmark = pytest.mark.any_network
@@ -19,11 +22,11 @@ COSINE = ["--recipe", "demo", "--eval-interval", 0]
 @pytest.fixture
 def clock(monkeypatch):
     """Return flags with which each step takes so many seconds, by the only clock that the run's plan sees."""
-    for module in ("ssd.train.run_length", "ssd.train.loop", "ssd.runtime.host"):
-        monkeypatch.setattr(f"{module}.time", Clock)
-    monkeypatch.setattr("ssd.evaluate.evaluator.Evaluator.estimate_seconds", lambda *_: 0.0)
+    for module in (run_length, loop, host):
+        monkeypatch.setattr(module, "time", Clock)
+    monkeypatch.setattr(Evaluator, "estimate_seconds", lambda *_: 0.0)
     monkeypatch.setattr(Clock, "now", 0.0)
-    hook = "import ssd.train.run_length as plan; plan.time.now +="
+    hook = "from ssd.train import run_length; run_length.time.now +="
     return lambda seconds: callback_file(f"def on_step_end(self, event):\n    {hook} {seconds}", "clock")
 
 
@@ -79,7 +82,6 @@ def test_a_finished_run_trains_further_at_a_rate_that_never_jumps(train):
     assert max(further) == pytest.approx(0.3 * max(first), rel=0.1)
 
 
-@pytest.mark.slow
 def test_ranks_agree_on_one_plan(shapes):
     python(*torchrun(), "-m", "ssd.main", *TINY, *COSINE, "--data", shapes, "--save", "run", "--time", "40s")
     summary, config = read_json("run/summary.json"), yaml.safe_load(Path("run/config.yaml").read_text())
