@@ -1,4 +1,7 @@
-"""The commands: what each does, and which settings it reads. Their help and their "no effect" warnings follow."""
+"""The table of commands: what each does, and which settings it reads.
+
+Each command's --help, and the warnings about settings that have no effect, are derived from this table.
+"""
 
 from dataclasses import dataclass
 
@@ -18,10 +21,12 @@ from ssd.settings.validation import flag_name
 from ssd.spec import NVIDIA_RESNETS
 
 
-def _names(*groups: type[Strict]) -> set[str]:
+def _fields_of(*groups: type[Strict]) -> set[str]:
+    """Return the names of the settings in these groups."""
     return {name for group in groups for name in group.model_fields}
 
 
+# Sets of setting names, from which each command's `reads` is put together.
 _EVERY_MODE = {"mode", "save"}
 _DEVICE = {"cuda", "amp", "precision", "allow_tf32", "data_layout", "local_rank"}
 _DETECTING = {"score_threshold", "nms_iou", "max_detections", "clip_boxes", "box_voting", "agnostic_nms"}
@@ -29,11 +34,11 @@ _NETWORK = {"backbone", "neck", "head", "image_size", "keep_aspect"}
 _TRAINED_MODEL = {"checkpoint", "ema"} | _NETWORK | _DETECTING
 _RUNNING = _DEVICE | {"deterministic", "num_workers", "compile", "cuda_graph"}
 _WEIGHTS = {"backbone", "backbone_weights", "backbone_path", "torchvision_weights_version"}
-_BENCHMARK = _RUNNING | _names(DataSettings, BenchmarkSettings) | {"recipe", "seed", "loader", "json_summary"}
+_BENCHMARK = _RUNNING | _fields_of(DataSettings, BenchmarkSettings) | {"recipe", "seed", "loader", "json_summary"}
 _VALIDATING = ["split_seed", "val_sets", "patience", "best_metric"]
 _DRAWING = {"input", "frame_stride", "draw", "draw_threshold", "class_thresholds"}
 _EXPORTING = {"export_format", "export_nms", "export_precision"}
-_SCORING_AN_EXPORT = _names(DataSettings) | {"num_workers", "eval_batch_size", "evaluator", "eval_max_detections"}
+_SCORING_AN_EXPORT = _fields_of(DataSettings) | {"num_workers", "eval_batch_size", "evaluator", "eval_max_detections"}
 _ONLY_IN_TORCH = (_DEVICE - {"cuda"}) | {"compile", "cuda_graph", "ema", "matching", "loss", "background_images"}
 _NOT_IN_TRANSFORMERS = (_ONLY_IN_TORCH - {"allow_tf32", "local_rank"}) | {"nms_iou", "box_voting", "keep_aspect"}
 _PLANNING = _NETWORK | {
@@ -44,15 +49,15 @@ _PLANNING = _NETWORK | {
 
 @dataclass(frozen=True)
 class Command:
-    """One of the things that `ssd` does, which --mode names."""
+    """The description of one command of `ssd`, which --mode selects."""
 
     summary: str
-    module: str  # it defines run(settings, ranks)
-    reads: set[str]  # the settings that take effect. A test holds them against what the command really reads.
-    common: str  # those that --help shows, with spaces between them
+    module: str  # the module that defines its run(settings, ranks)
+    reads: set[str]  # the settings that take effect. A test compares them with what the command really reads.
+    common: str  # the settings that --help shows, separated by spaces
     examples: tuple[str, ...]
     short_name: str = ""
-    plain_argument: str = ""  # the setting that words without a flag go to
+    plain_argument: str = ""  # the setting that takes the positional arguments
     on_one_rank: bool = False
     uses_torch: bool = True
 
@@ -62,7 +67,7 @@ COMMANDS = {
     "training": Command(
         "train a model; this is the default, and a demo without --data",
         "ssd.train.command",
-        _names(*TOPICS) - _names(BenchmarkSettings) - _DRAWING - {"split", "write_labels", "runs", "tta"},
+        _fields_of(*TOPICS) - _fields_of(BenchmarkSettings) - _DRAWING - {"split", "write_labels", "runs", "tta"},
         "data save time epochs resume load_from keep_classes classes image_size tile flip color backbone batch_size "
         "learning_rate val_share recipe seed",
         (
@@ -76,7 +81,7 @@ COMMANDS = {
     "evaluation": Command(
         "score a model on labelled data",
         "ssd.evaluate.command",
-        _TRAINED_MODEL | _RUNNING | _names(DataSettings) | {
+        _TRAINED_MODEL | _RUNNING | _fields_of(DataSettings) | {
             "loader", "json_summary", "eval_batch_size", "val_sets", "split", "evaluator", "eval_max_detections",
             "matching", "loss", "background_images", "tile", "tta",
         },
@@ -104,7 +109,7 @@ COMMANDS = {
     "check-data": Command(
         "say what a data set holds, and what would spoil a training on it",
         "ssd.data.check_command",
-        _names(DataSettings) | _PLANNING | {"write_labels"},
+        _fields_of(DataSettings) | _PLANNING | {"write_labels"},
         "data save format images rename_classes classes image_size tile write_labels",
         ("ssd check-data --data my-export.zip",),
         on_one_rank=True,
@@ -123,7 +128,7 @@ COMMANDS = {
     "benchmark-training": Command(
         "measure this machine's training speed",
         "ssd.benchmark.training",
-        (_BENCHMARK | _NETWORK | _names(AugmentationSettings, StepSettings) | {"head_init", "head_init_std"})
+        (_BENCHMARK | _NETWORK | _fields_of(AugmentationSettings, StepSettings) | {"head_init", "head_init_std"})
         - {"time", "time_plan"},
         f"{_BENCHMARK_COMMON} batch_size",
         ("ssd benchmark-training --benchmark-batch-sizes 32 64 128",),
@@ -155,19 +160,20 @@ COMMANDS = {
 
 
 def settings_of(mode: str) -> set[str]:
-    """Name the settings that take effect in a mode."""
+    """Return the names of the settings that take effect in a mode."""
     return COMMANDS[mode].reads | _EVERY_MODE
 
 
 def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
-    """A warning for each setting that the user changed and that can have no effect.
+    """Return a warning for each setting that the user changed and that can have no effect.
 
-    Where a checkpoint has added to the settings, `given` holds them as they were before.
+    If a checkpoint has added to the settings `s`, pass them as they were before in `given`.
     """
     given = given or s
-    unused = _names(*TOPICS) - settings_of(s.mode)
+    unused = _fields_of(*TOPICS) - settings_of(s.mode)
     reasons = {name: f"in --mode {s.mode}" for name in s.plain() if name in unused}
     from_checkpoint = "beside --load-from" if s.load_from else "beside --checkpoint"
+    # Each entry holds some settings, whether they have no effect in this run, and the reason for the warning.
     conditions = [
         (["multistep"], s.scheduler != "multistep", f"with --scheduler {s.scheduler}"),
         (["step_size"], s.scheduler != "step", f"with --scheduler {s.scheduler}"),
@@ -216,7 +222,8 @@ def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
         (sorted(_ONLY_IN_TORCH), is_export(s.checkpoint or ""), "on an exported model"),
         (sorted(_NOT_IN_TRANSFORMERS), is_repository(s.checkpoint or ""), "on a Hugging Face model"),
     ]
-    reasons = {name: reason for names, idle, reason in conditions if idle for name in names} | reasons
+    by_condition = {name: reason for names, idle, reason in conditions if idle for name in names}
+    reasons = by_condition | reasons
     # A whole config.yaml may be given to any mode, so only what differs from its recipe's value is worth a warning.
     recipe = s.recipe if "recipe" not in unused or written_by_a_run(given.given()) else "reference"
     backbone = {"backbone": s.backbone} if "backbone" not in unused else {}

@@ -11,20 +11,23 @@ from ssd.settings.migrations import migrate
 from ssd.settings.schema import YAML_NULLS, Settings, aliases_of
 from ssd.settings.validation import validate
 
-# A template whose variable is unset leaves these blank, and the run would then quietly do something else.
+# For these settings a blank value is an error, and not None. A template whose variable is unset leaves them blank,
+# and the run would then quietly do something else.
 _NEVER_BLANK = ("data",)
 
 
 def _settings_by_key() -> dict[str, str]:
-    """A key may be spelled as any of its setting's flags, so `lr` is `learning_rate`."""
+    """Map each allowed key to its setting. A key may be any alias of a flag, so `lr` means `learning_rate`."""
     names = {name: name for name in Settings.model_fields}
     for name, field in Settings.model_fields.items():
         names |= {alias.lstrip("-"): name for alias in aliases_of(field)}
     return names
 
 
-def _named_values(content: dict[str, Any]) -> dict[str, Any]:
-    names, values = _settings_by_key(), {}
+def _normalise_keys(content: dict[str, Any]) -> dict[str, Any]:
+    """Rename a file's keys to the settings' names, resolve the `no_...` keys, and turn YAML's nulls into None."""
+    names = _settings_by_key()
+    values = {}
     for key, value in content.items():
         key = key.lstrip("-").replace("-", "_")
         if key.startswith("no_") and key[3:] in names:  # `no_flip: true`, like the flag
@@ -33,12 +36,13 @@ def _named_values(content: dict[str, Any]) -> dict[str, Any]:
             value = "null" if key in ("no_ema", "no_tile") else "false"
             key = key[3:]
         name = names.get(key, key)
-        values[name] = None if value in YAML_NULLS and (value or name not in _NEVER_BLANK) else value
+        is_null = value in YAML_NULLS and (value or name not in _NEVER_BLANK)
+        values[name] = None if is_null else value
     return values
 
 
-def _shaped(name: str, value: Any) -> Any:
-    """Nothing becomes an empty list, and a single value a list of one, where the setting takes one."""
+def _as_container(name: str, value: Any) -> Any:
+    """For a list or mapping setting, turn None into an empty one. For a list, turn a string into a list of one."""
     kind = typing.get_origin(Settings.model_fields[name].annotation) if name in Settings.model_fields else None
     if value is None:
         return kind() if kind in (list, dict) else None
@@ -46,7 +50,7 @@ def _shaped(name: str, value: Any) -> Any:
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A config file's values, under their settings' names."""
+    """Read, migrate and validate a config file, and return its values under their settings' names."""
     if not os.fspath(path):
         raise UserError("--config is empty. Name a YAML file, or leave it out. Is a shell variable unset?")
     if not Path(path).expanduser().exists():
@@ -54,6 +58,6 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     content = read_yaml(Path(path).expanduser())
     if not isinstance(content, dict):
         raise UserError(f"--config {path} must hold `key: value` lines, such as `epochs: 10`.")
-    values = {name: _shaped(name, value) for name, value in migrate(_named_values(content), path).items()}
+    values = {name: _as_container(name, value) for name, value in migrate(_normalise_keys(content), path).items()}
     validate(values, source=f"{path}: ")
     return values

@@ -17,19 +17,26 @@ READING_OF_VERSION_2 = {"split_by": "name", "unlabelled_images": "background", "
 
 
 def written_by_a_run(values: Mapping[str, Any]) -> bool:
-    """A run stores every setting, and so also this one, which no person would put in a file."""
+    """Return whether a run stored these values, rather than a person writing them.
+
+    A run stores every setting, including `local_rank`, which no person would put in a file.
+    """
     return "local_rank" in values
 
 
 def _from_version_1(values: Values, ranks: int) -> Values:
-    """Version 1 scaled every rate linearly with the batch, and stored a flag that was given as "" as it was."""
+    """Migrate to version 2. Version 1 scaled every learning rate linearly, and stored an empty flag as ""."""
     if not written_by_a_run(values):
         return values
     return {"lr_scaling": "linear"} | {name: None if value == "" else value for name, value in values.items()}
 
 
 def _from_version_2(values: Values, ranks: int) -> Values:
-    """Version 2's EMA did not warm up, and it scaled a rule's `lr` linearly even where the run's went by the root."""
+    """Migrate to version 3.
+
+    Version 2 read data as READING_OF_VERSION_2 says, and never swapped left and right classes. Its EMA did not warm up.
+    It scaled a rule's `lr` linearly with the batch, even where the run's own rate scaled with the square root.
+    """
     if not written_by_a_run(values):
         return values
     values = READING_OF_VERSION_2 | {"swap_sides": False} | values
@@ -44,29 +51,36 @@ def _from_version_2(values: Values, ranks: int) -> Values:
 
 
 def _from_version_3(values: Values, ranks: int) -> Values:
-    """Version 3 stretched every image, and had none of these other settings."""
+    """Migrate to version 4. Version 3 stretched every image, and had none of the other settings added here."""
     if not written_by_a_run(values):
         return values
     return {"keep_aspect": False, "box_voting": False, "agnostic_nms": False, "mosaic_balance": 0.0} | values
 
 
-# Each leads to the next version.
+# Each function converts from one version to the next, starting at version 1.
 MIGRATIONS: list[Callable[[Values, int], Values]] = [_from_version_1, _from_version_2, _from_version_3]
 
 
 def current_version() -> int:
+    """Return the settings version that this release writes."""
     return len(MIGRATIONS) + 1
 
 
 def stored_form(settings: Settings) -> Values:
-    """A URL is stored without its query, where a signature would be."""
+    """Return the settings as config.yaml and checkpoints store them: as plain values, with the version.
+
+    A URL is stored without its query string, which may hold a signature.
+    """
     values = settings.plain()
     urls = {key: without_secrets(values[key]) for key in ("checkpoint", "load_from", "sync_to") if values[key]}
     return {VERSION_KEY: current_version()} | values | urls
 
 
 def migrate(stored: Mapping[str, Any], source: object, ranks: int = 1) -> Values:
-    """The stored values as today's schema names them, without the version. Only a checkpoint knows its `ranks`."""
+    """Convert stored settings of any version to the current schema, and drop the version key.
+
+    `source` names the file in errors. `ranks` is the stored run's number of ranks, which only a checkpoint records.
+    """
     values = dict(stored)
     version = str(values.pop(VERSION_KEY, 1))
     if version not in map(str, range(1, current_version() + 1)):

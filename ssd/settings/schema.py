@@ -1,6 +1,7 @@
 """The typed settings. Each field is a flag and a config key; each class is a group of `--help-all`.
 
-The defaults here are the `reference` recipe.
+The defaults here are the `reference` recipe. The docstring of each class in TOPICS is its group's heading in the help
+and in docs/settings.md.
 """
 
 import math
@@ -30,19 +31,22 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 def flag(default: Any, text: str, *aliases: str, **limits: Any) -> Any:
+    """Declare a setting with its default, its help text, other spellings of its flag, and pydantic's limits."""
     return Field(default, description=text, json_schema_extra={"aliases": list(aliases)}, **limits)
 
 
 def aliases_of(field: FieldInfo) -> list[str]:
+    """Return the other spellings of a setting's flag, such as ["--lr"]."""
     return cast(dict, field.json_schema_extra)["aliases"]
 
 
 def _mapping_from_flag(value: Any) -> Any:
-    """On the command line a mapping is written as in a config file: "{match: conf, lr_mult: 10}"."""
+    """Parse a mapping that the command line gives in YAML, such as "{match: conf, lr_mult: 10}"."""
     return parse_yaml(value, repr(value)) if isinstance(value, str) and value.startswith("{") else value
 
 
-def _named_paths(value: Any) -> Any:
+def _parse_named_paths(value: Any) -> Any:
+    """Turn a list of NAME=PATH entries into a mapping."""
     if not isinstance(value, list):
         return value
     if not all(isinstance(entry, str) and "=" in entry for entry in value):
@@ -50,8 +54,8 @@ def _named_paths(value: Any) -> Any:
     return dict(entry.split("=", 1) for entry in value)
 
 
-def _paths(value: Any) -> Any:
-    """A single path is stored as text, and not as a list of one."""
+def _parse_paths(value: Any) -> Any:
+    """Turn a list of paths into strings. A single path is stored as a string, and not as a list of one."""
     if not isinstance(value, list | tuple):
         return value
     paths = [os.fspath(path) if isinstance(path, os.PathLike) else path for path in value]
@@ -60,27 +64,34 @@ def _paths(value: Any) -> Any:
     return paths[0] if len(paths) == 1 else paths
 
 
-Paths = Annotated[str | list[str] | None, BeforeValidator(_paths)]
+Paths = Annotated[str | list[str] | None, BeforeValidator(_parse_paths)]
 
 
-def _listed(paths: Paths) -> list[str]:
+def _as_list(paths: Paths) -> list[str]:
     return [paths] if isinstance(paths, str) else paths or []
 
 
-def _renames(value: Any) -> Any:
+def _parse_renames(value: Any) -> Any:
+    """Turn OLD=NEW entries into a mapping, and refuse blank names and two new names for one class."""
     if isinstance(value, str | list):
         entries = [value] if isinstance(value, str) else value
         pairs = [str(entry).partition("=")[::2] for entry in entries]
-        if len(value := dict(pairs)) < len(set(pairs)):
+        value = dict(pairs)
+        if len(value) < len(set(pairs)):
             raise ValueError("A class can get only one new name")
     if isinstance(value, dict) and not all(str(name).strip() for pair in value.items() for name in pair):
         raise ValueError("Write each as OLD=NEW")
     return value
 
 
-def _class_thresholds(value: Any) -> Any:
-    """A summary has null for a class that was never found."""
-    entries = [value] if isinstance(value, str) else [] if value is None else value
+def _parse_class_thresholds(value: Any) -> Any:
+    """Turn NAME=SCORE entries into a mapping, or pass on the word "per-class".
+
+    Null scores are dropped, because a mapping copied from a summary has null for a class that was never found.
+    """
+    entries = [value] if isinstance(value, str) else value
+    if entries is None:
+        entries = []
     if entries == ["per-class"]:
         return "per-class"
     if isinstance(entries, list):
@@ -93,19 +104,20 @@ def _class_thresholds(value: Any) -> Any:
 
 
 def _seconds_of(text: str) -> float:
-    """Read a duration such as 90s, 10m, 2h or 1h30m."""
+    """Return the seconds of a duration such as 90s, 10m, 2h or 1h30m."""
     number = r"(\d{1,9}(?:\.\d*)?)"
     parts = re.fullmatch(
         rf"(?:{number}d)?(?:{number}h)?(?:{number}m(?:in)?)?(?:{number}s)?", text.replace(" ", "").lower()
     )
-    seconds = sum(float(part or 0) * unit for part, unit in zip(parts.groups(), (86400, 3600, 60, 1))) if parts else 0
+    amounts = parts.groups() if parts else ()
+    seconds = sum(float(amount or 0) * unit for amount, unit in zip(amounts, (86400, 3600, 60, 1)))
     if not seconds:
         raise ValueError("Give a duration with its unit, such as 90s, 10m, 2h or 1h30m")
     return seconds
 
 
-def _duration(value: Any) -> str | None:
-    """It stays as the user wrote it."""
+def _check_duration(value: Any) -> str | None:
+    """Check a duration, and return it as the user wrote it. A timedelta becomes a text in seconds."""
     if value is None:
         return None
     text = f"{value.total_seconds():.0f}s" if isinstance(value, timedelta) else str(value)
@@ -114,10 +126,12 @@ def _duration(value: Any) -> str | None:
 
 
 def _steps_of(entries: list[str]) -> list[tuple[int, int]]:
+    """Turn STEP:END entries into pairs of integers."""
     return [(int(start), int(end)) for start, _, end in (entry.partition(":") for entry in entries)]
 
 
-def _time_plan(entries: list[str]) -> list[str]:
+def _check_time_plan(entries: list[str]) -> list[str]:
+    """Check that the STEP:END entries start at step 0, and that each starts before the previous one ends."""
     if all(re.fullmatch(r"\d{1,12}:\d{1,12}", entry) for entry in entries):
         plan = _steps_of(entries)
         follow_each_other = all(start < following < end for (start, end), (following, _) in pairwise(plan))
@@ -127,6 +141,8 @@ def _time_plan(entries: list[str]) -> list[str]:
 
 
 class Strict(BaseModel):
+    """The base class of the settings: immutable, and refusing unknown keys and non-finite numbers."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, validate_default=True,
         populate_by_name=True, protected_namespaces=(),
@@ -134,6 +150,8 @@ class Strict(BaseModel):
 
 
 class ParamRule(Strict):
+    """One entry of --param-rules: optimizer values for the parameters whose names match a pattern."""
+
     match: re.Pattern[str]
     name: str | None = None
     lr: Amount | None = None
@@ -144,19 +162,24 @@ class ParamRule(Strict):
     weight_decay_mult: Amount = 1.0
 
 
-def _rule(value: Any) -> Any:
-    """A run's config.yaml has null for what a rule leaves alone."""
+def _parse_rule(value: Any) -> Any:
+    """Parse one entry of --param-rules. Nulls are dropped: a run's config.yaml has them for unset values."""
     rule = _mapping_from_flag(value)
-    return {k: v for k, v in rule.items() if k == "match" or v not in YAML_NULLS} if isinstance(rule, dict) else rule
+    if not isinstance(rule, dict):
+        return rule
+    return {key: item for key, item in rule.items() if key == "match" or item not in YAML_NULLS}
 
 
 class CallbackEntry(Strict):
+    """One entry of --callbacks: the name of a class with its arguments, or a callback object."""
+
     target: str = Field(alias="class")
     args: dict[str, str | list[str]] = {}
     instance: Any = Field(None, exclude=True)  # what a program passed in place of a name
 
 
-def _callback_entry(value: Any) -> Any:
+def _parse_callback(value: Any) -> Any:
+    """Turn a class's name, a mapping or a callback object into the fields of a CallbackEntry."""
     value = _mapping_from_flag(value)
     if isinstance(value, dict | CallbackEntry):
         return value
@@ -198,12 +221,15 @@ class DataSettings(Strict):
         "content", "content keeps copies and near duplicates of validation images out of training; name does not"
     )
     split_seed: Count = flag(0, "picks the held-out images; independent of --seed")
-    rename_classes: Annotated[dict[str, str], BeforeValidator(_renames)] = flag({}, "rename or join classes: OLD=NEW")
+    rename_classes: Annotated[dict[str, str], BeforeValidator(_parse_renames)] = flag(
+        {}, "rename or join classes: OLD=NEW"
+    )
     classes: list[str] = flag([], "keep only these classes, by their names after renaming; also in predict")
 
     @property
     def data_paths(self) -> list[str]:
-        return _listed(self.data)
+        """The paths of --data, always as a list."""
+        return _as_list(self.data)
 
 
 class AugmentationSettings(Strict):
@@ -281,10 +307,10 @@ class OptimizerSettings(Strict):
     """Optimizer"""
 
     epochs: Positive = flag(65, "passes over the training split", "-e")
-    time: Annotated[str | None, BeforeValidator(_duration)] = flag(
+    time: Annotated[str | None, BeforeValidator(_check_duration)] = flag(
         None, "the wall time of the whole training, such as 90s, 10m or 1h30m; the schedule is fitted to it"
     )
-    time_plan: Annotated[list[str], AfterValidator(_time_plan)] = flag(
+    time_plan: Annotated[list[str], AfterValidator(_check_time_plan)] = flag(
         [], "the steps that --time decided on, by which a config.yaml repeats its run; each is STEP:END"
     )
     batch_size: Positive = flag(32, "images per batch and rank", "--bs")
@@ -305,15 +331,16 @@ class OptimizerSettings(Strict):
 
     @property
     def seconds(self) -> float:
-        """The time budget, or 0 without one."""
+        """The budget of --time in seconds, or 0 without one."""
         return _seconds_of(self.time) if self.time else 0.0
 
     @property
     def planned_steps(self) -> list[tuple[int, int]]:
-        """The pairs of `time_plan` as numbers."""
+        """The entries of --time-plan as (step, end) pairs."""
         return _steps_of(self.time_plan)
 
     def peak_rate(self, global_batch: int) -> float:
+        """Return the peak learning rate, scaled to this global batch size as --lr-scaling says."""
         ratio = global_batch / REFERENCE_BATCH
         return self.learning_rate * {"linear": ratio, "sqrt": math.sqrt(ratio), "none": 1.0}[self.lr_scaling]
 
@@ -327,7 +354,7 @@ class GroupSettings(Strict):
     backbone_lr_mult: Amount = flag(1.0, "multiplies the backbone's rate")
     backbone_bn_lr_mult: Amount = flag(1.0, "a further factor on the rate of the backbone's normalisation layers")
     head_lr_mult: Amount = flag(1.0, "multiplies the rate of the heads' weights")
-    param_rules: list[Annotated[ParamRule, BeforeValidator(_rule)]] = flag(
+    param_rules: list[Annotated[ParamRule, BeforeValidator(_parse_rule)]] = flag(
         [], "such as \"{match: '^conf', lr_mult: 10}\"; they set or multiply lr, momentum and weight_decay"
     )
     freeze: list[re.Pattern[str]] = flag([], "regular expressions for parameters that don't train")
@@ -365,7 +392,7 @@ class EvaluationSettings(Strict):
     tta: bool = flag(False, "in evaluation and prediction, merge a second, mirrored and larger view of each image")
     evaluation: list[Count] = flag([21, 31, 37, 42, 48, 53, 59, 64], "evaluate after these epochs, and the last")
     eval_interval: Count = flag(0, "also evaluate every N epochs; 0 is off")
-    val_sets: Annotated[dict[str, str], BeforeValidator(_named_paths)] = flag(
+    val_sets: Annotated[dict[str, str], BeforeValidator(_parse_named_paths)] = flag(
         {}, "further validation sets, each as NAME=PATH"
     )
     split: Literal["val", "test", "train"] = flag("val", "the split that --mode evaluation scores")
@@ -380,11 +407,12 @@ class EvaluationSettings(Strict):
     patience: Count = flag(0, "stop after N evaluations without a new best; 0 is off")
 
     def validates_after(self, epoch: int) -> bool:
-        """Whether the settings ask for a validation after this epoch, counted from 0."""
+        """Return whether the settings ask for a validation after this epoch, counted from 0."""
         return epoch in self.evaluation or bool(self.eval_interval and (epoch + 1) % self.eval_interval == 0)
 
     @property
     def best_is_lowest(self) -> bool:
+        """Whether a lower value of --best-metric is better."""
         return self.best_mode == "min" or (self.best_mode == "auto" and self.best_metric.endswith("val_loss"))
 
 
@@ -443,7 +471,7 @@ class LoggingSettings(Strict):
     tensorboard: bool = flag(False, "also log to TensorBoard, in the run's folder")
     mlflow: bool = flag(False, "also log to MLflow, at MLFLOW_TRACKING_URI")
     wandb: bool = flag(False, "also log to Weights & Biases")
-    callbacks: list[Annotated[CallbackEntry, BeforeValidator(_callback_entry)]] = flag(
+    callbacks: list[Annotated[CallbackEntry, BeforeValidator(_parse_callback)]] = flag(
         [], "subclasses of ssd.Callback, each as module:Class or file.py:Class"
     )
 
@@ -465,9 +493,9 @@ class DeploymentSettings(Strict):
     draw_threshold: Fraction = flag(
         0.3, "count, draw and pre-label boxes from this score on; by default the checkpoint's best-F1 threshold"
     )
-    class_thresholds: Annotated[dict[str, Fraction] | Literal["per-class"], BeforeValidator(_class_thresholds)] = flag(
-        {}, "the same for single classes, as NAME=SCORE; or per-class, for those that the model's report suggests"
-    )
+    class_thresholds: Annotated[
+        dict[str, Fraction] | Literal["per-class"], BeforeValidator(_parse_class_thresholds)
+    ] = flag({}, "the same for single classes, as NAME=SCORE; or per-class, for those that the model's report suggests")
     write_labels: Literal["none", "coco", "yolo", "voc"] = flag(
         "none", "write check-data's cleaned labels, or predict's boxes, as a data set in this format"
     )
@@ -480,7 +508,8 @@ class DeploymentSettings(Strict):
 
     @property
     def input_paths(self) -> list[str]:
-        return _listed(self.input)
+        """The paths of --input, always as a list."""
+        return _as_list(self.input)
 
 
 class ComparisonSettings(Strict):
@@ -507,20 +536,21 @@ class Settings(
     """Every setting. A command takes this, and its parts take only their own group."""
 
     def chosen(self, name: str) -> bool:
-        """Whether the user, or the run that is resumed, gave this setting its value."""
+        """Return whether the user or a checkpoint gave this setting its value, rather than a default or the recipe."""
         return name in self.model_fields_set
 
     def given(self) -> dict[str, Any]:
-        """The chosen settings, from which all others follow."""
+        """Return the values of the chosen settings, from which all the others follow."""
         return {name: getattr(self, name) for name in self.model_fields_set}
 
     def with_defaults(self, **values: Any) -> "Settings":
-        """Fill in the settings that nobody chose."""
+        """Return a copy with these values in the settings that nobody chose. They still don't count as chosen."""
         unchosen = {name: value for name, value in values.items() if not self.chosen(name)}
         return Settings.model_construct(set(self.model_fields_set), **(dict(self) | unchosen))
 
     def plain(self) -> dict[str, Any]:
-        """As lists, mappings and scalars, topic by topic."""
-        objects = {at for at, entry in enumerate(self.callbacks) if entry.instance is not None}  # no file can hold one
+        """Return all settings as JSON-compatible lists, mappings and scalars, in the order of TOPICS."""
+        # Callbacks that were passed as objects are left out, because no file can hold one.
+        objects = {index for index, entry in enumerate(self.callbacks) if entry.instance is not None}
         values = self.model_dump(mode="json", by_alias=True, exclude={"callbacks": objects})
         return {name: values[name] for topic in TOPICS for name in topic.model_fields}

@@ -1,1 +1,1 @@
-"""A training run: its set-up, the loop, the step, resuming and recording."""
+"""Training: setting a run up, the loop and its optimizer step, validation, checkpoints, resuming and logging."""

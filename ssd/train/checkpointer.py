@@ -1,4 +1,4 @@
-"""What a training run saves, and under which names."""
+"""Saving checkpoints during training: what they hold, when they are written, and under which names."""
 
 import logging
 from collections.abc import Callable
@@ -26,30 +26,40 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointWriter:
-    """One save is under way at a time. Its tensors must be copies that nothing else changes."""
+    """Writes checkpoints in a background thread, one save at a time.
+
+    A failed write does not end the run. It is logged, and `error_message` describes it until the next save.
+    """
 
     def __init__(self, folder: RunFolder, keep_last: int | None, after_save: Callable[[], None]) -> None:
-        self.folder, self._keep_last, self._after_save = folder, keep_last, after_save
+        self.folder = folder
+        self._keep_last = keep_last
+        self._after_save = after_save
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._save: Future[None] | None = None
-        self._unsaved_best: dict[str, memoryview] = {}  # no later save would make up for it, so it is tried again
-        self.fault = ""  # of the latest save
+        self._pending_save: Future[None] | None = None
+        # A best.pt whose write failed. Later saves try it again, because they hold other weights and can't replace it.
+        self._unsaved_best: dict[str, memoryview] = {}
+        self.error_message = ""  # of the latest save
 
     def save(self, content: dict[str, Any], names: list[str]) -> None:
-        """The names are written in their order; last.pt goes last, so that it never runs ahead of the others."""
+        """Start writing `content` under each of `names`. Its tensors must be copies that nothing else changes.
+
+        The files are written in the order of `names`. Put last.pt last, so that it is never newer than the others.
+        """
         self.wait()
-        self._save = self._thread.submit(self._write, content, names)
+        self._pending_save = self._thread.submit(self._write, content, names)
 
     def _write(self, content: dict[str, Any], names: list[str]) -> None:
+        """Write the files, then apply --keep-last. Raise a UserError if the weights are not finite."""
         weights = [*content["model"].values(), *(content["ema"] or {}).values()]
-        # Not in torch: this thread would get OpenMP threads of its own. With more of those than cores, OpenMP stops
-        # spinning for good, and every later step on a CPU takes half as long again.
+        # NumPy does the check, because torch would give this thread its own OpenMP threads. With more of those than
+        # cores, OpenMP stops spin-waiting for good, and every later step on a CPU takes 50% longer.
         if not all(np.isfinite(tensor.numpy()).all() for tensor in weights):
             raise UserError(
                 f"The weights are no longer finite at step {content['iteration']}, so they were not saved. Lower "
                 "--learning-rate or --weight-decay, and continue from the last checkpoint with --resume."
             )
-        self.fault = ""
+        self.error_message = ""
         files = self._unsaved_best | dict.fromkeys(names, checkpoint_bytes(content))
         for name, data in files.items():
             try:
@@ -58,30 +68,37 @@ class CheckpointWriter:
             except OSError as error:
                 if name == BEST:
                     self._unsaved_best[name] = data
-                self.fault = f"{self.folder.path / name} could not be saved: {error.strerror}."
-                log.warning(f"{self.fault} The earlier checkpoints are whole. Free some space; the run goes on.")
-                break  # a last.pt without its best.pt would lose that for good, if the run were killed now
-        if self._keep_last is not None and not self.fault:
+                self.error_message = f"{self.folder.path / name} could not be saved: {error.strerror}."
+                log.warning(
+                    f"{self.error_message} The earlier checkpoints are intact. Free some space; the run goes on."
+                )
+                break  # if last.pt were written without its best.pt, a kill would lose the best weights for good
+        if self._keep_last is not None and not self.error_message:
             with suppress(OSError):  # the next save tries again
-                self._remove_surplus(self._keep_last, content["epoch"])
+                self._remove_old_epochs(self._keep_last, content["epoch"])
         self._after_save()
 
-    def _remove_surplus(self, keep: int, epochs_done: int) -> None:
+    def _remove_old_epochs(self, keep: int, epochs_done: int) -> None:
+        """Remove all but the newest `keep` of the epoch_N.pt files that this run wrote."""
         names = [path.name for path in self.folder.checkpoints() if self.folder.ledger.knows(path)]
         for name in surplus_epochs(names, keep, epochs_done):
             self.folder.remove(self.folder.path / name)
 
     def wait(self) -> None:
-        save, self._save = self._save, None
+        """Wait for the save in progress, and raise its exception if it had one."""
+        save, self._pending_save = self._pending_save, None
         if save:
             save.result()
 
     def close(self) -> None:
+        """Wait for the background thread to finish, and end it."""
         self._thread.shutdown()
 
 
 @dataclass
 class Checkpointer:
+    """Decides which checkpoint files to save, and hands a copy of the training state to the writer."""
+
     settings: CheckpointSettings
     state: TrainState
     progress: Progress
@@ -91,17 +108,22 @@ class Checkpointer:
     export_best: DeploymentSettings | None = None  # how to export each new best checkpoint
 
     def is_due(self) -> bool:
+        """Return whether --checkpoint-interval asks for a save at this step."""
         interval = self.settings.checkpoint_interval
         return bool(interval) and self.progress.iteration % interval == 0
 
     def save_last(self, loss_is_finite: bool) -> None:
+        """Save last.pt, unless the latest loss was not finite."""
         if loss_is_finite:
             self._write([LAST])
         else:
             _warn_of_skipped_save(self.progress.iteration)
 
     def save_epoch(self, loss_is_finite: bool, ends_run: bool) -> None:
-        """Call it when the progress has moved on to the next epoch."""
+        """Save epoch_N.pt and last.pt at the end of an epoch, and best.pt if the epoch is the best so far.
+
+        Call it after `progress` has moved on to the next epoch.
+        """
         epoch = self.progress.epoch - 1
         # Without validation the last weights are the best that are known.
         is_best = self.progress.best_epoch == epoch or (ends_run and not self.progress.metrics)
@@ -114,11 +136,13 @@ class Checkpointer:
         self._write([*names, LAST])
 
     def read_best(self) -> Checkpoint:
+        """Read best.pt once any save in progress is done. Only the first rank may call it."""
         assert self.writer
         self.writer.wait()
         return read_checkpoint(str(self.writer.folder.path / BEST), "The best checkpoint")
 
     def _copy_tensors(self) -> dict[str, Any]:
+        """Return a CPU copy of the training state, under the checkpoint's keys."""
         state = self.state
         tensors = {
             "model": dict(state.network.state_dict()),
@@ -131,25 +155,28 @@ class Checkpointer:
         return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), tensors)
 
     def _write(self, names: list[str]) -> None:
+        """Save the current state under each of `names`, and export a new best.pt if --export-best asks for it."""
         if not self.writer:
             return
         self.writer.wait()  # so that memory holds one extra copy at most
         self.recorder.saving_starts()
         content = describe_model(self.state.network.spec, self.progress) | self._copy_tensors()
-        exports = self.export_best if BEST in names else None
-        if exports:  # first, so that neither a failure nor a kill leaves an older export beside the new best.pt
+        export_settings = self.export_best if BEST in names else None
+        if export_settings:
+            # The old export goes first, so that neither a failure nor a kill leaves it beside the new best.pt.
             with suppress(OSError):
-                remove_export(self.writer.folder, exports.export_format)
+                remove_export(self.writer.folder, export_settings.export_format)
         self.writer.save(content | self.description, names)
-        if exports or self.recorder.watches_checkpoints():
+        if export_settings or self.recorder.needs_checkpoint_events():
             self.writer.wait()
-        self.recorder.saved(names, succeeded=not self.writer.fault)
-        if exports and not self.writer.fault:
-            _export_best(self.writer.folder, exports)
-        self.recorder.spent("saving")
+        self.recorder.saved(names, succeeded=not self.writer.error_message)
+        if export_settings and not self.writer.error_message:
+            _export_best(self.writer.folder, export_settings)
+        self.recorder.add_time("saving")
 
 
 def _export_best(folder: RunFolder, settings: DeploymentSettings) -> None:
+    """Export best.pt. A failure is only a warning, so that training goes on."""
     try:
         best = read_checkpoint(str(folder.path / BEST))
         options = ExportOptions(settings.export_nms, best.origin, settings.export_precision)

@@ -1,4 +1,4 @@
-"""The train command: putting a training run together, and seeing it to its end."""
+"""The `train` command: it assembles the parts of a training run, runs the loop, and writes the summary."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ from ssd.train.callbacks import Callback, TensorBoard, load_callback
 from ssd.train.checkpointer import Checkpointer, CheckpointWriter
 from ssd.train.loop import DivergenceGuard, Loop
 from ssd.train.recorder import FirstRankRecorder, Recorder
-from ssd.train.resume import find_starting_point, keep_what_would_be_replaced, restore_train_state
+from ssd.train.resume import find_starting_point, prepare_run_folder, restore_train_state
 from ssd.train.run_length import RunLength
 from ssd.train.run_setup import RunSetup, set_up_run
 from ssd.train.step_setup import criterion_of, make_schedules, make_step
@@ -39,13 +39,16 @@ from ssd.train.validator import Validator
 
 log = logging.getLogger(__name__)
 
-CACHING_SHARE = 0.35  # of a time budget, at most, goes into decoding the images
-IMAGES_A_SECOND_ON_A_GPU = 500  # a rough guess, by which a time budget counts as long enough to compile
+CACHING_SHARE = 0.35  # the largest share of --time that may go into decoding the images for the cache
+GPU_IMAGES_PER_SECOND = 500  # a rough guess, used only to judge whether --time is long enough to compile
+# If the user gives any of these, the table of parameter groups is shown on the console.
 GROUP_SETTINGS = (*GroupSettings.model_fields, "weight_decay", "momentum", "optimizer")
 
 
-def _say_done(recorder: FirstRankRecorder, sets: dict[str, Catalog]) -> None:
-    best, file = recorder.best, recorder.folder.path / recorder.scored_file
+def _log_results(recorder: FirstRankRecorder, sets: dict[str, Catalog]) -> None:
+    """Log the best checkpoint's scores, the advice, and where to find the model and the report."""
+    best = recorder.best
+    file = recorder.folder.path / recorder.scored_file
     if not (best and best.main):
         log.info(f"Done: {file} holds the last weights, and nothing was scored. See {recorder.report_path}")
         return
@@ -57,15 +60,25 @@ def _say_done(recorder: FirstRankRecorder, sets: dict[str, Catalog]) -> None:
 
 
 class Trainer:
+    """One rank's part of a training run: its step, schedules, evaluator, loader configuration and callbacks.
+
+    `given` holds the settings as the user gave them, and `setup.settings` the final ones.
+    """
+
     def __init__(self, given: Settings, setup: RunSetup, ranks: Ranks) -> None:
         self._given = given
         s, runtime = setup.settings, setup.runtime
-        self.setup, self.settings, self.runtime, self.ranks = setup, s, runtime, ranks
+        self.setup = setup
+        self.settings = s
+        self.runtime = runtime
+        self.ranks = ranks
         self.sharing = setup.sharing
-        self.spec, self.catalog, self.progress = setup.network.spec, setup.tiling.catalog, setup.progress
+        self.spec = setup.network.spec
+        self.catalog = setup.tiling.catalog
+        self.progress = setup.progress
         images_per_rank = (s.epochs - self.progress.epoch) * len(self.catalog) / ranks.size  # still to come
         if s.time:
-            images_per_rank = (s.seconds - self.progress.seconds) * IMAGES_A_SECOND_ON_A_GPU
+            images_per_rank = (s.seconds - self.progress.seconds) * GPU_IMAGES_PER_SECOND
         job = runtime.job(setup.images, self.spec, s.batch_size)
         self.job = training_job(job, s, s.cache_images, ranks, CACHING_SHARE * s.seconds or math.inf)
         self.decoding = agree_on_decoder(s.loader, runtime, ranks)
@@ -78,6 +91,7 @@ class Trainer:
         self.schedules = make_schedules(s, setup.sharing, len(self.catalog))
 
     def _make_evaluator(self) -> Evaluator:
+        """Build the evaluator, and check that it measures --best-metric."""
         s, sets = self.settings, self.setup.validation_sets
         evaluator = Evaluator(
             sets, s, self.runtime, self.ranks, self.decoding, criterion_of(s), s.cuda_graph, bool(s.cache_images)
@@ -87,6 +101,7 @@ class Trainer:
         return evaluator
 
     def _load_callbacks(self) -> list[Callback]:
+        """Load the callbacks. Also check now that --export-best can work, rather than after the first epoch."""
         s = self.settings
         if s.export_best:
             kept = [item for detector in self.setup.kept for item in detector.thresholds.items()]
@@ -96,8 +111,10 @@ class Trainer:
             callbacks.append(TensorBoard(s.log_interval))
         return callbacks
 
-    def _announce(self, folder: RunFolder) -> None:
-        s, peak = self.settings, self.schedules.rate.peak
+    def _log_plan(self, folder: RunFolder) -> None:
+        """Log the model, the run's length, the device and the optimizer's parameter groups."""
+        s = self.settings
+        peak = self.schedules.rate.peak
         steps = self.sharing.steps(len(self.catalog))
         length = f"{s.planned_steps[-1][1]:,} steps" if s.time_plan else f"{s.epochs} epochs of {steps} steps"
         log.info(
@@ -116,6 +133,7 @@ class Trainer:
         show_table(["group", "tensors", "values", "peak rate", "momentum", "weight decay"], rows, level=level)
 
     def _train(self, recorder: Recorder, writer: CheckpointWriter | None, stop: StopRequest) -> None:
+        """Build the loop and the data loader, and run the loop to its end."""
         s, state, progress = self.settings, self.step.state, self.progress
         description = {"settings": stored_form(s), "run": self.setup.facts} | self.setup.split.as_checkpoint_keys()
         description |= kept_as_keys(self.setup.kept)
@@ -141,8 +159,12 @@ class Trainer:
             loop.run(recorder.watch(batches))
 
     def run(self, folder: RunFolder | None, mirror: Mirror | None, stop: StopRequest) -> dict[str, Any]:
-        """Only the first rank has a folder. The others wait for it to end, since torchrun kills it when they leave."""
-        stopped, summary = None, {}
+        """Train, and return the summary, which is empty on every rank but the first.
+
+        Only the first rank has a folder. The others wait for it to finish, because torchrun kills it when they exit.
+        """
+        stopped = None
+        summary = {}
         try:
             if folder:
                 summary = self._run_on_first_rank(folder, mirror, stop)
@@ -151,7 +173,7 @@ class Trainer:
         except Stopped as request:
             stopped = request
         except Exception:
-            if mirror:  # so that the last good checkpoint still gets there
+            if mirror:  # so that the last good checkpoint is still uploaded
                 with suppress(UserError):
                     mirror.finish(time.monotonic() + GRACE_SECONDS)
             raise
@@ -161,9 +183,10 @@ class Trainer:
         return summary
 
     def _run_on_first_rank(self, folder: RunFolder, mirror: Mirror | None, stop: StopRequest) -> dict[str, Any]:
+        """Train with logging and checkpoints, then write the summary and finish the upload of --sync-to."""
         s, progress = self.settings, self.progress
-        self._announce(folder)
-        keep_what_would_be_replaced(self.setup.start, progress, folder, mirror)
+        self._log_plan(folder)
+        prepare_run_folder(self.setup.start, progress, folder, mirror)
         folder.write_config(with_time_plan(s, progress.time_plan) if s.time and progress.time_plan else s)
         facts: dict[str, Any] = {"recipe": s.recipe, "world_size": self.ranks.size, "seed": s.seed}
         if fallback := self.setup.facts["start_fallback"]:
@@ -187,11 +210,14 @@ class Trainer:
             finally:
                 scored = recorder.close()
             writer.wait()
-        if writer.fault:
-            raise UserError(f"{writer.fault} Free some space; --resume then continues from the last whole checkpoint.")
+        if writer.error_message:
+            raise UserError(
+                f"{writer.error_message} Free some space; --resume then continues from the last intact checkpoint."
+            )
 
         failure = recorder.failure
-        facts |= {"failure": failure} if failure else {}
+        if failure:
+            facts["failure"] = failure
         facts |= {"finished": not (stopped or failure)} | self.decoding.summary() | self.runtime.summary()
         if self.setup.kept:
             facts["kept_classes"] = [name for detector in self.setup.kept for name in detector.thresholds]
@@ -199,7 +225,7 @@ class Trainer:
         if stopped:
             log.info(f"{stopped} {stop.how_to_continue(folder.path, bool(s.save))}")
         elif not failure:
-            _say_done(recorder, self.setup.validation_sets)
+            _log_results(recorder, self.setup.validation_sets)
         recorder.write_log()
         if failure:
             raise UserError(failure)
@@ -211,6 +237,7 @@ class Trainer:
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    """Run the `train` command on this rank, and return the summary."""
     stop = StopRequest(ranks)
     with ranks.together():
         if settings.resume and not (settings.save or settings.sync_to):

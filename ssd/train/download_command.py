@@ -1,4 +1,4 @@
-"""--mode download-weights: fetch what these flags would train from, for machines that have no internet."""
+"""The `download-weights` command: fetch the weights that a run would start from, for machines without internet."""
 
 import logging
 from typing import Any
@@ -15,7 +15,8 @@ from ssd.train.network_setup import backbone_file, choose_detector
 log = logging.getLogger(__name__)
 
 
-def _keep(name: str, content: bytes | memoryview, folder: RunFolder) -> str:
+def _store(name: str, content: bytes | memoryview, folder: RunFolder) -> str:
+    """Write a file into the SSD_MODELS folder, or into the run's folder if that is unset. Return its path."""
     if not (models := models_folder()):
         return str(folder.write(folder.file(name), content))
     if not (models / name).exists():
@@ -25,21 +26,23 @@ def _keep(name: str, content: bytes | memoryview, folder: RunFolder) -> str:
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
-    s, named = settings, settings.load_from or settings.checkpoint
-    if named and named not in PUBLISHED:
+    """Download the pretrained detector or backbone that these settings train from, and return the summary."""
+    s = settings
+    detector = s.load_from or s.checkpoint
+    if detector and detector not in PUBLISHED:
         raise UserError(f"--mode download-weights fetches only these detectors: {', '.join(PUBLISHED)}. Name one.")
-    if not (named or s.pretrained) or s.backbone_path:
+    if not (detector or s.pretrained) or s.backbone_path:
         raise UserError("These flags need no download. Leave out --no-pretrained and --backbone-path.")
     folder = RunFolder(s)
-    # The machine with the internet is seldom the one with the GPU, so both devices are provided for.
-    choices = [(named, "")] if named else [choose_detector(s, on_gpu) for on_gpu in sorted({False, s.cuda})]
+    # The machine with the internet is seldom the one with the GPU, so fetch the weights for both a CPU and a GPU.
+    choices = [(detector, "")] if detector else [choose_detector(s, on_gpu) for on_gpu in sorted({False, s.cuda})]
     files = []
     for name in dict.fromkeys(name for name, _ in choices):
         if name:
-            files.append(_keep(PUBLISHED[name].file_name, published_file(name).read_bytes(), folder))
+            files.append(_store(PUBLISHED[name].file_name, published_file(name).read_bytes(), folder))
             continue
         backbone, file_name, content = backbone_file(s, ranks)
-        files.append(_keep(file_name if models_folder() else f"{backbone}.pt", content, folder))
+        files.append(_store(file_name if models_folder() else f"{backbone}.pt", content, folder))
         if not models_folder():
             log.info(f"To train from these weights, add --backbone {backbone} --backbone-path {files[-1]}")
     if models_folder() or any(name for name, _ in choices):

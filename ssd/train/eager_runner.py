@@ -1,4 +1,4 @@
-"""The training step as ordinary Python, and the module that computes its loss, which may be compiled."""
+"""The training step in eager mode, and the module that computes its loss, which torch.compile can compile."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -23,15 +23,21 @@ from ssd.train.state import TrainState
 
 
 class Objective(nn.Module):
-    """No shape in `forward` depends on the data, and nothing is read back to the host."""
+    """The network and its loss as one module, for DistributedDataParallel (DDP) to wrap.
+
+    No shape in `forward` depends on the data, and nothing is read back to the host, so it can be compiled and captured
+    in a CUDA graph.
+    """
 
     def __init__(self, network: SSD, runtime: Runtime, criterion: Criterion) -> None:
         super().__init__()
-        self.network, self.runtime, self.criterion = network, runtime, criterion
+        self.network = network
+        self.runtime = runtime
+        self.criterion = criterion
         self._regions: tuple[Callable[..., list[Tensor]], Callable[..., Losses]] | None = None
 
     def compile_regions(self, backend: str = "inductor") -> None:
-        """Compile the backbone apart from the rest.
+        """Compile the backbone as one region, and the neck, the heads and the loss as another.
 
         A compiled region hands over its gradients only when its whole backward pass is done. With two regions, DDP
         all-reduces the gradients of the neck and the heads while the backbone's backward pass runs. DDP's own
@@ -55,68 +61,88 @@ class Objective(nn.Module):
         return self.criterion.batch_losses(offsets, logits, matched, self.network.head)
 
     def match(self, plan: Plan) -> Matched:
-        """The only part of a step whose work depends on the number of boxes. It is never captured or compiled."""
+        """Copy a batch's boxes and labels to the device, and do the part of the matching that needs no predictions.
+
+        This is the only part of a step whose work depends on the number of boxes, so it is never captured or compiled.
+        """
         boxes, labels = (to_device(array, self.runtime.device) for array in (plan.boxes, plan.labels))
         unlabelled = None if plan.unlabelled is None else to_device(plan.unlabelled, self.runtime.device)
         return self.criterion.match(boxes, labels, self.network.anchors, unlabelled)
 
     def forward(self, images: Tensor, matched: Matched) -> Losses:
+        """Return the batch's total loss and box loss, as scalars.
+
+        `images` is (batch, 3, height, width) and normalised, and `matched` comes from `match`.
+        """
         features_of, loss_of = self._regions or (self._features, self._loss)
         return loss_of(features_of(images.contiguous(memory_format=self.runtime.layout)), matched)
 
 
-# torch renamed the argument.
-_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-_NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
+# Newer versions of torch call DDP's `broadcast_buffers` argument `forward_sync_buffers`.
+_HAS_FORWARD_SYNC_BUFFERS = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _HAS_FORWARD_SYNC_BUFFERS else "broadcast_buffers": False}
 
 
 @dataclass(frozen=True)
 class Parallelism:
-    """Over how many batches and ranks a step's gradient is averaged."""
+    """How a step's gradient is averaged: over `accumulate` batches on each of the ranks."""
 
     ranks: Ranks
     accumulate: int = 1
     deterministic: bool = False
 
     @property
-    def pins_buckets(self) -> bool:
-        """DDP regroups its buckets after one step. On over two ranks that reorders the sums of a resumed run."""
+    def keeps_bucket_order(self) -> bool:
+        """Whether DDP must keep its first grouping of the gradients into buckets.
+
+        DDP normally regroups them after one step. On more than two ranks that changes the order of the sums, so a
+        resumed run would differ from an uninterrupted one.
+        """
         return self.deterministic and self.ranks.size > 2
 
     def wrap(self, objective: Objective) -> nn.Module:
+        """Return the objective wrapped in DDP, or as it is on a single rank."""
         if self.ranks.size == 1:
             return objective
         return DistributedDataParallel(
             objective,
             process_group=self.ranks.tensor_group,
-            **_NO_BUFFER_SYNC,  # training never reads them; evaluation copies the first rank's
+            **_NO_BUFFER_SYNC,  # training never reads the buffers, and evaluation copies the first rank's
             gradient_as_bucket_view=True,
-            find_unused_parameters=self.pins_buckets,
+            find_unused_parameters=self.keeps_bucket_order,  # with this, DDP does not regroup its buckets
         )
 
 
 def step_result(batches: list[Losses]) -> Tensor:
-    """The mean total and box loss of a step's batches. One tensor takes only one copy and one all-reduce."""
+    """Return the total loss and the box loss, averaged over a step's batches, as a tensor of shape (2,).
+
+    Packed into one tensor, they take only one copy and one all-reduce.
+    """
     return torch.stack([torch.stack(column).mean() for column in zip(*batches)])
 
 
 class EagerRunner:
+    """Runs the training step as ordinary Python calls. Its objective may be compiled."""
+
     def __init__(self, state: TrainState, objective: Objective, parallelism: Parallelism) -> None:
-        self.state, self.objective, self.parallelism = state, objective, parallelism
+        self.state = state
+        self.objective = objective
+        self.parallelism = parallelism
         self.model = parallelism.wrap(objective)
 
     @property
     def name(self) -> str:
         return "compiled" if self.objective.compiled else "eager"
 
-    def _gradient_sync(self, part: int) -> AbstractContextManager[Any]:
-        """The ranks exchange gradients only after the step's last batch."""
-        if isinstance(self.model, DistributedDataParallel) and part < self.parallelism.accumulate - 1:
+    def _gradient_sync(self, batch_index: int) -> AbstractContextManager[Any]:
+        """Return a context in which DDP skips its all-reduce, unless this is the step's last batch."""
+        if isinstance(self.model, DistributedDataParallel) and batch_index < self.parallelism.accumulate - 1:
             return self.model.no_sync()
         return nullcontext()
 
-    def backward(self, part: int, images: Tensor, matched: Matched) -> Losses:
-        with self._gradient_sync(part):
+    def backward(self, batch_index: int, images: Tensor, matched: Matched) -> Losses:
+        """Run the forward and backward pass of one of the step's batches, and return its detached losses."""
+        with self._gradient_sync(batch_index):
             loss, box_loss = self.model(images, matched)
             self.state.scaler.scale(loss / self.parallelism.accumulate).backward()
         return Losses(loss.detach(), box_loss.detach())
@@ -127,9 +153,9 @@ class EagerRunner:
         state.set_scheduled_values(values)
         running_stats = state.running_stats()
         losses = []
-        for part in range(self.parallelism.accumulate):
+        for batch_index in range(self.parallelism.accumulate):
             plan, images = next(batches)
-            losses.append(self.backward(part, images, objective.match(plan)))
+            losses.append(self.backward(batch_index, images, objective.match(plan)))
         if state.clip_norm:  # otherwise the optimizer unscales, within its own pass
             state.unscale_and_clip()
         state.step_optimizer()
@@ -139,4 +165,4 @@ class EagerRunner:
         return step_result(losses)
 
     def close(self) -> None:
-        """Release what must be gone before the ranks part."""
+        """Do nothing, because an eager step holds nothing that must be released."""

@@ -22,28 +22,43 @@ from ssd.train.state import TrainState
 
 
 class StepInput(NamedTuple):
+    """One batch's tensors, at the fixed addresses that the graph reads."""
+
     images: Tensor
     matched: Matched
 
 
 @dataclass(frozen=True)
-class Varying:
-    """torch's kernels take these two only as Python numbers, so a schedule for either costs an extra pass."""
+class ExtraSchedules:
+    """Whether the weight decay and BatchNorm's momentum follow a schedule.
+
+    torch's kernels take these two only as Python numbers, so a graph must apply a scheduled one in an extra pass.
+    """
 
     weight_decay: bool = False
     bn_momentum: bool = False
 
 
 class StaticStep:
-    def __init__(self, eager: EagerRunner, varying: Varying) -> None:
-        self._eager, self._state, self._varying = eager, eager.state, varying
+    """The training step in a form that can be captured: it reads every scheduled value from a device tensor.
+
+    That tensor holds each parameter group's learning rate, then each group's weight decay, then BatchNorm's momentum,
+    and last the weight of the new parameters in the EMA (1 - decay).
+    """
+
+    def __init__(self, eager: EagerRunner, extra_schedules: ExtraSchedules) -> None:
+        self._eager = eager
+        self._state = eager.state
+        self._extra_schedules = extra_schedules
         groups = len(self._state.groups)
         self._scheduled = torch.zeros(2 * groups + 2, device=self._state.runtime.device)
         scalars = self._scheduled.unbind()
-        self._rates, self._decays = scalars[:groups], scalars[groups:-2]
+        self._rates = scalars[:groups]
+        self._decays = scalars[groups:-2]
         self._bn_momentum, self._ema_weight = scalars[-2:]
 
     def set_scheduled_values(self, values: StepValues) -> None:
+        """Copy the next step's scheduled values into the device tensor."""
         self._state.set_scheduled_values(values)  # as numbers too, for checkpoints and callbacks
         self._values = values
         groups = self._state.optimizer.param_groups
@@ -52,28 +67,32 @@ class StaticStep:
         copy_to_device(torch.tensor(numbers), self._scheduled)
 
     @contextmanager
-    def _reading_tensors(self) -> Iterator[None]:
+    def _scheduled_values_as_tensors(self) -> Iterator[None]:
+        """Within the block, give the optimizer its learning rates as tensors.
+
+        A scheduled weight decay or BatchNorm momentum is neutralised meanwhile, because `__call__` applies it itself.
+        """
         state = self._state
         groups = state.optimizer.param_groups
-        numbers = [dict(group) for group in groups]
+        originals = [dict(group) for group in groups]
         for group, rate in zip(groups, self._rates):
             group["lr"] = rate
             if "capturable" in group:
                 group["capturable"] = True
-            if self._varying.weight_decay:
+            if self._extra_schedules.weight_decay:
                 group["weight_decay"] = 0.0
-        if self._varying.bn_momentum:
+        if self._extra_schedules.bn_momentum:
             state.set_bn_momentum(1.0)  # each layer then stores the batch's own statistics, which are blended in below
         try:
             yield
         finally:
-            for group, before in zip(groups, numbers):
-                group.update(before)
+            for group, original in zip(groups, originals):
+                group.update(original)
             state.set_bn_momentum(self._values.bn_momentum)
 
     @torch.no_grad()
     def _decay_weights(self) -> None:
-        """What the optimizer would do with its weight decay. A step that it will skip decays nothing."""
+        """Apply the weight decay as the optimizer would. A step that the optimizer will skip decays nothing."""
         state = self._state
         finite = nn.utils.get_total_norm([p.grad for p in state.trainable if p.grad is not None]).isfinite()
         for group, rate, decay in zip(state.optimizer.param_groups, self._rates, self._decays):
@@ -84,18 +103,19 @@ class StaticStep:
                 torch._foreach_add_([weight.grad for weight in weights], torch._foreach_mul(weights, decay))
 
     def __call__(self, inputs: Sequence[StepInput]) -> Tensor:
+        """Take one optimizer step on `inputs`, and return this rank's `step_result`."""
         state = self._state
-        with self._reading_tensors():
+        with self._scheduled_values_as_tensors():
             first_stats = stats = state.running_stats()
             losses = []
-            for part, batch in enumerate(inputs):
-                losses.append(self._eager.backward(part, *batch))
-                if self._varying.bn_momentum:
+            for batch_index, batch in enumerate(inputs):
+                losses.append(self._eager.backward(batch_index, *batch))
+                if self._extra_schedules.bn_momentum:
                     stats = stats.lerp(state.running_stats(), self._bn_momentum)
                     state.set_running_stats(stats)
-            if state.clip_norm or self._varying.weight_decay:
+            if state.clip_norm or self._extra_schedules.weight_decay:
                 state.unscale_and_clip()
-            if self._varying.weight_decay:
+            if self._extra_schedules.weight_decay:
                 self._decay_weights()
             state.step_optimizer()
         state.revert_non_finite_running_stats(first_stats)
@@ -109,13 +129,20 @@ DDP_WARMUP_STEPS = 11  # DDP regroups its buckets and times itself during its fi
 
 
 class GraphRunner:
-    """Call `capture` once before the first step, and after a resume has loaded the state."""
+    """Runs the training step by replaying a CUDA graph.
 
-    def __init__(self, state: TrainState, objective: Objective, parallelism: Parallelism, varying: Varying) -> None:
-        self.state, self.objective, self.parallelism = state, objective, parallelism
+    Call `capture` once before the first step. In a resumed run, call it after the state has been loaded.
+    """
+
+    def __init__(
+        self, state: TrainState, objective: Objective, parallelism: Parallelism, extra_schedules: ExtraSchedules
+    ) -> None:
+        self.state = state
+        self.objective = objective
+        self.parallelism = parallelism
         self._pool = GraphPool(state.runtime.device)
         with self._pool.own_stream():  # DDP ties the gradients to the stream on which it is made
-            self._static_step = StaticStep(EagerRunner(state, objective, parallelism), varying)
+            self._static_step = StaticStep(EagerRunner(state, objective, parallelism), extra_schedules)
         self._inputs: list[StepInput] = []
         self._replay: Callable[[], Tensor] | None = None
 
@@ -124,7 +151,10 @@ class GraphRunner:
         return "compiled graph" if self.objective.compiled else "graph"
 
     def capture(self, batches: list[Batch], values: StepValues) -> None:
-        """It takes real steps first, so that cuDNN, the optimizer, the scaler and DDP do what they do only once."""
+        """Capture the graph on one step's batches. This changes the training state.
+
+        It takes real steps first, so that cuDNN, the optimizer, the scaler and DDP finish their one-time set-up.
+        """
         layout = self.state.runtime.layout
         self._inputs = [
             StepInput(images.clone(memory_format=layout), self.objective.match(plan)) for plan, images in batches
@@ -134,6 +164,7 @@ class GraphRunner:
         self._replay = self._pool.capture(lambda: self._static_step(self._inputs), warmups)
 
     def step(self, batches: Iterator[Batch], values: StepValues) -> Tensor:
+        """Copy the next batches into the graph's inputs, replay it, and return this rank's `step_result`."""
         assert self._replay
         self._static_step.set_scheduled_values(values)
         for captured, (plan, images) in zip(self._inputs, batches):
@@ -144,5 +175,5 @@ class GraphRunner:
         return self._replay().clone()
 
     def close(self) -> None:
-        """NCCL does not shut down while a graph that holds one of its all-reduces is alive."""
+        """Release the graph. NCCL does not shut down while a graph that holds one of its all-reduces is alive."""
         self._replay = None

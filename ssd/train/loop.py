@@ -1,4 +1,4 @@
-"""The training loop, and noticing that a run has diverged."""
+"""The training loop, and the guard that ends a run whose loss is no longer finite."""
 
 import time
 from collections.abc import Iterator
@@ -20,23 +20,27 @@ from ssd.train.step import Step
 from ssd.train.validator import Validator
 
 MAX_NON_FINITE_STEPS = 10
-# Scoring a set of this size can outlast the grace that a signal gives, so the run is saved before it.
+# Validating on this many images can outlast the grace period after a stop signal, so the run is saved beforehand.
 IMAGES_WORTH_SAVING_FIRST = 1000
 
 
 class DivergenceGuard:
+    """Counts the consecutive steps with a non-finite loss. The count stays on the device, to avoid waiting for it."""
+
     def __init__(self, device: torch.device) -> None:
-        self._bad_steps = torch.zeros((), dtype=torch.int64, device=device)  # in a row, up to the latest
+        self._non_finite_steps = torch.zeros((), dtype=torch.int64, device=device)
 
     def note(self, loss: Tensor) -> None:
-        self._bad_steps = (self._bad_steps + 1) * ~loss.isfinite()
+        """Update the count with one step's scalar loss."""
+        self._non_finite_steps = (self._non_finite_steps + 1) * ~loss.isfinite()
 
     def loss_is_finite(self) -> bool:
-        return not int(self._bad_steps)
+        """Return whether the latest loss was finite. This waits for the device."""
+        return not int(self._non_finite_steps)
 
     def check(self, limit: int, iteration: int) -> None:
-        """End the run if the loss has not been finite for `limit` steps."""
-        if (steps := int(self._bad_steps)) >= limit:
+        """Raise a UserError if the last `limit` losses were all non-finite. This waits for the device."""
+        if (steps := int(self._non_finite_steps)) >= limit:
             raise UserError(
                 f"The loss has not been finite for {steps} steps, at step {iteration}. No checkpoint was "
                 "overwritten meanwhile. Lower --learning-rate, or add --warmup or --clip-grad-norm."
@@ -45,6 +49,8 @@ class DivergenceGuard:
 
 @dataclass
 class Loop:
+    """The training loop. Every rank runs it, and it advances `progress` in place."""
+
     step: Step
     length: RunLength
     sharing: BatchSharding
@@ -58,34 +64,38 @@ class Loop:
     log_interval: int
 
     def run(self, batches: Iterator[Batch]) -> None:
+        """Train until the run is over. If a signal stops it, save last.pt and raise Stopped."""
         while not self.validator.run_is_over():
-            self._epoch(batches)
+            self._run_epoch(batches)
         self.validator.finish()
         self.recorder.run_ends("finished")
 
-    def _epoch(self, batches: Iterator[Batch]) -> None:
+    def _run_epoch(self, batches: Iterator[Batch]) -> None:
+        """Take the rest of the epoch's steps, validate if that is due, and save the epoch's checkpoints."""
         progress, checkpointer = self.progress, self.checkpointer
         self.recorder.epoch_starts()
         while progress.position < self.images and not self.length.is_cut_off:
-            self._step(batches)
+            self._run_step(batches)
             if signal_number := self.stop.agreed():
                 self._save_and_stop(signal_number)
             if checkpointer.is_due() and progress.position < self.images:
                 checkpointer.save_last(self.guard.loss_is_finite())
         if self.validator.is_due():
             self._validate()
-        progress.epoch, progress.position = progress.epoch + 1, 0
+        progress.epoch += 1
+        progress.position = 0
         checkpointer.save_epoch(self.guard.loss_is_finite(), self.validator.run_is_over())
         self.recorder.epoch_ends()
 
-    def _step(self, batches: Iterator[Batch]) -> None:
-        progress, global_batch = self.progress, self.sharing.global_batch
+    def _run_step(self, batches: Iterator[Batch]) -> None:
+        progress = self.progress
         values = self.length.step_values()
         self.recorder.step_starts()
         losses = self.step(batches, values)
         self.guard.note(losses.total)
         self.recorder.step_ends(losses, values, self.length.last_step)
-        progress.iteration, progress.position = progress.iteration + 1, progress.position + global_batch
+        progress.iteration += 1
+        progress.position += self.sharing.global_batch
         self.length.after_step()
         # Checking waits for the GPU, so it is done only where logging has just waited anyway.
         if not losses.total.is_cuda or (progress.iteration - 1) % min(self.log_interval, 100) == 0:

@@ -1,4 +1,4 @@
-"""From the settings to a network with its first weights."""
+"""Building the network that a run starts with: its architecture, anchors, initial weights and kept classes."""
 
 import difflib
 import logging
@@ -46,10 +46,13 @@ from ssd.train.run_plan import spec_of
 log = logging.getLogger(__name__)
 ANCHOR_FITTING_SAMPLES = 1024
 ANCHOR_FITTING_BOXES = 20_000
-STATISTICS_BATCH, STATISTICS_BATCHES = 2, 16
+# BatchNorm's statistics are re-estimated on this many batches of this size.
+STATISTICS_BATCHES = 16
+STATISTICS_BATCH_SIZE = 2
 
 
 def new_network(settings: ModelSettings, spec: ModelSpec, seed: int | None) -> SSD:
+    """Build a network with random weights, after seeding torch's global generator with `seed` (0 for None)."""
     with network_init_lock:
         torch.manual_seed(seed or 0)
         network = SSD(spec)
@@ -59,53 +62,65 @@ def new_network(settings: ModelSettings, spec: ModelSpec, seed: int | None) -> S
 
 
 def choose_detector(s: Settings, on_gpu: bool) -> tuple[str | None, str]:
-    """The published detector that a new run starts from, if any; and why, if that is not the recipe's first choice."""
+    """Choose the published detector that a new run starts from.
+
+    Returns its name, or None to start from a backbone alone, and a message. The message says why the recipe's first
+    choice is unavailable, and is empty if it is available.
+    """
     name, faults = first_available(recipe_of(s).detectors(s, on_gpu))
     if not faults:
         return name, ""
-    if s.chosen("backbone"):  # so the user named it
+    if s.chosen("backbone"):  # the user named this detector, so no other may stand in for it
         raise UserError(faults[0])
     other = name or f"the backbone of {s.backbone_weights}, which is slower and less accurate"
-    log.warning(fallback := f"{' '.join(faults)} Meanwhile, training starts from {other}.")
+    fallback = f"{' '.join(faults)} Meanwhile, training starts from {other}."
+    log.warning(fallback)
     return name, fallback
 
 
-def _file_name(s: ModelSettings) -> str:
-    """What the backbone's weights are called in the folder of SSD_MODELS."""
+def _backbone_file_name(s: ModelSettings) -> str:
+    """Return the file name of the backbone's weights in the SSD_MODELS folder."""
     if s.backbone_weights:
         return f"{s.backbone_weights.replace('/', '--')}.pt"
     return torchvision_release(s.backbone, s.torchvision_weights_version).url.rpartition("/")[2]
 
 
 def _weights_info(s: ModelSettings) -> WeightsInfo | None:
-    """None stands for ImageNet's usual normalisation, and a backbone that the settings name."""
+    """Look up the backbone and the input normalisation that the pretrained weights belong to.
+
+    None stands for the backbone that the settings name, with ImageNet's usual normalisation.
+    """
     if not s.backbone_weights or s.backbone_weights == s.backbone or s.backbone_path:
         return None if s.backbone in BACKBONES else describe_weights(s.backbone, "--backbone")
     if not s.pretrained:
         return None
-    kept = in_models_folder(_file_name(s))
-    info = kept and load_file(str(kept), "SSD_MODELS:").get("info")
+    local_file = in_models_folder(_backbone_file_name(s))
+    info = local_file and load_file(str(local_file), "SSD_MODELS:").get("info")
     return WeightsInfo(*info) if info else describe_weights(s.backbone_weights)
 
 
-def model_for_weights(settings: Settings, ranks: Ranks) -> tuple[Settings, ModelSpec]:
-    """A new run's backbone and normalisation, as its pretrained weights want them. The spec has no classes yet."""
+def spec_for_weights(settings: Settings, ranks: Ranks) -> tuple[Settings, ModelSpec]:
+    """Return the settings and spec of a new run, with the backbone and normalisation of its pretrained weights.
+
+    The spec has no classes yet.
+    """
     if not (info := ranks.from_first(lambda: _weights_info(settings))):
         return settings, spec_of(settings, ())
     settings = for_backbone(settings, info.backbone)
     return settings, replace(spec_of(settings, ()), mean=info.mean, std=info.std)
 
 
-def fitted_anchors(spec: ModelSpec, catalog: Catalog, settings: Settings) -> AnchorShapes:
-    """Fitted to the boxes as training shows them, after the crop. They don't depend on the run's seed."""
+def fit_anchors_to_data(spec: ModelSpec, catalog: Catalog, settings: Settings) -> AnchorShapes:
+    """Fit the anchor shapes by k-means to the training boxes, as they look after augmentation.
+
+    The augmentation uses a fixed seed, so the result does not depend on the run's.
+    """
     plan = next(training_plans(catalog, augmentation_of(settings, spec), 0, BatchSharding(ANCHOR_FITTING_SAMPLES)))
     boxes = sides(plan.boxes[plan.labels > 0])[:ANCHOR_FITTING_BOXES]
     boxes = boxes[(boxes > 0).all(axis=1)]
     fitted = fit_shapes(spec, boxes)
-    before, after = (
-        shape_iou(boxes, np.concatenate(shapes)).max(axis=1).mean()
-        for shapes in (anchor_shapes(spec), [np.array(level) for level in fitted])
-    )
+    before = shape_iou(boxes, np.concatenate(anchor_shapes(spec))).max(axis=1).mean()
+    after = shape_iou(boxes, np.concatenate([np.array(level) for level in fitted])).max(axis=1).mean()
     log.info(
         f"Fitted the anchors to {len(boxes):,} boxes. A box's best shape has IoU {after:.2f}, up from {before:.2f}."
     )
@@ -113,15 +128,16 @@ def fitted_anchors(spec: ModelSpec, catalog: Catalog, settings: Settings) -> Anc
 
 
 def starting_spec(s: Settings, start: StartingPoint, ranks: Ranks) -> tuple[Settings, ModelSpec]:
-    """Find the network that a run starts with. One from a checkpoint keeps its normalisation and anchors."""
+    """Return the settings and the spec that a run starts with. A checkpoint's keeps its normalisation and anchors."""
     if checkpoint := start.resumed or start.initial:
         return s, checkpoint.spec
-    return model_for_weights(s, ranks)
+    return spec_for_weights(s, ranks)
 
 
 def _detectors_in(checkpoint: Checkpoint) -> list[KeptDetector]:
-    """Return a model's branches, each with the classes that it finds and their default thresholds."""
-    metrics, kept = checkpoint.origin.metrics, {name for earlier in checkpoint.kept for name in earlier.thresholds}
+    """Return a checkpoint's own detector and those that it kept, each with its classes' score thresholds."""
+    metrics = checkpoint.origin.metrics
+    kept = {name for earlier in checkpoint.kept for name in earlier.thresholds}
     threshold = metrics["F1_threshold"] if metrics.get("F1") else USUAL_THRESHOLD
     thresholds = {name: threshold for name in checkpoint.spec.classes if name not in kept}
     return [KeptDetector(checkpoint.spec, checkpoint.ema_weights or checkpoint.weights, thresholds), *checkpoint.kept]
@@ -131,7 +147,8 @@ def _wanted_classes(asked: list[str], known: list[str], source: str) -> list[str
     """Return the starting model's classes that --keep-classes names."""
     if asked == ["all"] and "all" not in known:
         return known
-    for name, label in zip(asked, labels := matching_labels(asked, known)):
+    labels = matching_labels(asked, known)
+    for name, label in zip(asked, labels):
         if not label:
             close = difflib.get_close_matches(name, known, n=1)
             remedy = f"Did you mean {close[0]}?" if close else f"It has {listed(known)}."
@@ -139,10 +156,11 @@ def _wanted_classes(asked: list[str], known: list[str], source: str) -> list[str
     return [known[label - 1] for label in labels]
 
 
-def kept_detectors(s: Settings, start: StartingPoint, training: Catalog) -> tuple[KeptDetector, ...]:
-    """Choose the starting model's classes that the new model goes on finding, and say what it will find.
+def choose_kept_detectors(s: Settings, start: StartingPoint, training: Catalog) -> tuple[KeptDetector, ...]:
+    """Return the starting model's detectors for the classes that the new model keeps, and log those classes.
 
-    They are those of --keep-classes, and those that the data lists without any box. A class with boxes is learnt.
+    A kept class is found by the starting model's detector, and not learnt anew. The kept classes are those of
+    --keep-classes, and those that the data lists without any box. A class with boxes is always learnt from the data.
     """
     if start.resumed:
         return start.resumed.kept
@@ -152,7 +170,7 @@ def kept_detectors(s: Settings, start: StartingPoint, training: Catalog) -> tupl
         return ()
     detectors = _detectors_in(start.initial)
     known = [name for detector in detectors for name in detector.thresholds]
-    # By the starting model's name: the data's name for the same class.
+    # For each class that both have, this maps the starting model's name to the data's.
     in_data = {
         known[label - 1]: name
         for name, label in zip(training.classes, matching_labels(training.classes, known))
@@ -162,17 +180,19 @@ def kept_detectors(s: Settings, start: StartingPoint, training: Catalog) -> tupl
     wanted = _wanted_classes(s.keep_classes, known, start.initial.source)
     if learnt := [name for name in wanted if in_data.get(name) in with_boxes]:
         log.warning(f"The data has boxes of {listed(learnt)}. Those classes are learnt from it, and not kept.")
-    if start.initial.spec.classes[0].isdecimal():  # numbers of two data sets need not mean the same
+    if start.initial.spec.classes[0].isdecimal():  # a class number may mean different things in two data sets
         listed_only = []
     else:
         listed_only = [name for name in in_data if in_data[name] not in with_boxes]
-    names = {name: in_data.get(name, name) for name in known if name in {*wanted, *listed_only} - set(learnt)}
+    to_keep = {*wanted, *listed_only} - set(learnt)
+    names = {name: in_data.get(name, name) for name in known if name in to_keep}  # from the old name to the new
 
     kept = []
     for spec, weights, thresholds in detectors:
-        if own := {names[name]: value for name, value in thresholds.items() if name in names}:
+        kept_thresholds = {names[name]: value for name, value in thresholds.items() if name in names}
+        if kept_thresholds:
             renamed = tuple(names[name] if name in names and name in thresholds else name for name in spec.classes)
-            kept.append(KeptDetector(replace(spec, classes=renamed), weights, own))
+            kept.append(KeptDetector(replace(spec, classes=renamed), weights, kept_thresholds))
     if names:
         log.info(f"The model goes on finding these classes, as the starting one does: {listed(list(names.values()))}.")
     elif set(known) - set(in_data):
@@ -181,8 +201,8 @@ def kept_detectors(s: Settings, start: StartingPoint, training: Catalog) -> tupl
 
 
 def _pretrained_weights(s: ModelSettings) -> tuple[Mapping[str, Tensor], str]:
-    """The backbone's weights, and what to call them."""
-    if path := s.backbone_path or in_models_folder(_file_name(s)):
+    """Load the backbone's pretrained state dict. Return it with a description of its source, for messages."""
+    if path := s.backbone_path or in_models_folder(_backbone_file_name(s)):
         return extract_state_dict(load_file(str(path), "--backbone-path")), str(path)
     if name := s.backbone_weights:
         return fetch_weights(name), name if "/" in name else f"timm's {name}"
@@ -190,19 +210,21 @@ def _pretrained_weights(s: ModelSettings) -> tuple[Mapping[str, Tensor], str]:
 
 
 def backbone_file(s: Settings, ranks: Ranks) -> tuple[str, str, memoryview]:
-    """The backbone's name, and the name and content of the file from which it starts without the internet."""
-    s, spec = model_for_weights(s, ranks)
+    """Fetch the backbone's weights for offline use. Return the backbone's name, a file name and the file's bytes."""
+    s, spec = spec_for_weights(s, ranks)
     content = {"state_dict": dict(_pretrained_weights(s)[0]), "info": (s.backbone, spec.mean, spec.std)}
-    return s.backbone, _file_name(s), checkpoint_bytes(content)
+    return s.backbone, _backbone_file_name(s), checkpoint_bytes(content)
 
 
-def weights_facts(backbone: Backbone) -> WeightsFacts:
+def measure_weights(backbone: Backbone) -> WeightsFacts:
+    """Measure the properties of a pretrained backbone from which a recipe chooses its learning rates."""
     stages = len({place.stage for place in backbone.places().values()})
     has_batch_norm = any(isinstance(module, torch.nn.BatchNorm2d) for module in backbone.modules())
     return WeightsFacts(backbone.weight_scale(), stages, has_batch_norm)
 
 
-def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettings) -> None:
+def load_initial_weights(network: SSD, start: StartingPoint, settings: ModelSettings) -> None:
+    """Load the weights of the resumed run, or else of the starting detector, or else of the pretrained backbone."""
     if start.resumed:
         network.load_weights(start.resumed.weights, start.resumed.source)
         log.info(f"Resuming {start.resumed.describe()}")
@@ -220,11 +242,14 @@ def load_first_weights(network: SSD, start: StartingPoint, settings: ModelSettin
         )
 
 
-def adapt_to_images(network: SSD, images: Catalog, tiling: Tiling, runtime: Runtime) -> None:
-    """Set a pretrained detector's BatchNorm statistics from the training images. They don't depend on the seed."""
+def adapt_batch_norm(network: SSD, images: Catalog, tiling: Tiling, runtime: Runtime) -> None:
+    """Re-estimate a pretrained detector's BatchNorm statistics on a few training images, without augmentation.
+
+    The images are drawn with a fixed seed, so the result does not depend on the run's.
+    """
     spec = network.spec
     as_trained = replace(NO_AUGMENTATION, input_size=spec.size, keep_aspect_spec=spec if spec.keep_aspect else None)
-    plans = training_plans(tiling.catalog, as_trained, 0, BatchSharding(STATISTICS_BATCH))
-    job = LoaderConfig(images, network.spec, runtime.device, STATISTICS_BATCH, workers=0)
+    plans = training_plans(tiling.catalog, as_trained, 0, BatchSharding(STATISTICS_BATCH_SIZE))
+    job = LoaderConfig(images, network.spec, runtime.device, STATISTICS_BATCH_SIZE, workers=0)
     runtime.place(network)
     adopt_statistics(network, (render(job, tiling.in_source(plan))[0] for plan in islice(plans, STATISTICS_BATCHES)))

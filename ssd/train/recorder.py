@@ -27,22 +27,30 @@ from ssd.storage.checkpoint import Progress
 from ssd.storage.logs import DLLog, MetricsLog, TextLog
 from ssd.storage.run_folder import BEST, LAST, RunFolder
 from ssd.storage.summary import Best, Summary
-from ssd.train.callbacks import Callback, Event, listens, notify
+from ssd.train.callbacks import Callback, Event, needs_hook, notify
 from ssd.train.state import TrainState
 from ssd.train.trackers import start_trackers
 
 log = logging.getLogger(__name__)
-REPORT_PERIOD = 60.0
-STEPS_TO_FIND_THE_SCALE = 16  # fp16's loss scale starts at 2**16, and halves with each step that it skips
-# Of the final loss over the first step's. Until BatchNorm's statistics have caught up, their lag alone can give 40,000.
-DIVERGED_RISE, DIVERGED_RISE_AT_FIRST = 1e3, 1e6
+REPORT_PERIOD = 60.0  # seconds between updates of the report
+LOSS_SCALE_SEARCH_STEPS = 16  # fp16's loss scale starts at 2**16, and halves with each step that it skips
+# A run has diverged if its final loss is this many times its first step's.
+DIVERGED_RISE = 1e3
+# The limit for the validation loss of a run shorter than STEPS_FOR_STATISTICS. Until BatchNorm's running statistics
+# have caught up, their lag alone can raise that loss 40,000-fold.
+DIVERGED_RISE_AT_FIRST = 1e6
 STEPS_FOR_STATISTICS = 30
 
 
-def failure_of(outcome: Outcome | None, rows: Sequence[Mapping[str, float]], state: TrainState, steps: int) -> str:
-    """Why a run that reached its end has no usable model, if it has none. `rows` are those of its log."""
+def diagnose_failure(
+    outcome: Outcome | None, rows: Sequence[Mapping[str, float]], state: TrainState, steps: int
+) -> str:
+    """Return why a run that reached its end has no usable model, or "" if it has one.
+
+    `outcome` is its last evaluation, `rows` are the rows of its metrics.jsonl, and `steps` is its number of steps.
+    """
     skipped = int(state.skipped_steps)
-    if skipped - (STEPS_TO_FIND_THE_SCALE if state.scales_loss else 0) > steps / 2:
+    if skipped - (LOSS_SCALE_SEARCH_STEPS if state.scales_loss else 0) > steps / 2:
         return (
             f"{skipped:,} of the run's {steps:,} steps were skipped, because their gradients were not finite. Train "
             "again with a lower --learning-rate, with --warmup or --clip-grad-norm, or with --precision fp32."
@@ -63,30 +71,52 @@ def failure_of(outcome: Outcome | None, rows: Sequence[Mapping[str, float]], sta
 
 
 class Recorder:
-    """The recorder of every rank but the first. It records nothing."""
+    """The interface by which the loop reports its events. This base class records nothing.
+
+    Every rank but the first uses it as it is. The first rank uses FirstRankRecorder.
+    """
 
     def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Pass the batches on. A subclass can time and inspect them."""
         return batches
 
-    def watches_checkpoints(self) -> bool:
+    def needs_checkpoint_events(self) -> bool:
+        """Return whether a callback wants `on_checkpoint`, so that a save must finish before `saved` is called."""
         return False
 
-    def spent(self, phase: str) -> None: ...
+    def add_time(self, phase: str) -> None:
+        """Count the time since the last call towards `phase`: "data", "steps", "evaluation" or "saving"."""
+
     def epoch_starts(self) -> None: ...
     def step_starts(self) -> None: ...
-    def step_ends(self, losses: Losses, values: StepValues, last_step: int) -> None: ...
+    def step_ends(self, losses: Losses, values: StepValues, last_step: int) -> None:
+        """Record a step's losses and scheduled values. `last_step` is the planned length of the run, in steps."""
+
     def evaluation_starts(self) -> None: ...
-    def evaluated(self, outcome: Outcome) -> None: ...
-    def keep_outcome(self, outcome: Outcome) -> None: ...
-    def keep_best(self, outcome: Outcome) -> None: ...
-    def saving_starts(self) -> None: ...
-    def saved(self, names: list[str], succeeded: bool) -> None: ...
+    def evaluated(self, outcome: Outcome) -> None:
+        """Log a validation's result, and keep it as the latest."""
+
+    def keep_outcome(self, outcome: Outcome) -> None:
+        """Keep an evaluation as the latest, for the summary and the report, without a row in the logs."""
+
+    def keep_best(self, outcome: Outcome) -> None:
+        """Keep an evaluation as that of best.pt."""
+
+    def saving_starts(self) -> None:
+        """Bring metrics.jsonl and config.yaml up to date on disk, so that they agree with the next checkpoint."""
+
+    def saved(self, names: list[str], succeeded: bool) -> None:
+        """Record a save of the checkpoint files `names`."""
+
     def epoch_ends(self) -> None: ...
-    def run_ends(self, status: str) -> None: ...
+    def run_ends(self, status: str) -> None:
+        """Record that the loop has ended. `status` is "finished" or "stopped"."""
 
 
 @dataclass
 class FirstRankRecorder(Recorder):
+    """Writes the logs and the HTML report, drives the progress bar, and calls the callbacks."""
+
     settings: Settings
     folder: RunFolder
     state: TrainState
@@ -97,25 +127,26 @@ class FirstRankRecorder(Recorder):
     bar: TrainingBar
     outcome: Outcome | None = None  # of the latest evaluation
     best: Outcome | None = None  # of best.pt, which the summary and the report are about
-    failure: str = ""
+    failure: str = ""  # from `diagnose_failure`
     advice: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("data", "steps", "evaluation", "saving"), 0.0)
     )
 
     def __post_init__(self) -> None:
-        self.network, self.scored_file = self.state.network, BEST
+        is_resumed = self.progress.iteration > 0
+        self.network = self.state.network
+        self.scored_file = BEST  # the checkpoint that the summary's scores belong to
         self._metrics = MetricsLog(self.folder, self.progress.epoch, self.progress.iteration)
-        self._dllog = DLLog(self.settings.json_summary, stored_form(self.settings), append=self.progress.iteration > 0)
-        self.callbacks = [*self.callbacks, *start_trackers(self.settings, self.folder, self.progress.iteration > 0)]
-        self._text_log, self._recorded_plan = (
-            TextLog(self.folder, self.progress.iteration > 0),
-            self.settings.planned_steps,
-        )
+        self._dllog = DLLog(self.settings.json_summary, stored_form(self.settings), append=is_resumed)
+        self.callbacks = [*self.callbacks, *start_trackers(self.settings, self.folder, is_resumed)]
+        self._text_log = TextLog(self.folder, is_resumed)
+        self._recorded_plan = self.settings.planned_steps
         self._status = "failed"  # unless the loop says otherwise
         self._began = self._epoch_began = self._phase_began = self._reported = time.perf_counter()
-        self._epoch, self._first_iteration = self.progress.epoch, self.progress.iteration
-        self._sample: list[Picture] = []
+        self._epoch = self.progress.epoch
+        self._first_iteration = self.progress.iteration
+        self._batch_pictures: list[Picture] = []
         self.report_path = self.folder.file("report.html")
         self._report_thread = ThreadPoolExecutor(1, "report")
         self._waiting_report: Future[None] | None = None
@@ -123,12 +154,12 @@ class FirstRankRecorder(Recorder):
         self.notify("on_run_start")
 
     def notify(self, hook: str, values: dict[str, Any] | None = None, path: Path | None = None) -> None:
+        """Call `hook` on every callback, with an Event for the current step."""
         if self.callbacks:
             event = Event(self.folder.path, self.network, self._epoch, self.progress.iteration, values or {}, path)
             notify(self.callbacks, hook, event)
 
-    def spent(self, phase: str) -> None:
-        """Count the time since the last call towards this phase."""
+    def add_time(self, phase: str) -> None:
         now = time.perf_counter()
         self.seconds[phase] += now - self._phase_began
         self._phase_began = now
@@ -136,31 +167,34 @@ class FirstRankRecorder(Recorder):
     def watch(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         """Pass the batches on, timing the wait for them, and keep the first as a picture for the report."""
         for batch in batches:
-            self.spent("data")
-            self._sample = self._sample or batch_pictures(batch, self.network.spec)
+            self.add_time("data")
+            self._batch_pictures = self._batch_pictures or batch_pictures(batch, self.network.spec)
             yield batch
-            self.spent("steps")
+            self.add_time("steps")
 
     def epoch_starts(self) -> None:
-        self._epoch, self._epoch_began = self.progress.epoch, time.perf_counter()
+        self._epoch = self.progress.epoch
+        self._epoch_began = time.perf_counter()
         self.notify("on_epoch_start")
 
     def step_starts(self) -> None:
         self.notify("on_step_start")
 
     def step_ends(self, losses: Losses, values: StepValues, last_step: int) -> None:
-        iteration, row = self.progress.iteration, {}
+        iteration = self.progress.iteration
+        row = {}
         logged = iteration % self.settings.log_interval == 0
-        if logged or not losses.total.is_cuda or listens(self.callbacks, "on_step_end"):  # reading waits for a GPU
+        # Reading a loss waits for the GPU, so there it is read only when something needs it.
+        if logged or not losses.total.is_cuda or needs_hook(self.callbacks, "on_step_end"):
             loss, box_loss = losses.total.item(), losses.box.item()
             parts = {"loss": loss, "box_loss": box_loss, "class_loss": loss - box_loss}
             row = {"iteration": iteration, "epoch": self._epoch} | parts | vars(values)
-        self.spent("steps")
+        self.add_time("steps")
         self.bar.advance(self._epoch, iteration, last_step, row.get("loss"), self.global_batch, logged)
         if logged:
             self._metrics.add(row)
             self._dllog.add([self._epoch, iteration], {"loss": row["loss"]})
-            self._report(REPORT_PERIOD)
+            self._update_report(REPORT_PERIOD)
             self.write_log()
         self.notify("on_step_end", row)
 
@@ -178,16 +212,15 @@ class FirstRankRecorder(Recorder):
         self.notify("on_evaluation_end", row)
 
     def keep_outcome(self, outcome: Outcome) -> None:
-        """For the summary and the report, without a row in the logs."""
         self.outcome = outcome
-        self.spent("evaluation")
+        self.add_time("evaluation")
 
     def keep_best(self, outcome: Outcome) -> None:
         self.best = outcome
-        self.spent("evaluation")
+        self.add_time("evaluation")
 
-    def watches_checkpoints(self) -> bool:
-        return listens(self.callbacks, "on_checkpoint")
+    def needs_checkpoint_events(self) -> bool:
+        return needs_hook(self.callbacks, "on_checkpoint")
 
     def saving_starts(self) -> None:
         self._metrics.make_durable()
@@ -204,18 +237,18 @@ class FirstRankRecorder(Recorder):
         if succeeded:
             for name in names:
                 self.notify("on_checkpoint", path=self.folder.path / name)
-        if len(names) > 1:
+        if len(names) > 1:  # the save of an epoch; last.pt is the final name
             self._dllog.add([self._epoch], {"model path": str(self.folder.path / names[-2])})
 
     def epoch_ends(self) -> None:
         self._dllog.add([self._epoch], {"time": time.perf_counter() - self._epoch_began})
-        self._report(REPORT_PERIOD if self.outcome is self._reported_outcome else 0)
+        self._update_report(REPORT_PERIOD if self.outcome is self._reported_outcome else 0)
         self.notify("on_epoch_end")
 
     def run_ends(self, status: str) -> None:
         rows, progress = self._metrics.rows, self.progress
         if status == "finished":
-            self.failure = failure_of(self.outcome, rows, self.state, progress.iteration)
+            self.failure = diagnose_failure(self.outcome, rows, self.state, progress.iteration)
             if self.outcome and not self.best:
                 self.best = self.outcome
                 self.scored_file = BEST if progress.is_at_best else LAST
@@ -224,20 +257,28 @@ class FirstRankRecorder(Recorder):
         self._status = "failed" if self.failure else status
 
     def _best_metrics(self) -> dict[str, float]:
-        """A resumed run that is stopped again may know them only from its log."""
+        """Return the best evaluation's metrics. After a resume, they may be known only from metrics.jsonl."""
         if self.best:
             return self.best.metrics
         rows = [row for row in self._metrics.rows if "mAP" in row and row["epoch"] == self.progress.best_epoch]
         return {name: value for row in rows for name, value in row.items() if name != "epoch"}
 
-    def _report(self, least_age: float) -> None:
-        if time.perf_counter() - self._reported < least_age:
+    def _update_report(self, min_seconds_since_last: float) -> None:
+        """Rewrite report.html in the background, unless that was done too recently."""
+        if time.perf_counter() - self._reported < min_seconds_since_last:
             return
-        self._reported, self._reported_outcome = time.perf_counter(), self.outcome
+        self._reported = time.perf_counter()
+        self._reported_outcome = self.outcome
         facts = run_facts(self.settings, self.network.spec, self.progress, self.scored_file, self._best_metrics())
-        parts = {"seconds": dict(self.seconds), "batch": self._sample, "advice": self.advice, "failure": self.failure}
+        parts = {
+            "seconds": dict(self.seconds),
+            "batch": self._batch_pictures,
+            "advice": self.advice,
+            "failure": self.failure,
+        }
         is_final = self._status == "finished"
-        rows, best = list(self._metrics.rows), self.best and self.best.main
+        rows = list(self._metrics.rows)
+        best = self.best and self.best.main
 
         def write() -> None:
             evaluation = evaluation_view(best, with_errors=is_final, with_label_errors=False) if best else None
@@ -249,11 +290,11 @@ class FirstRankRecorder(Recorder):
         self._waiting_report = self._report_thread.submit(_warn_on_failure, write)
 
     def close(self) -> Summary:
-        """Finish the logs and the report, and return this start's figures for the summary."""
+        """Finish the logs and the report, and return the summary. Its times and speed cover only this process."""
         total = time.perf_counter() - self._began
         last = self.outcome.metrics if self.outcome else self.progress.metrics
         self._dllog.add([], {"total time": total} | ({"mAP": last["mAP"]} if last else {}))
-        self._report(0)
+        self._update_report(0)
         self.notify("on_run_end", {"status": self._status})
         self._report_thread.shutdown()
         images = (self.progress.iteration - self._first_iteration) * self.global_batch
@@ -278,5 +319,5 @@ class FirstRankRecorder(Recorder):
 def _warn_on_failure(write_report: Callable[[], None]) -> None:
     try:
         write_report()
-    except Exception as error:  # a report is not worth the run
+    except Exception as error:  # a failed report must not end the run
         log.warning(f"The report could not be written: {brief(error)}")

@@ -1,4 +1,4 @@
-"""Where a training run starts from: nothing, a checkpoint to continue, or weights to begin with."""
+"""Finding where a training run starts: from scratch, from a checkpoint to resume, or from another model's weights."""
 
 import logging
 import secrets
@@ -22,6 +22,7 @@ from ssd.storage.run_folder import BEST, LAST, METRICS, RunFolder, epoch_of
 from ssd.train.state import TrainState
 
 log = logging.getLogger(__name__)
+# After a change in any of these, new scores can't be compared with the earlier best.
 _SCORING_SETTINGS = (
     "best_metric", "best_mode", "eval_max_detections", "score_threshold", "nms_iou", "max_detections", "box_voting",
 )  # fmt: skip
@@ -31,15 +32,18 @@ _SCORING_SETTINGS = (
 class StartingPoint:
     """Where a run starts. The first rank decides it, and sends it to the others."""
 
-    resumed: Checkpoint | None = None
-    initial: Checkpoint | None = None
-    best_file: Path | None = None  # to be copied into the run's folder
-    later_files: tuple[Path, ...] = ()  # the run goes back in time, and would replace these
-    seed: int = field(default_factory=lambda: secrets.randbelow(2**31))
+    resumed: Checkpoint | None = None  # the run that is continued
+    initial: Checkpoint | None = None  # the model whose weights a new run starts from
+    best_file: Path | None = None  # to be copied into the run's folder as best.pt
+    later_files: tuple[Path, ...] = ()  # checkpoints newer than `resumed`, which the run would overwrite
+    seed: int = field(default_factory=lambda: secrets.randbelow(2**31))  # used if the settings give none
 
 
-def _newest_good(folder: RunFolder) -> Checkpoint | None:
-    """last.pt; failing that, the further of best.pt and the newest epoch that can be read."""
+def _newest_readable(folder: RunFolder) -> Checkpoint | None:
+    """Read the folder's most advanced checkpoint that is not damaged, or return None.
+
+    That is last.pt if it can be read, and otherwise the later of best.pt and the newest readable epoch_N.pt.
+    """
     names = {path.name for path in folder.checkpoints()}
     epochs = sorted(names - {LAST, BEST}, key=epoch_of, reverse=True)
     good: list[Checkpoint] = []
@@ -55,20 +59,23 @@ def _newest_good(folder: RunFolder) -> Checkpoint | None:
 
 
 def _position_of(checkpoint: Checkpoint) -> RunPosition:
+    """Return which run a checkpoint belongs to (by its labels, seed and backbone), and how far it had come."""
     run = checkpoint.content.get("run", {}).get("labels"), checkpoint.settings.get("seed")
     return RunPosition((*run, checkpoint.spec.backbone), (checkpoint.progress.epoch, checkpoint.progress.position))
 
 
 def _read_position(path: Path) -> RunPosition | None:
+    """Return the position of a checkpoint file, or None if it is missing or damaged."""
     with suppress(DamagedCheckpoint):
         return _position_of(read_checkpoint(str(path))) if path.exists() else None
     return None
 
 
-def _to_resume(folder: RunFolder, mirror: Mirror | None) -> Checkpoint | None:
-    found = _newest_good(folder)
+def _checkpoint_to_resume(folder: RunFolder, mirror: Mirror | None) -> Checkpoint | None:
+    """Return the checkpoint that --resume continues, after downloading the mirrored run if that is ahead."""
+    found = _newest_readable(folder)
     if mirror and mirror.fetch(_read_position, _position_of(found) if found else None):
-        found = _newest_good(folder)
+        found = _newest_readable(folder)
     if not found and folder.checkpoints():
         raise UserError(
             f"No checkpoint in {folder.path} can be read. Restore one, or name another --save to start anew."
@@ -76,8 +83,11 @@ def _to_resume(folder: RunFolder, mirror: Mirror | None) -> Checkpoint | None:
     return found
 
 
-def _continued_elsewhere(location: str) -> StartingPoint:
-    """In another folder, a run keeps its best result only if the file of that can come along."""
+def _continue_from_other_folder(location: str) -> StartingPoint:
+    """Continue from a checkpoint outside the run's folder.
+
+    The run keeps its best result only if the matching best.pt lies beside the checkpoint, so that it can be copied.
+    """
     checkpoint = read_checkpoint(location)
     with suppress(UserError):
         best = None if is_url(location) else read_checkpoint(str(Path(location).with_name(BEST)))
@@ -90,10 +100,14 @@ def _continued_elsewhere(location: str) -> StartingPoint:
     return StartingPoint(replace(checkpoint, progress=checkpoint.progress.without_best()))
 
 
-def _continued_in_place(location: str, folder: RunFolder) -> StartingPoint:
-    """From an earlier checkpoint of the folder's own run. Its best result is then the best up to that point."""
+def _continue_from_own_folder(location: str, folder: RunFolder) -> StartingPoint:
+    """Continue from a checkpoint in the run's folder, which may be older than others there.
+
+    The run's best result is then the best up to that checkpoint, provided that its weights still exist.
+    """
     checkpoint = read_checkpoint(location)
-    start, later = _position_of(checkpoint), []
+    start = _position_of(checkpoint)
+    later = []
     for path in sorted(folder.checkpoints()):
         if path.name in (LAST, BEST):
             position = _read_position(path)
@@ -110,10 +124,11 @@ def _continued_in_place(location: str, folder: RunFolder) -> StartingPoint:
     return StartingPoint(replace(checkpoint, progress=checkpoint.progress.without_best()), later_files=tuple(later))
 
 
-def keep_what_would_be_replaced(
-    start: StartingPoint, progress: Progress, folder: RunFolder, mirror: Mirror | None
-) -> None:
-    """Call it when nothing can refuse the run any more."""
+def prepare_run_folder(start: StartingPoint, progress: Progress, folder: RunFolder, mirror: Mirror | None) -> None:
+    """Set aside the files that this run would overwrite, and put the right best.pt in place.
+
+    It changes the folder and its mirror, so call it only after every check that could refuse the run.
+    """
     if mirror and start.resumed:
         mirror.set_aside_later_files(
             _read_position, _position_of(start.resumed), keeps_best=progress.best_value is not None
@@ -124,12 +139,13 @@ def keep_what_would_be_replaced(
         if (folder.path / METRICS).exists():
             folder.set_aside([folder.path / METRICS], "The run goes back in time. The whole of", copy=True)
         folder.set_aside(start.later_files, "The later checkpoints")
-    lost_its_best = start.resumed and start.resumed.progress.best_value is not None and progress.best_value is None
-    if lost_its_best and (folder.path / BEST).exists():
+    best_was_reset = start.resumed and start.resumed.progress.best_value is not None and progress.best_value is None
+    if best_was_reset and (folder.path / BEST).exists():
         folder.set_aside([folder.path / BEST], "New scores can't be compared with the earlier best.")
     elif start.best_file and progress.best_value is not None:
         folder.write(folder.path / BEST, start.best_file.read_bytes())
-    if mirror and start.resumed:  # the copy needs these to resume, also if they came without a ledger
+    if mirror and start.resumed:
+        # Resuming from the mirror needs these two files, so upload them even if the ledger does not list them.
         for path in (folder.path / BEST, folder.path / LAST):
             position = None if folder.ledger.knows(path) else _read_position(path)
             if position and position.run == _position_of(start.resumed).run:
@@ -137,8 +153,12 @@ def keep_what_would_be_replaced(
 
 
 def comparable_progress(resumed: Checkpoint, settings: Settings, validation: str) -> Progress:
-    """The best result stays only if new scores compare with it. `validation` is the deciding set's fingerprint."""
-    now, run = settings.plain(), resumed.content.get("run", {})
+    """Return a copy of the resumed run's progress, without its best result if new scores can't be compared with it.
+
+    `validation` is the fingerprint of the validation set that decides best.pt.
+    """
+    now = settings.plain()
+    run = resumed.content.get("run", {})
     deciding = (*_SCORING_SETTINGS, *run.get("validation_settings", ()))
     changed = [flag_name(name) for name in deciding if resumed.settings.get(name, now[name]) != now[name]]
     if run.get("validation", validation) != validation:
@@ -150,14 +170,18 @@ def comparable_progress(resumed: Checkpoint, settings: Settings, validation: str
 
 
 def find_starting_point(settings: CheckpointSettings, folder: RunFolder, mirror: Mirror | None) -> StartingPoint:
+    """Decide where the run starts, from --resume, --checkpoint, --load-from and what the folder holds.
+
+    Raises a UserError if a new run would overwrite the one in the folder.
+    """
     if settings.checkpoint and settings.load_from:
         raise UserError("--checkpoint continues a run and --load-from starts a new one. Give only one of them.")
     location = settings.checkpoint or ""
     in_folder = bool(location) and Path(location).expanduser().resolve().parent == folder.path.resolve()
-    in_copy = bool(settings.sync_to) and location.rpartition("/")[0] == (settings.sync_to or "").rstrip("/")
+    in_mirror = bool(settings.sync_to) and location.rpartition("/")[0] == (settings.sync_to or "").rstrip("/")
     refuse_foreign_log(folder)
     if settings.resume:
-        if resumed := _to_resume(folder, mirror):
+        if resumed := _checkpoint_to_resume(folder, mirror):
             if given := settings.checkpoint or settings.load_from:
                 flag = "--checkpoint" if settings.checkpoint else "--load-from"
                 log.warning(
@@ -168,19 +192,23 @@ def find_starting_point(settings: CheckpointSettings, folder: RunFolder, mirror:
         log.info(f"{folder.path} holds no checkpoint to resume yet.")
     elif folder.checkpoints() and not in_folder:
         raise UserError(f"{folder.path} already holds a run. Add --resume to continue it, or name another --save.")
-    if mirror and not (in_folder or in_copy):
+    if mirror and not (in_folder or in_mirror):
         mirror.start_new()
     if location:
-        return _continued_in_place(location, folder) if in_folder else _continued_elsewhere(location)
+        return _continue_from_own_folder(location, folder) if in_folder else _continue_from_other_folder(location)
     return StartingPoint(initial=read_checkpoint(settings.load_from, "--load-from") if settings.load_from else None)
 
 
 def check_same_run(checkpoint: Checkpoint, settings: Settings, classes: tuple[str, ...], run: dict[str, Any]) -> None:
-    """Refuse other data, and say what else differs. `run` holds this run's values of the checkpoint's `run` key."""
+    """Raise a UserError if a resumed run has other classes or labels, and warn of every other change.
+
+    `run` holds this run's values for the checkpoint's `run` key.
+    """
     stored = run | checkpoint.content.get("run", {})
-    same_classes = (
-        classes == checkpoint.spec.classes if checkpoint.is_ours else len(classes) == len(checkpoint.spec.classes)
-    )
+    if checkpoint.is_ours:
+        same_classes = classes == checkpoint.spec.classes
+    else:
+        same_classes = len(classes) == len(checkpoint.spec.classes)
     if not same_classes or stored["labels"] != run["labels"]:
         raise UserError(
             f"{checkpoint.source} was trained on other data: the {'labels' if same_classes else 'classes'} differ. "
@@ -204,6 +232,7 @@ def check_same_run(checkpoint: Checkpoint, settings: Settings, classes: tuple[st
 
 
 def restore_train_state(state: TrainState, checkpoint: Checkpoint, optimizer: str) -> None:
+    """Load a checkpoint's optimizer state, loss scale, count of skipped steps and EMA weights into `state`."""
     moments = checkpoint.optimizer_moments()
     if moments and checkpoint.settings.get("optimizer", "sgd") == optimizer:
         restore_state(state.optimizer, state.groups, moments)

@@ -1,6 +1,6 @@
-"""The plan of a training run: its final settings and its model, from the given settings and the facts.
+"""Planning a training run: its final settings and model spec, from the given settings, the data and the hardware.
 
-It needs no torch, so check-data judges the very plan that training would make.
+This module needs no torch, so `check-data` can judge exactly the plan that training would make.
 """
 
 import logging
@@ -39,6 +39,7 @@ class Start(NamedTuple):
 
 
 def _with_settings(spec: ModelSpec, settings: Settings) -> ModelSpec:
+    """Return `spec` with the fields that are also settings, such as the backbone, taken from `settings`."""
     return replace(spec, **{name: getattr(settings, name) for name in resolution.SPEC_SETTINGS})
 
 
@@ -54,11 +55,12 @@ def _for_new_run(spec: ModelSpec, s: Settings) -> ModelSpec:
 
 
 def spec_of(settings: Settings, classes: tuple[str, ...]) -> ModelSpec:
-    """Describe the model that these settings train from scratch."""
+    """Return the spec of the model that these settings train from scratch."""
     return _for_new_run(_with_settings(ModelSpec(classes=classes), settings), settings)
 
 
 def _training_tiling(images: Catalog, settings: Settings) -> Tiling:
+    """Split the training images into the windows of --tile, or leave them whole without it."""
     if not (tile := settings.tile):
         return Tiling.of(images, None)
     tiling = Tiling.of(images, window_size(tile, sides_of(settings.image_size)))
@@ -66,7 +68,7 @@ def _training_tiling(images: Catalog, settings: Settings) -> Tiling:
         log.warning(f"No training image is larger than --tile {tile}, so each is used whole.")
     if not len(tiling.catalog.boxes):
         raise UserError(f"No window of --tile {tile} shows enough of any box. Give a larger tile.")
-    # That a model found nothing in a view does not make it background.
+    # Empty views of model-labelled images are always dropped: the labelling model may have missed their objects.
     tiling = tiling.without_empty_views(tiling.catalog.by_model if settings.background_images else True)
     empty = int((tiling.catalog.box_counts == 0).sum())
     log.info(f"An epoch has {len(tiling.catalog):,} views of {len(images):,} images. {empty:,} of them hold no box.")
@@ -79,27 +81,33 @@ def plan_run(
     training: Catalog,
     scored: Collection[Catalog],
     hardware: Hardware,
-    most_pixels: Callable[[ModelSpec], float] | None = None,
+    max_pixels: Callable[[ModelSpec], float] | None = None,
 ) -> RunPlan:
     """Let the recipe choose the input's size, the batch sizes, the augmentation and the length of the run.
 
     Args:
         s: The given settings, with what the starting model adds to them.
+        start: The model that the run starts with.
+        training: The training split.
         scored: The validation sets.
-        most_pixels: Measures how many pixels a batch of a model may have in the GPUs' free memory.
+        hardware: The kind of device and the number of ranks.
+        max_pixels: Measures how many pixels a batch of a model may have in the GPUs' free memory.
     """
     images = training.for_training(s.background_images)
     tiling = _training_tiling(images, s)
-    views, recipe = tiling.catalog, recipe_of(s)
-    facts, spec = data_facts(views), replace(start.spec, classes=views.classes)
+    views = tiling.catalog
+    recipe = recipe_of(s)
+    facts = data_facts(views)
+    spec = replace(start.spec, classes=views.classes)
     if start.keeps_classes:
         s = resolution.for_kept_classes(s, start.spec)
 
-    unlimited = recipe.for_data(s, facts, hardware)
-    if most_pixels and recipe.fits_the_gpu:
-        hardware = replace(hardware, most_pixels=most_pixels(replace(spec, image_size=unlimited.image_size)))
+    without_memory_limit = recipe.for_data(s, facts, hardware)
+    if max_pixels and recipe.fits_the_gpu:
+        largest_spec = replace(spec, image_size=without_memory_limit.image_size)
+        hardware = replace(hardware, max_pixels=max_pixels(largest_spec))
     s = recipe.for_data(s, facts, hardware)
-    if (s.batch_size, s.image_size) != (unlimited.batch_size, unlimited.image_size):
+    if (s.batch_size, s.image_size) != (without_memory_limit.batch_size, without_memory_limit.image_size):
         log.info(f"To fit the GPU's free memory: --batch-size {s.batch_size} --image-size {size_text(s.image_size)}")
     s = resolution.for_sided_classes(s, flipped_classes(views.classes))
     whole_images: Sequence[Catalog] = [] if s.tile else list(scored)
@@ -108,7 +116,8 @@ def plan_run(
     spec = _with_settings(spec, s)
     if not start.is_resumed:
         aspect = None if s.tile else round(facts.elongation if s.keep_aspect else facts.aspect, 3)
-        if start.keeps_classes and s.keep_aspect == spec.keep_aspect and not s.tile:  # it decides the images' scale
+        if start.keeps_classes and s.keep_aspect == spec.keep_aspect and not s.tile:
+            # The aspect ratio decides the images' scale, which must stay what the kept detector was trained on.
             aspect = start.spec.trained_aspect
         spec = replace(_for_new_run(spec, s), trained_aspect=aspect, pixel_range=views.pixel_range)
     return RunPlan(s, spec, images, tiling)

@@ -32,14 +32,14 @@ from ssd.storage.checkpoint_reader import read_checkpoint
 from ssd.storage.named_models import published_file
 from ssd.storage.origin import Origin
 from ssd.train.network_setup import (
-    adapt_to_images,
+    adapt_batch_norm,
     choose_detector,
-    fitted_anchors,
-    kept_detectors,
-    load_first_weights,
+    choose_kept_detectors,
+    fit_anchors_to_data,
+    load_initial_weights,
+    measure_weights,
     new_network,
     starting_spec,
-    weights_facts,
 )
 from ssd.train.resume import StartingPoint, check_same_run, comparable_progress
 from ssd.train.run_length import extended
@@ -56,21 +56,22 @@ MAY_DIFFER_BY_NODE = resolution.NOT_RESTORED | {
 class RunSetup:
     """Everything about a training run that is settled before it begins."""
 
-    settings: Settings  # final
+    settings: Settings  # with everything that the checkpoint and the recipe add
     runtime: Runtime
     start: StartingPoint
     progress: Progress
-    network: SSD  # on the first rank, with its first weights
+    network: SSD  # on the first rank, with its initial weights
     images: Catalog  # the training images, whole
     tiling: Tiling  # its catalog is what an epoch goes through: with --tile, each window counts as an image
     validation_sets: dict[str, Catalog]  # the main one has an empty name
     sharing: BatchSharding
     facts: dict[str, Any]  # the checkpoint's `run` key
     split: SplitRecord
-    kept: tuple[KeptDetector, ...]
+    kept: tuple[KeptDetector, ...]  # the earlier detectors whose classes the model keeps
 
 
-def _settings_at(start: StartingPoint, given: Settings) -> Settings:
+def _settings_for_start(start: StartingPoint, given: Settings) -> Settings:
+    """Complete the given settings from the starting checkpoint, if there is one, and give them a seed."""
     if resumed := start.resumed:
         if resumed.is_export:
             raise UserError(f"{resumed.source} holds a model, but no run to continue. Give it with --load-from.")
@@ -80,27 +81,33 @@ def _settings_at(start: StartingPoint, given: Settings) -> Settings:
     return resolution.with_seed(given, start.seed)
 
 
-def _from_detector(
+def _start_from_detector(
     s: Settings, start: StartingPoint, on_gpu: bool, ranks: Ranks
 ) -> tuple[Settings, StartingPoint, str]:
-    """A run without a checkpoint starts from its recipe's detector, if it has one. The text records a fallback."""
-    if start.resumed or start.initial:
-        return s, start, start.resumed.content.get("run", {}).get("start_fallback", "") if start.resumed else ""
+    """Let a run without a checkpoint start from its recipe's published detector, if there is one.
+
+    Returns the updated settings and starting point, and the message of `choose_detector` about a fallback.
+    """
+    if start.resumed:
+        return s, start, start.resumed.content.get("run", {}).get("start_fallback", "")
+    if start.initial:
+        return s, start, ""
     name, fallback = ranks.from_first(lambda: choose_detector(s, on_gpu))
     if name:
         start = replace(start, initial=ranks.from_first(lambda: read_checkpoint(str(published_file(name)))))
-        s = _settings_at(start, s)
+        s = _settings_for_start(start, s)
     return s, start, fallback
 
 
-def _most_pixels(runtime: Runtime, ranks: Ranks, spec: ModelSpec) -> int:
+def _measure_max_pixels(runtime: Runtime, ranks: Ranks, spec: ModelSpec) -> int:
     """Measure how many pixels a batch may have on the fullest GPU."""
     with ranks.together():
-        most_pixels = max_batch_pixels(spec, runtime)
-    return min(ranks.gather(most_pixels))
+        max_pixels = max_batch_pixels(spec, runtime)
+    return min(ranks.gather(max_pixels))
 
 
 def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
+    """Raise a UserError if the ranks' settings differ, except in those that may depend on the machine."""
     own = {key: value for key, value in settings.plain().items() if key not in MAY_DIFFER_BY_NODE}
     seen = ranks.gather(own | {"val_sets": list(settings.val_sets)})
     if differing := [flag_name(key) for key in own if any(values[key] != seen[0][key] for values in seen)]:
@@ -108,32 +115,39 @@ def _require_same_on_all_nodes(settings: Settings, ranks: Ranks) -> None:
 
 
 def _validation_sets(s: Settings, data: DataSet, ranks: Ranks) -> dict[str, Catalog]:
+    """Return the validation sets by name. The main one's name is "", and --val-share 0 gives none."""
     if not s.val_share:
         return {}
     return {"": data.split("val")} | further_validation_sets(s, data.split("train").classes, ranks, data.record)
 
 
 def _deciding_fingerprint(s: Settings, sets: dict[str, Catalog]) -> str | None:
-    """Identify the validation set whose score picks best.pt."""
-    return sets.get(s.best_metric.rpartition("/")[0], sets[""]).fingerprint() if sets else None
+    """Return the fingerprint of the validation set whose score picks best.pt, or None without validation."""
+    if not sets:
+        return None
+    set_name = s.best_metric.rpartition("/")[0]
+    return sets.get(set_name, sets[""]).fingerprint()
 
 
 def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
-    """Complete the settings from the checkpoint, then from the device and the data, and last from the weights."""
+    """Read the data, settle the settings, and build the network with its initial weights. All ranks must call it.
+
+    The settings are completed from the checkpoint, then from the device and the data, and last from the weights.
+    """
     with ranks.together():
-        s = _settings_at(start, given)
+        s = _settings_for_start(start, given)
         paths = s.data_paths or [str(demo_set())]
     runtime = start_runtime(s, ranks, s.deterministic)
     parent = start.resumed or start.initial
     reading = reading_to_train(s, paths, parent.origin if parent else Origin(), bool(start.resumed))
     data = read_on_each_node(reading, ("train", "val"), ranks)
-    s, start, fallback = _from_detector(s, start, runtime.on_gpu, ranks)
+    s, start, fallback = _start_from_detector(s, start, runtime.on_gpu, ranks)
     for warning in idle_settings(s, given):
         log.warning(warning)
 
     s, spec = starting_spec(s, start, ranks)
     with ranks.together():
-        kept = kept_detectors(s, start, data.split("train"))
+        kept = choose_kept_detectors(s, start, data.split("train"))
     sets = _validation_sets(s, data, ranks)
     s, spec, images, tiling = plan_run(
         s,
@@ -141,7 +155,7 @@ def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
         data.split("train"),
         sets.values(),
         Hardware(runtime.on_gpu, ranks.size),
-        partial(_most_pixels, runtime, ranks) if runtime.on_gpu else None,
+        partial(_measure_max_pixels, runtime, ranks) if runtime.on_gpu else None,
     )
     catalog = tiling.catalog
     for warning in small_objects(images, Sizes.of(images, spec), spec):
@@ -161,15 +175,15 @@ def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
         progress = extended(comparable_progress(start.resumed, s, facts["validation"]), start.resumed, s)
     elif s.fit_anchors:
         plain = replace(spec, anchor_shapes=None)
-        spec = replace(spec, anchor_shapes=ranks.from_first(lambda: fitted_anchors(plain, catalog, s)))
+        spec = replace(spec, anchor_shapes=ranks.from_first(lambda: fit_anchors_to_data(plain, catalog, s)))
     with ranks.together():
         network = new_network(s, spec, s.seed)
         check_batch_fits(network, runtime, s.batch_size, ranks.local_size, training=True)
         if ranks.is_first:  # the others get its weights, so only it downloads
-            load_first_weights(network, start, s)
+            load_initial_weights(network, start, s)
             if start.initial and not start.resumed and spec.head == "yolox":
-                adapt_to_images(network, images, tiling, runtime)
+                adapt_batch_norm(network, images, tiling, runtime)
     s = resolution.with_caching(s, partial(should_cache, images, network.spec, s, ranks))
     if s.pretrained or start.initial:
-        s = recipe_of(s).for_weights(s, ranks.from_first(lambda: weights_facts(network.feature_extractor)))
+        s = recipe_of(s).for_weights(s, ranks.from_first(lambda: measure_weights(network.feature_extractor)))
     return RunSetup(s, runtime, start, progress, network, images, tiling, sets, sharing, facts, data.record, kept)

@@ -1,4 +1,4 @@
-"""From the settings to a training step: parameter groups, optimizer, and the runners to try."""
+"""Building the training step and its schedules from the settings: parameter groups, optimizer and speed-ups."""
 
 import logging
 
@@ -18,29 +18,31 @@ from ssd.runtime.ranks import Ranks
 from ssd.runtime.runtime import Runtime
 from ssd.settings.schema import LossSettings, StepSettings
 from ssd.train.eager_runner import Parallelism
-from ssd.train.graph_runner import Varying
+from ssd.train.graph_runner import ExtraSchedules
 from ssd.train.state import TrainState
 from ssd.train.step import Choice, Step, Tuning
 
 log = logging.getLogger(__name__)
-# An estimate of the run that repays a minute or two of compiling: some ten minutes of one fast GPU.
+# Roughly the shortest run that repays a minute or two of compiling. It takes some ten minutes on one fast GPU.
 IMAGES_WORTH_COMPILING = 500_000
 
 
 def criterion_of(s: LossSettings) -> Criterion:
+    """Return the anchor matching and the loss that the settings name."""
     return Criterion(s.matching, s.loss, s.class_balance, s.background_images)
 
 
 def _graph_obstacle(s: StepSettings, parallelism: Parallelism) -> str:
-    """Why this run's step can't be captured, if it can't."""
+    """Return why this run's step can't be captured in a CUDA graph, or "" if it can."""
     if s.apex or s.optimizer == "radam":
         return f"{'--apex' if s.apex else '--optimizer radam'} reads from the GPU in every step"
-    if parallelism.pins_buckets:
+    if parallelism.keeps_bucket_order:
         return "--deterministic on more than two ranks reads from the GPU in every step"
     return ""
 
 
 def _graph_choice(s: StepSettings, runtime: Runtime, parallelism: Parallelism) -> Choice:
+    """Decide whether to try a CUDA graph. Raise a UserError if --cuda-graph asks for an impossible one."""
     if not runtime.on_gpu:
         return Choice()
     obstacle = _graph_obstacle(s, parallelism)
@@ -52,6 +54,7 @@ def _graph_choice(s: StepSettings, runtime: Runtime, parallelism: Parallelism) -
 
 
 def _compile_choice(s: StepSettings, runtime: Runtime, images_per_rank: float, deterministic: bool) -> Choice:
+    """Decide whether to try torch.compile. By default it is tried only for a long run on a GPU."""
     if s.bn_momentum_end is not None:
         if s.compile:
             log.warning("--compile has no effect with --bn-momentum-end: each new momentum would compile again.")
@@ -61,13 +64,15 @@ def _compile_choice(s: StepSettings, runtime: Runtime, images_per_rank: float, d
 
 
 def _make_groups(s: StepSettings, network: SSD) -> list[Group]:
+    """Freeze what the settings ask for, and sort the other parameters into the optimizer's groups."""
     backbone = network.backbone_parameters()
     network.train().feature_extractor.freeze_unused(network.spec.size)
     for module in network.feature_extractor.modules_of_first_stages(s.freeze_stages):
         module.training = False
         for parameter in module.parameters(recurse=False):
             parameter.requires_grad_(False)
-    freeze(network, s.freeze, {"none": None, "backbone": network.feature_extractor, "all": network}[s.freeze_bn])
+    frozen_bn_scope = {"none": None, "backbone": network.feature_extractor, "all": network}[s.freeze_bn]
+    freeze(network, s.freeze, frozen_bn_scope)
     parts = [
         Part("backbone", backbone.keys(), s.backbone_lr_mult),
         Part("BatchNorm", {name for name, place in backbone.items() if place.is_norm}, s.backbone_bn_lr_mult),
@@ -97,7 +102,11 @@ def make_step(
     images_per_rank: float,
     deterministic: bool = False,
 ) -> Step:
-    """Every rank's network gets the first rank's weights. `images_per_rank` is the length of the run."""
+    """Move the network to the device, and build its optimizer, its EMA and the training step.
+
+    Every rank's network gets the first rank's weights. `images_per_rank` is how many images each rank will train on in
+    the rest of the run, which decides whether compiling is worth its time.
+    """
     if s.sync_bn and runtime.on_gpu and ranks.size > 1:
         from timm.layers import convert_sync_batchnorm  # torch's would drop the activation of timm's BatchNormAct2d
 
@@ -120,11 +129,15 @@ def make_step(
         log.warning("--sparse-heads has no effect in a step that is compiled or runs as a CUDA graph.")
     if not graph.on and Choice.of(s.sparse_heads, automatic=not runtime.on_gpu).on:
         network.head.use_sparse_backward()
-    varying = Varying(s.weight_decay_end is not None, s.bn_momentum_end is not None)
-    return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, varying))
+    extra_schedules = ExtraSchedules(s.weight_decay_end is not None, s.bn_momentum_end is not None)
+    return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, extra_schedules))
 
 
 def make_schedules(s: StepSettings, sharing: BatchSharding, images: int) -> Schedules:
+    """Build the schedules of the learning rate, weight decay, BatchNorm momentum and EMA decay.
+
+    `images` is the number of images in an epoch.
+    """
     warmup_epochs = s.warmup_epochs or 0.0
     if s.warmup is not None:
         warmup_epochs = s.warmup / sharing.steps(images)
@@ -133,5 +146,6 @@ def make_schedules(s: StepSettings, sharing: BatchSharding, images: int) -> Sche
         s.scheduler, peak, s.epochs, warmup_epochs, s.warmup_start, s.multistep, s.step_size, s.gamma, s.min_lr
     )
     ema = None if s.ema is None else (s.ema, s.ema_end)
-    weight_decay, bn_momentum = (s.weight_decay, s.weight_decay_end), (s.bn_momentum, s.bn_momentum_end)
+    weight_decay = (s.weight_decay, s.weight_decay_end)
+    bn_momentum = (s.bn_momentum, s.bn_momentum_end)
     return Schedules(rate, weight_decay, bn_momentum, ema, sharing.steps(images))

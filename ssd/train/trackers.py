@@ -1,4 +1,8 @@
-"""Callbacks that send a run to MLflow or Weights & Biases. trackers.json holds its ids there, for a resume."""
+"""Callbacks that send a run's settings and metrics to MLflow or Weights & Biases.
+
+The file trackers.json in the run's folder holds the run's id in each tracker, so that a resume continues the same
+tracked run.
+"""
 
 import json
 import logging
@@ -20,40 +24,50 @@ from ssd.train.callbacks import Event, ScalarLog
 
 log = logging.getLogger(__name__)
 
-ROWS_AT_ONCE = 50
+ROWS_PER_REQUEST = 50
 FINISH_SECONDS = 60.0
 FINISH_SECONDS_AFTER_SIGNAL = 8.0  # the process may be killed soon
 
 
 class Row(NamedTuple):
+    """The scalars of one step or evaluation, with the Unix time at which they were logged."""
+
     step: int
     time: float
     values: dict[str, float]
 
 
 class Tracker(ScalarLog, ABC):
-    """A subclass imports its library in `__init__`, and raises UserError if that is missing."""
+    """The base class of the experiment trackers. A background thread sends the rows, and retries those that fail.
+
+    A subclass imports its library in `__init__`, and raises UserError if that is missing.
+    """
 
     title: str
-    remedy: str  # for a failure to start
+    remedy: str  # what to tell the user if it can't start
 
     def __init__(self, interval: int) -> None:
         super().__init__(interval)
         self._unsent: deque[Row] = deque()
-        self._wake, self._thread = threading.Event(), threading.Thread(target=self._deliver, daemon=True)
-        self._status = self._fault = ""
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._send_until_finished, daemon=True)
+        self._status = ""  # empty until the run ends
+        self._last_error = ""
 
     @abstractmethod
     def _open(self, folder: Path, settings: dict[str, Any], earlier_id: str | None) -> str:
         """Start a tracked run or continue the earlier one, and return its id."""
 
     @abstractmethod
-    def _send(self, rows: list[Row]) -> None: ...
+    def _send(self, rows: list[Row]) -> None:
+        """Send these rows, or raise an exception."""
 
     @abstractmethod
-    def _close(self, status: str) -> None: ...
+    def _close(self, status: str) -> None:
+        """End the tracked run. `status` is "finished", "stopped" or "failed"."""
 
     def start(self, folder: Path, settings: dict[str, Any], earlier_id: str | None) -> str:
+        """Open the tracked run, start the sending thread, and return the run's id."""
         run_id = self._open(folder, settings, earlier_id)
         self._thread.start()
         return run_id
@@ -63,18 +77,20 @@ class Tracker(ScalarLog, ABC):
         self._wake.set()
 
     def _send_unsent(self) -> None:
+        """Send the queued rows. After a failure they stay queued, and only the first failure in a row is logged."""
         try:
-            while count := min(len(self._unsent), ROWS_AT_ONCE):
-                self._send([self._unsent[at] for at in range(count)])
+            while count := min(len(self._unsent), ROWS_PER_REQUEST):
+                self._send([self._unsent[index] for index in range(count)])
                 for _ in range(count):
                     self._unsent.popleft()
-            self._fault = ""
-        except Exception as error:  # each store has its own kinds
-            if not self._fault:
+            self._last_error = ""
+        except Exception as error:  # each backend raises its own types
+            if not self._last_error:
                 log.warning(f"{self.title} fails: {brief(error)}. The run goes on, and its rows are sent again later.")
-            self._fault = brief(error)
+            self._last_error = brief(error)
 
-    def _deliver(self) -> None:
+    def _send_until_finished(self) -> None:
+        """Send rows as they arrive, and close the tracked run once `finish` has set a status."""
         status = ""
         while not status:
             self._wake.wait()
@@ -84,13 +100,14 @@ class Tracker(ScalarLog, ABC):
         try:
             self._close(status)
         except Exception as error:
-            self._fault = brief(error)
+            self._last_error = brief(error)
 
     def finish(self, status: str) -> None:
+        """Send the remaining rows and close the tracked run, waiting only for a limited time."""
         self._status = status
         self._wake.set()
         self._thread.join(FINISH_SECONDS_AFTER_SIGNAL if status == "stopped" else FINISH_SECONDS)
-        if fault := self._fault or ("it does not answer" if self._thread.is_alive() else ""):
+        if fault := self._last_error or ("it does not answer" if self._thread.is_alive() else ""):
             log.warning(f"{self.title}'s record of the run may be incomplete: {fault}. metrics.jsonl has every row.")
 
     def on_run_end(self, event: Event) -> None:
@@ -98,11 +115,13 @@ class Tracker(ScalarLog, ABC):
 
 
 EXPERIMENT = "ssd"
-MOST_LETTERS = 6000  # of a parameter
+MAX_PARAMETER_LENGTH = 6000  # in characters
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 
 
 class MLflow(Tracker):
+    """The tracker of --mlflow."""
+
     title = "MLflow"
     remedy = "Set MLFLOW_TRACKING_URI to a server that runs, or to a local store such as sqlite:///mlflow.db"
 
@@ -117,6 +136,7 @@ class MLflow(Tracker):
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 
     def _experiment_id(self) -> str:
+        """Return the id of the experiment that the environment names, or of the default one. Create it if needed."""
         if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):
             return given
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
@@ -128,7 +148,8 @@ class MLflow(Tracker):
                     raise
         return self._client.get_experiment_by_name(name).experiment_id
 
-    def _reopened(self, run_id: str) -> Any:
+    def _reopen_run(self, run_id: str) -> Any:
+        """Mark an earlier run as running again and return it, or return None if it has been deleted."""
         try:
             run = self._client.get_run(run_id)
         except self._mlflow.MlflowException as error:
@@ -143,10 +164,12 @@ class MLflow(Tracker):
 
     def _open(self, folder: Path, settings: dict[str, Any], earlier_id: str | None) -> str:
         self._client: Any = self._mlflow.MlflowClient()
-        run = self._reopened(earlier_id) if earlier_id else None
+        run = self._reopen_run(earlier_id) if earlier_id else None
         run = run or self._client.create_run(self._experiment_id(), run_name=folder.resolve().name)
-        self._id, known, entities = run.info.run_id, run.data.params, self._mlflow.entities
-        texts = {name: str(value)[:MOST_LETTERS] for name, value in settings.items()}
+        self._id = run.info.run_id
+        known = run.data.params
+        entities = self._mlflow.entities
+        texts = {name: str(value)[:MAX_PARAMETER_LENGTH] for name, value in settings.items()}
         # A parameter can't be changed, so what a resume changes becomes a tag.
         changed = {name: text for name, text in texts.items() if known.get(name, text) != text}
         self._client.log_batch(
@@ -160,7 +183,7 @@ class MLflow(Tracker):
 
     def _send(self, rows: list[Row]) -> None:
         metrics = [
-            # The name of a further validation set may have letters that MLflow refuses.
+            # The name of a further validation set may have characters that MLflow refuses.
             self._mlflow.entities.Metric(re.sub(r"[^\w/ -]", "_", name), value, round(1000 * row.time), row.step)
             for row in rows
             for name, value in row.values.items()
@@ -175,17 +198,20 @@ PROJECT = "ssd"
 
 
 class WeightsAndBiases(Tracker):
+    """The tracker of --wandb."""
+
     title = "W&B"
     remedy = "Run `wandb login`, or set WANDB_MODE=offline"
 
     def __init__(self, interval: int) -> None:
         super().__init__(interval)
         try:
-            # By name, because without the library a folder of its logs, ./wandb, would pass for it.
+            # A plain `import wandb` would succeed without the library if its log folder, ./wandb, exists.
             from wandb import Settings, init
         except ImportError as error:
             raise UserError('--wandb needs Weights & Biases. Install it with pip install "ssd-dali[wandb]".') from error
-        self._init, self._options = init, Settings
+        self._init = init
+        self._options = Settings
 
     def _open(self, folder: Path, settings: dict[str, Any], earlier_id: str | None) -> str:
         self._run = self._init(
@@ -214,6 +240,7 @@ TRACKERS: dict[str, type[Tracker]] = {"mlflow": MLflow, "wandb": WeightsAndBiase
 
 
 def _stored_ids(folder: RunFolder) -> dict[str, str]:
+    """Read the tracked runs' ids from trackers.json, by flag. A missing or damaged file gives none."""
     for path in (folder.path / f"{folder.mode}.{TRACKER_IDS}", folder.path / TRACKER_IDS):
         with suppress(OSError, ValueError, AttributeError):
             stored = json.loads(path.read_bytes())
@@ -222,10 +249,15 @@ def _stored_ids(folder: RunFolder) -> dict[str, str]:
 
 
 def start_trackers(settings: Settings, folder: RunFolder, is_resumed: bool) -> list[Tracker]:
-    """If one can't start, a new run is refused. A resumed run goes on, since nobody may be there to start it again."""
+    """Start the trackers that the settings ask for, and record their run ids in trackers.json.
+
+    If one can't start, a new run ends with a UserError. A resumed run goes on without it, because nobody may be there
+    to start it again.
+    """
     wanted = {flag: kind(settings.log_interval) for flag, kind in TRACKERS.items() if getattr(settings, flag)}
     stored = _stored_ids(folder)
-    ids, started = dict(stored) if is_resumed else {}, list[Tracker]()
+    ids = dict(stored) if is_resumed else {}
+    started: list[Tracker] = []
     for flag in ids.keys() - wanted.keys():
         log.warning(f"{TRACKERS[flag].title} tracked this run, but gets no more of it without --{flag}.")
     for flag, tracker in wanted.items():
@@ -234,7 +266,7 @@ def start_trackers(settings: Settings, folder: RunFolder, is_resumed: bool) -> l
         try:
             ids[flag] = tracker.start(folder.path, stored_form(settings), ids.get(flag))
             started.append(tracker)
-        except Exception as error:  # each store has its own kinds
+        except Exception as error:  # each backend raises its own types
             failure = f"--{flag} can't start: {brief(error).rstrip('.')}."
             if not is_resumed:
                 for other in started:

@@ -21,34 +21,37 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Validator:
+    """Validates the model between epochs, tracks the best result in `progress`, and decides on early stopping."""
+
     settings: EvaluationSettings
     length: RunLength
     evaluator: Evaluator
     state: TrainState
     progress: Progress
     recorder: Recorder
-    best_file: Callable[[], Checkpoint]  # for the first rank
-    has_validated: bool = False
-    has_scored_best: bool = False
+    read_best: Callable[[], Checkpoint]  # reads best.pt; only the first rank may call it
+    has_validated: bool = False  # in this process, so a resume resets it
+    has_scored_best: bool = False  # likewise
 
     @property
     def images(self) -> int:
+        """The number of images in all validation sets."""
         return sum(map(len, self.evaluator.sets.values()))
 
     def is_due(self) -> bool:
-        """Whether to validate after the epoch that has just had its steps."""
+        """Return whether to validate after the epoch whose steps have just ended."""
         if not self.evaluator.sets:
             return False
         is_chosen = self.settings.validates_after(self.progress.epoch)
         return self.length.is_in_last_epoch or (is_chosen and self.length.has_time_to_validate())
 
     def run_is_over(self) -> bool:
-        """After its last epoch, or when its patience has run out."""
+        """Return whether the last epoch has ended, or --patience has run out."""
         patience = self.settings.patience or math.inf
         return self.length.is_over or self.progress.evaluations_since_best >= patience
 
     def validate(self, stop: StopRequest) -> bool:
-        """Score the model, and note the result in the progress. Returns False if a signal cut it short."""
+        """Score the model, and record the result in `progress`. Return False if a signal cut it short."""
         self.recorder.evaluation_starts()
         results = self.evaluator.detect(self.state.evaluated_network, stop.here)
         if results is None:
@@ -56,11 +59,14 @@ class Validator:
         outcome = self.evaluator.score_for_all_ranks(results)
         self.has_validated = True
         self.recorder.evaluated(outcome)
-        progress, value = self.progress, outcome.metrics[self.settings.best_metric]
+        progress = self.progress
+        value = outcome.metrics[self.settings.best_metric]
         progress.metrics = outcome.metrics
         progress.class_thresholds = outcome.main.class_thresholds if outcome.main else {}
         if self._beats_best(value):
-            progress.best_value, progress.best_epoch, progress.evaluations_since_best = value, progress.epoch, 0
+            progress.best_value = value
+            progress.best_epoch = progress.epoch
+            progress.evaluations_since_best = 0
             self.has_scored_best = True
             self.recorder.keep_best(outcome)
         else:
@@ -68,13 +74,17 @@ class Validator:
         return True
 
     def _beats_best(self, value: float) -> bool:
+        """Return whether `value` is finite and better than the best so far."""
         best = self.progress.best_value
         if not math.isfinite(value) or best is None:
             return math.isfinite(value)
         return value < best if self.settings.best_is_lowest else value > best
 
     def finish(self) -> None:
-        """Score what a resumed run has not scored since its start, and needs for its summary."""
+        """Score the last and the best weights for the summary, unless this process has already done so.
+
+        That is needed after a resume, when those validations took place before the restart.
+        """
         if not self.evaluator.sets:
             return
         progress = self.progress
@@ -88,8 +98,9 @@ class Validator:
                 self.recorder.keep_best(self.evaluator(network))
 
     def _load_best(self, network: SSD) -> bool:
+        """Load the weights of best.pt into `network`, and return whether that worked."""
         try:
-            best = self.best_file()
+            best = self.read_best()
             network.load_weights(best.ema_weights or best.weights, best.source)
         except UserError as error:
             log.warning(f"{str(error).rpartition('. ')[0]}. The results are those of last.pt instead.")
