@@ -1,1 +1,1 @@
-"""Exporting a model: one file for each format, and their verification."""
+"""Model export: one module for each format, and the check that an export agrees with its checkpoint."""

@@ -1,4 +1,4 @@
-"""What an export format must provide, and what the formats share."""
+"""The interface of an export format, and the helpers that the formats share."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -18,15 +18,23 @@ from ssd.storage.origin import Origin, as_metadata
 
 @dataclass(frozen=True)
 class ExportOptions:
-    nms: bool = True
-    origin: Origin = field(default_factory=Origin)
+    """The choices for one export. `exporting.options_for` turns off those that a format can't support."""
+
+    nms: bool = True  # put NMS into the graph
+    origin: Origin = field(default_factory=Origin)  # what is known of the training, for the metadata
     precision: ExportPrecision = "fp32"
-    calibration: np.ndarray | None = None  # for int8: uint8 pictures (count, height, width, 3)
-    any_shape: bool = True  # where the format and the model allow it
+    calibration: np.ndarray | None = None  # for int8: uint8 RGB images (count, height, width, 3)
+    any_shape: bool = True  # accept any input width and height, where the format and the model allow it
 
 
 @dataclass(frozen=True)
 class Exporter:
+    """An export format: how to write its file, and how to load and run that file to verify it.
+
+    Each format's module defines one, named `EXPORTER`. The tolerances say how far an fp32 export's outputs may be from
+    the checkpoint's.
+    """
+
     file_name: str
     write: Callable[[SSD, ExportOptions, Path], None]
     load: Callable[[Path], LoadedModel]
@@ -36,19 +44,19 @@ class Exporter:
     precisions: tuple[ExportPrecision, ...] = ("fp32",)
     score_tolerance: float = 2e-3
     box_tolerance: float = 2e-3  # on the corners, as fractions of the image
-    # What model.json says of the written file.
+    # Returns the metadata of the written file, for model.json.
     describe: Callable[[SSD, ExportOptions, Path], dict[str, object]] = lambda network, options, _: metadata(
         network.spec, options
     )
 
 
 def exported_spec(spec: ModelSpec, options: ExportOptions) -> ModelSpec:
-    """Describe the model as its export runs, which may be at a fixed shape."""
+    """Return the spec of the exported model, which may have a fixed input shape where the checkpoint has none."""
     return replace(spec, any_shape=options.any_shape)
 
 
 def describe_input(spec: ModelSpec) -> str:
-    """Say how an image becomes an export's input."""
+    """Return a phrase for the metadata that says how to resize an image for the export."""
     width, height = spec.size
     if spec.runs_at_own_shape:
         return f"resized bilinearly, in its own shape, to about {width * height:,} pixels"
@@ -70,11 +78,12 @@ def metadata(spec: ModelSpec, options: ExportOptions) -> dict[str, object]:
 
 
 def example_batch(spec: ModelSpec) -> tuple[torch.Tensor]:
+    """Return the arguments to trace a model with: two black images, uint8 (2, height, width, 3)."""
     width, height = spec.size
     return (torch.zeros(2, height, width, 3, dtype=torch.uint8),)
 
 
 def load_as_checkpoint(path: Path) -> LoadedModel:
-    """For the formats that --checkpoint reads."""
+    """Load an export in one of the formats that --checkpoint reads as weights. The model runs without NMS."""
     loaded = Deployable(read_checkpoint(str(path)).network(), None)
     return lambda images: [output.numpy() for output in loaded(torch.from_numpy(images))]

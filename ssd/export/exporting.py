@@ -1,4 +1,4 @@
-"""Exporting a model. A file gets its name only after it has been run and has agreed with the checkpoint."""
+"""Writing an export. A file reaches the run's folder only after it has been run and has agreed with the checkpoint."""
 
 import importlib
 import json
@@ -24,12 +24,14 @@ log = logging.getLogger(__name__)
 
 
 def exporter_of(name: ExportName) -> Exporter:
+    """Return a format's `Exporter`, importing its module on first use."""
     return importlib.import_module(f"{__package__}.{name.replace('-', '_')}").EXPORTER
 
 
 def check_exportable(settings: DeploymentSettings, spec: ModelSpec, during_training: bool = False) -> None:
-    """Refuse what can't work, before any work starts."""
-    exporter, precision = exporter_of(settings.export_format), settings.export_precision
+    """Raise a UserError if the model can't be exported with these settings, so that no work is wasted."""
+    exporter = exporter_of(settings.export_format)
+    precision = settings.export_precision
     if precision not in exporter.precisions:
         raise UserError(
             f"--export-format {settings.export_format} can't be written with --export-precision {precision}. Leave "
@@ -46,12 +48,15 @@ def check_exportable(settings: DeploymentSettings, spec: ModelSpec, during_train
             "training run --mode export --export-precision int8 on best.pt."
         )
     if spec.kept_thresholds and settings.export_format == "nvidia":
-        raise UserError("NVIDIA's code can't hold a model with kept classes. Choose another --export-format.")
+        raise UserError("NVIDIA's code can't hold a model trained with --keep-classes. Choose another --export-format.")
     exporter.check(spec)
 
 
 def _check_raw_outputs(network: SSD, exporter: Exporter, options: ExportOptions, path: Path) -> str:
-    """A model that detects too little gives NMS nothing to compare, so it is exported once more without NMS."""
+    """Export the model once more without NMS, verify that file, and return the verdict.
+
+    This is for a model that detects too little to compare its detections after NMS.
+    """
     options = replace(options, nms=False)
     with tempfile.TemporaryDirectory() as scratch:
         exporter.write(network, options, Path(scratch, path.name))
@@ -61,18 +66,19 @@ def _check_raw_outputs(network: SSD, exporter: Exporter, options: ExportOptions,
 
 
 def options_for(exporter: Exporter, spec: ModelSpec, wanted: ExportOptions) -> ExportOptions:
-    """Drop the wishes that the format or the model can't fulfil."""
+    """Return the wanted options, with NMS and the free input shape turned off where they are not supported."""
     any_shape = wanted.any_shape and exporter.can_take_any_shape and spec.runs_at_own_shape
     return replace(wanted, nms=wanted.nms and exporter.can_hold_nms, any_shape=any_shape)
 
 
 def _other_exports(folder: RunFolder, replaced: str) -> dict[str, Any]:
     """Return the metadata of the exports that stay in the folder, by file name."""
-    if not folder.owns(path := folder.file(METADATA_FILE)):
+    path = folder.file(METADATA_FILE)
+    if not folder.owns(path):
         return {}
     latest = json.loads(path.read_bytes())
-    described = latest.pop(OTHER_EXPORTS_KEY, {}) | {latest["file"]: latest}
-    return {name: keys for name, keys in described.items() if name != replaced and (folder.path / name).exists()}
+    by_file = latest.pop(OTHER_EXPORTS_KEY, {}) | {latest["file"]: latest}
+    return {name: metadata for name, metadata in by_file.items() if name != replaced and (folder.path / name).exists()}
 
 
 def remove_export(folder: RunFolder, name: ExportName) -> None:
@@ -84,32 +90,34 @@ def remove_export(folder: RunFolder, name: ExportName) -> None:
 
 
 def export(network: SSD, name: ExportName, options: ExportOptions, folder: RunFolder, is_scored: bool = False) -> Path:
-    """Write and check an export, put its files and model.json into the folder, and return its main file.
+    """Write and verify an export, put its files and model.json into the folder, and return its main file.
 
-    If it `is_scored` afterwards, that score says what rounding to a lower precision has cost, and not the check here.
+    `is_scored` says that the caller will measure the export's mAP. An fp16 or int8 export is then not refused for
+    differing from the checkpoint, since its mAP shows better what the lower precision has cost.
     """
     exporter = exporter_of(name)
     exporter.check(network.spec)
-    path, options = folder.file(exporter.file_name), options_for(exporter, network.spec, options)
+    path = folder.file(exporter.file_name)
+    options = options_for(exporter, network.spec, options)
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the exporters' notes to torch's own developers
+        warnings.simplefilter("ignore")  # torch's exporters warn of things that only its developers can act on
         written = Path(scratch, exporter.file_name)
         try:
             exporter.write(network, options, written)
         except OSError as error:
-            error.filename = error.filename or str(written)  # a full disk's error names no file
+            error.filename = error.filename or str(written)  # the error of a full disk has no file name
             raise
         files = sorted(Path(scratch).iterdir())
-        described = {"file": path.name, "format": name} | exporter.describe(network, options, written)
-        write_json(Path(scratch, METADATA_FILE), described)
-        is_judged_later = is_scored and options.precision != "fp32"
-        verdict = check_export(network, exporter.load(written), exporter, options, path, is_judged_later)
-        if verdict is None and not is_judged_later:
+        metadata = {"file": path.name, "format": name} | exporter.describe(network, options, written)
+        write_json(Path(scratch, METADATA_FILE), metadata)
+        is_judged_by_map = is_scored and options.precision != "fp32"
+        verdict = check_export(network, exporter.load(written), exporter, options, path, is_judged_by_map)
+        if verdict is None and not is_judged_by_map:
             verdict = _check_raw_outputs(network, exporter, options, path)
 
         others = _other_exports(folder, path.name)
         for file in files:
             folder.write(path if file == written else folder.file(file.name), file.read_bytes())
-        folder.write_json(METADATA_FILE, described | ({OTHER_EXPORTS_KEY: others} if others else {}), indent=1)
+        folder.write_json(METADATA_FILE, metadata | ({OTHER_EXPORTS_KEY: others} if others else {}), indent=1)
     log.info(f"Wrote {path}." + (f" Run on test pictures, {verdict}." if verdict else ""))
     return path

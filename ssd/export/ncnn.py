@@ -21,7 +21,11 @@ from ssd.spec import SIDE_MULTIPLE, ModelSpec
 
 
 class _BeforeDecoding(Deployable):
-    """Takes one float RGB image from 0 to 255, (1, 3, height, width)."""
+    """The model without box decoding and NMS.
+
+    It takes one float RGB image from 0 to 255, (1, 3, height, width), and returns offsets (1, anchors, 4) and scores
+    (1, anchors, classes).
+    """
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         offsets, logits = self.network((images - self.mean) / self.std)
@@ -32,17 +36,18 @@ def _check(spec: ModelSpec) -> None:
     require_libraries("An ncnn export", "ncnn", ("pnnx", "ncnn"))
 
 
-def _converter() -> Path:
-    """Find pnnx's program. Its Python functions would import the code that it generates, and print all its notes."""
+def _pnnx_executable() -> Path:
+    """Find pnnx's executable. Its Python API would import the code that it generates, and print its whole log."""
     package = importlib.util.find_spec("pnnx")
     assert package and package.origin
     return next(path for path in Path(package.origin).parent.glob("pnnx*") if path.suffix in ("", ".exe"))
 
 
 def _write(network: SSD, options: ExportOptions, path: Path) -> None:
+    """Trace the network to TorchScript, and convert that with pnnx to ncnn's .param and .bin files."""
     width, height = network.spec.size
     shapes = [f"inputshape=[1,3,{height},{width}]"]
-    if options.any_shape:  # the sides in which a second example differs become free
+    if options.any_shape:  # pnnx makes a dimension dynamic if a second example shape differs in it
         width, height = network.spec.padded_size((width, height))
         larger = height + 4 * SIDE_MULTIPLE, width + 8 * SIDE_MULTIPLE
         shapes = [f"inputshape=[1,3,{height},{width}]", "inputshape2=[1,3,{},{}]".format(*larger)]
@@ -51,17 +56,21 @@ def _write(network: SSD, options: ExportOptions, path: Path) -> None:
             _BeforeDecoding(network, None).eval(), torch.zeros(1, 3, height, width), check_trace=False
         )
         traced.save(f"{scratch}/model.pt")
-        command = [str(_converter()), "model.pt", *shapes, f"fp16={int(options.precision == 'fp16')}"]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
-        if done.returncode or not Path(scratch, "model.ncnn.bin").exists():
-            cause = done.stderr.strip().rpartition("\n")[2]
+        command = [str(_pnnx_executable()), "model.pt", *shapes, f"fp16={int(options.precision == 'fp16')}"]
+        process = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
+        if process.returncode or not Path(scratch, "model.ncnn.bin").exists():
+            cause = process.stderr.strip().rpartition("\n")[2]
             raise UserError(f"pnnx can't convert {network.spec.describe()} ({cause}). Use --export-format onnx.")
         for suffix in (".param", ".bin"):
             path.with_suffix(suffix).write_bytes(Path(scratch, f"model.ncnn{suffix}").read_bytes())
 
 
 def _describe(network: SSD, options: ExportOptions, path: Path) -> dict[str, object]:
-    """Add to the usual metadata what decoding needs: the anchors, as centre, width and height in pixels."""
+    """Return the usual metadata, and the anchors that decoding needs.
+
+    A fixed input shape gets every anchor as (cx, cy, w, h) in pixels. A free one gets each level's stride and anchor
+    sizes.
+    """
     spec = exported_spec(network.spec, options)
     width, height = (f"a multiple of {SIDE_MULTIPLE}",) * 2 if spec.any_shape else spec.size
     described = metadata(network.spec, options) | {

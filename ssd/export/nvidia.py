@@ -1,4 +1,4 @@
-"""A checkpoint that NVIDIA's own SSD300 code loads."""
+"""Export to a checkpoint that NVIDIA's own SSD300 code loads."""
 
 import logging
 from pathlib import Path
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def _check(spec: ModelSpec) -> None:
+    """Raise a UserError unless the model has the architecture, input size and class count of NVIDIA's SSD300."""
     fixed = ("neck", "head", "anchor_shapes", "mean", "std")
     if spec.backbone not in NVIDIA_RESNETS or any(getattr(spec, name) != getattr(ModelSpec(), name) for name in fixed):
         raise UserError(
@@ -30,7 +31,7 @@ def _check(spec: ModelSpec) -> None:
 
 
 def _write(network: SSD, options: ExportOptions, path: Path) -> None:
-    """NVIDIA's trainer restores an optimizer and a scheduler even to evaluate, so it gets fresh ones of its kind."""
+    """Write the weights with a fresh optimizer and scheduler, which NVIDIA's trainer restores even to evaluate."""
     if network.spec.classes != COCO_CLASSES:
         log.warning("NVIDIA's format holds no class names: its code will take these 80 classes for COCO's.")
     weights = {name: tensor.contiguous() for name, tensor in network.state_dict().items()}

@@ -18,7 +18,10 @@ from ssd.predict.exported_model import channels_first
 
 
 def _hard_sigmoid(values: Any) -> Any:
-    """The ReLU changes no value. Without it, OpenCV takes a squeeze-and-excitation gate for a HardSwish."""
+    """Build ONNX's HardSigmoid, followed by a ReLU that changes no value.
+
+    Without the ReLU, OpenCV mistakes a squeeze-and-excitation gate for a HardSwish.
+    """
     onnx: Any = importlib.import_module("onnxscript").opset18
     return onnx.Relu(onnx.HardSigmoid(values, alpha=1 / 6, beta=0.5))
 
@@ -33,6 +36,7 @@ def _write(network: SSD, options: ExportOptions, path: Path) -> None:
 
 
 def _describe(network: SSD, options: ExportOptions, path: Path) -> dict[str, object]:
+    """Return the usual metadata, with this format's input in place of the uint8 one."""
     width, height = network.spec.size
     resizing = describe_input(exported_spec(network.spec, options))
     return metadata(network.spec, options) | {

@@ -1,4 +1,4 @@
-"""A `torch.export` program, which loads with torch alone."""
+"""Export to a `torch.export` program, which loads with torch alone."""
 
 import io
 import json

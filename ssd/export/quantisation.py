@@ -1,4 +1,4 @@
-"""An fp32 ONNX graph's network in int8, by ONNX Runtime's static quantiser."""
+"""Post-training int8 quantisation of an fp32 ONNX graph, with ONNX Runtime's static quantiser."""
 
 import logging
 import math
@@ -14,34 +14,42 @@ import numpy as np
 EARLY_WEIGHTS_IN_FP32 = 0.01  # as a share of all the weights
 
 
-def _later_layers(graph: Any) -> set[str]:
-    """The names of the convolutions and linear layers, without the first ones."""
+def _layers_to_quantise(graph: Any) -> set[str]:
+    """Return the names of the convolutions and linear layers, except the first ones, which stay in fp32."""
     sizes = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
     layers = [node for node in graph.node if node.op_type in ("Conv", "MatMul", "Gemm") and node.input[1] in sizes]
-    so_far = np.cumsum([sizes[node.input[1]] for node in layers])
-    return {node.name for node, weights in zip(layers, so_far) if weights > EARLY_WEIGHTS_IN_FP32 * so_far[-1]}
+    cumulative = np.cumsum([sizes[node.input[1]] for node in layers])
+    return {node.name for node, weights in zip(layers, cumulative) if weights > EARLY_WEIGHTS_IN_FP32 * cumulative[-1]}
 
 
-def _reached(starts: set[str], nodes: Iterable[Any], takes: str, gives: str) -> set[str]:
+def _reachable_nodes(starts: set[str], nodes: Iterable[Any], incoming: str, outgoing: str) -> set[str]:
+    """Return the names of the nodes in `starts` and of all nodes that can be reached from them.
+
+    `incoming` and `outgoing` name the node's attributes to follow: "input" and "output" to go downstream through nodes
+    in topological order, or the reverse of both to go upstream.
+    """
     names: set[str] = set()
     tensors: set[str] = set()
     for node in nodes:
-        if node.name in starts or tensors.intersection(getattr(node, takes)):
+        if node.name in starts or tensors.intersection(getattr(node, incoming)):
             names.add(node.name)
-            tensors.update(getattr(node, gives))
+            tensors.update(getattr(node, outgoing))
     return names
 
 
 def _nodes_to_quantise(graph: Any) -> list[str]:
-    """The later layers and all that lies between them, which leaves out normalisation, decoding and NMS."""
-    layers = _later_layers(graph)
-    downstream = _reached(layers, graph.node, "input", "output")
-    return sorted(downstream & _reached(layers, reversed(graph.node), "output", "input"))
+    """Return the layers to quantise and all nodes between them. That leaves out normalisation, decoding and NMS."""
+    layers = _layers_to_quantise(graph)
+    downstream = _reachable_nodes(layers, graph.node, "input", "output")
+    return sorted(downstream & _reachable_nodes(layers, reversed(graph.node), "output", "input"))
 
 
 @contextmanager
 def _root_logger_untouched() -> Iterator[None]:
-    """The quantiser logs to the root logger. If that has no handler, Python gives it one for good."""
+    """Keep the quantiser's logging from adding a handler to the root logger.
+
+    It logs to the root logger, and if that has no handler, Python gives it a permanent one.
+    """
     handler = logging.NullHandler()
     logging.root.addHandler(handler)
     try:
@@ -51,8 +59,11 @@ def _root_logger_untouched() -> Iterator[None]:
 
 
 def quantised(graph: Any, batches: Iterable[np.ndarray]) -> Any:
-    """`batches` are inputs of the graph, on which the range of each activation is measured."""
-    import onnx  # an extra
+    """Return an int8 version of an fp32 ONNX `ModelProto`.
+
+    `batches` are inputs of the graph, on which the range of each activation is calibrated.
+    """
+    import onnx  # an optional dependency
     from onnxruntime import quantization
 
     feeds = ({"images": batch} for batch in batches)

@@ -1,4 +1,8 @@
-"""Whether an export agrees with the checkpoint's own network: closely in fp32, and loosely in fp16 and int8."""
+"""Verifying that an export agrees with the checkpoint's own network: closely in fp32, and loosely in fp16 and int8.
+
+The comparisons take the checkpoint's outputs as `expected` and the export's as `got`. Both have the layout that
+`Deployable` returns, with the boxes as x1, y1, x2, y2 in fractions of the model's size.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,72 +25,88 @@ from ssd.predict.model import padded_batch
 from ssd.predict.torch_model import Outputs
 from ssd.spec import ModelSpec
 
-# Rounding can tip a box over the NMS limit or the threshold, or swap equal scores.
-TIPPED_SHARE = 0.05
-# By this share, a score may fall short of the other side's.
+# Even in fp32, rounding can tip a box over the NMS IoU or the score threshold, or swap equal scores.
+MAX_UNMATCHED_SHARE = 0.05
+# By precision: the relative error that is allowed, such as the share by which a score may be under the other side's.
 SLACK = {"fp16": 0.1, "int8": 0.3}
-BEST_DETECTIONS = 20  # of each image
-FEWEST_DETECTIONS = 10
-ECHOED_SHARE = 0.8
-Comparison = tuple[bool, str | None]  # whether the two sides agree, and what was found
-Parts = Sequence[np.ndarray]  # boxes, scores and, after NMS, labels
+BEST_DETECTIONS = 20  # of each image, this many are compared in fp16 and int8
+MIN_DETECTIONS = 10  # fewer prove nothing
+MIN_AGREEMENT = 0.8  # the share of the best detections that both sides must have
+Comparison = tuple[bool, str | None]  # whether the two sides agree, and the verdict as a phrase for the user
+OutputArrays = Sequence[np.ndarray]  # boxes, scores and, after NMS, labels
 _CPU = torch.device("cpu")
 
 
-def _unmatched(expected: Parts, got: Parts, exporter: Exporter) -> int:
-    """Of one image's boxes, scores and labels: how many of either side have no twin on the other."""
-    twins = np.isclose(expected[0][:, None], got[0], rtol=exporter.box_tolerance, atol=exporter.box_tolerance).all(
-        axis=2
-    )
-    twins &= (abs(expected[1][:, None] - got[1]) <= exporter.score_tolerance) & (expected[2][:, None] == got[2])
-    # Where the list is full, which of the equal scores at its end get in is chance.
-    floor = expected[1][-1] + 1e-6
-    return int(max((~twins.any(axis=1) & (expected[1] > floor)).sum(), (~twins.any(axis=0) & (got[1] > floor)).sum()))
+def _count_unmatched(expected: OutputArrays, got: OutputArrays, exporter: Exporter) -> int:
+    """Count one image's detections that have no equal on the other side, for the side that has more of them."""
+    expected_boxes, expected_scores, expected_labels = expected
+    boxes, scores, labels = got
+    tolerance = exporter.box_tolerance
+    matches = np.isclose(expected_boxes[:, None], boxes, rtol=tolerance, atol=tolerance).all(axis=2)
+    matches &= abs(expected_scores[:, None] - scores) <= exporter.score_tolerance
+    matches &= expected_labels[:, None] == labels
+    # If all slots are used, chance decides which of the equal scores at the end get one, so those don't count.
+    cutoff = expected_scores[-1] + 1e-6
+    missing = (~matches.any(axis=1) & (expected_scores > cutoff)).sum()
+    extra = (~matches.any(axis=0) & (scores > cutoff)).sum()
+    return int(max(missing, extra))
 
 
-def compare_detections(expected: Parts, got: Parts, exporter: Exporter) -> Comparison:
+def compare_detections(expected: OutputArrays, got: OutputArrays, exporter: Exporter) -> Comparison:
+    """Compare an fp32 export's detections after NMS. The verdict is None if neither side has any."""
     total = int((expected[2] >= 0).sum())
-    differing = sum(_unmatched(*image, exporter) for image in zip(zip(*expected), zip(*got)))
+    differing = sum(_count_unmatched(*image, exporter) for image in zip(zip(*expected), zip(*got)))
     verdict = f"{total - differing} of {total} detections are the checkpoint's" if total or differing else None
-    return differing <= max(TIPPED_SHARE * total, 2 * (total > 8)), verdict
+    return differing <= max(MAX_UNMATCHED_SHARE * total, 2 * (total > 8)), verdict
 
 
-def compare_anchors(expected: Parts, got: Parts, exporter: Exporter) -> Comparison:
+def compare_anchors(expected: OutputArrays, got: OutputArrays, exporter: Exporter) -> Comparison:
+    """Compare every anchor's box and scores, for an fp32 export without NMS."""
     difference = float(abs(expected[1] - got[1]).max())
     same_boxes = np.allclose(got[0], expected[0], exporter.box_tolerance, exporter.box_tolerance)
     verdict = f"its scores are within {difference:.1e} of the checkpoint's"
     return difference <= exporter.score_tolerance and same_boxes, verdict
 
 
-def _echoed(one: Parts, other: Parts, spec: ModelSpec, slack: float) -> np.ndarray:
-    """For each of one side's best detections in an image: whether the other side has found that object too.
+def _found_by_other(one: OutputArrays, other: OutputArrays, spec: ModelSpec, slack: float) -> np.ndarray:
+    """Return, for each of one side's best detections in an image, whether the other side has found that object too.
 
-    Rounding often lets a neighbouring anchor win the NMS, so an overlap is enough. Detections that it could push
-    off the list are not asked for.
+    Rounding often lets a neighbouring anchor win the NMS, so an overlap is enough. Detections that rounding could push
+    under the threshold or out of the last slot are left out.
     """
-    is_asked = one[1][:BEST_DETECTIONS] * (1 - slack) > max(spec.score_threshold, one[1][-1])
-    boxes, scores, labels = (part[:BEST_DETECTIONS][is_asked, None] for part in one)
+    is_checked = one[1][:BEST_DETECTIONS] * (1 - slack) > max(spec.score_threshold, one[1][-1])
+    boxes, scores, labels = (part[:BEST_DETECTIONS][is_checked, None] for part in one)
     overlapping = iou(boxes, other[0]) >= min(spec.nms_iou, 0.5)
     return (overlapping & (labels == other[2]) & (other[1] >= scores * (1 - slack))).any(axis=1)
 
 
-def compare_rounded_detections(expected: Parts, got: Parts, spec: ModelSpec, slack: float) -> Comparison:
+def compare_rounded_detections(expected: OutputArrays, got: OutputArrays, spec: ModelSpec, slack: float) -> Comparison:
+    """Compare an fp16 or int8 export's best detections after NMS. The verdict is None if there are too few."""
     images = zip(zip(*expected), zip(*got))
-    echoed = np.concatenate([_echoed(*pair, spec, slack) for a, b in images for pair in ((a, b), (b, a))])
-    if len(echoed) < FEWEST_DETECTIONS:
+    is_shared = np.concatenate([_found_by_other(*pair, spec, slack) for a, b in images for pair in ((a, b), (b, a))])
+    if len(is_shared) < MIN_DETECTIONS:
         return True, None
-    return echoed.mean() >= ECHOED_SHARE, f"it and the checkpoint share {echoed.mean():.0%} of their best detections"
+    agreement = is_shared.mean()
+    return agreement >= MIN_AGREEMENT, f"it and the checkpoint share {agreement:.0%} of their best detections"
 
 
-def compare_rounded_anchors(expected: Parts, got: Parts, slack: float) -> Comparison:
-    """Single anchors can be far off without harm, so all are taken together."""
+def compare_rounded_anchors(expected: OutputArrays, got: OutputArrays, slack: float) -> Comparison:
+    """Compare an fp16 or int8 export without NMS, by the relative L2 error of its boxes and of its scores.
+
+    The error is taken over all anchors together, since single anchors can be far off without harm.
+    """
     error = max(float(np.linalg.norm(a - b) / (np.linalg.norm(a) + 1e-12)) for a, b in zip(expected, got))
     return error <= slack, f"its boxes and scores are within {error:.1%} of the checkpoint's"
 
 
 def _test_pictures(network: SSD) -> np.ndarray:
-    """Three drawn pictures. The first is changed until the model sees something, or there is nothing to compare."""
-    rng, spec = np.random.default_rng(0), network.spec
+    """Return three synthetic images, uint8 RGB (3, height, width, 3).
+
+    The first is changed by signed gradient steps until the model detects something in it, since otherwise there would
+    be no detections to compare.
+    """
+    rng = np.random.default_rng(0)
+    spec = network.spec
     pictures = np.stack([resized(paint(rng)[0], spec.size) for paint in (paint_shapes, paint_like_coco, paint_shapes)])
     for _ in range(20):
         image = normalised(torch.from_numpy(pictures[:1]), spec, _CPU).requires_grad_()
@@ -99,10 +119,15 @@ def _test_pictures(network: SSD) -> np.ndarray:
 
 
 def _compare(
-    network: SSD, outputs: Outputs, got: Parts, size: tuple[int, int], exporter: Exporter, options: ExportOptions
+    network: SSD, outputs: Outputs, got: OutputArrays, size: tuple[int, int], exporter: Exporter, options: ExportOptions
 ) -> Comparison:
-    """`got` has its boxes as fractions of the model's size, and `size` is that of the pictures."""
-    spec, slack, (offsets, logits) = network.spec, SLACK.get(options.precision), outputs
+    """Post-process the checkpoint's `outputs` as the export does, and run the comparison that suits the export.
+
+    `size` is the width and height of the test images.
+    """
+    spec = network.spec
+    slack = SLACK.get(options.precision)
+    offsets, logits = outputs
     head = network.head.at_size(spec, spec.padded_size(size) if options.any_shape else size)
     if not all(np.isfinite(part).all() for part in got):
         return False, "its outputs are not finite"
@@ -121,19 +146,22 @@ def _compare(
 def check_export(
     network: SSD, runner: LoadedModel, exporter: Exporter, options: ExportOptions, path: Path, may_differ: bool = False
 ) -> str | None:
-    """Runs batches of one and of three, neither of which it was traced with. Returns what was found.
+    """Run an export and the checkpoint on test images, and return a phrase that says how well they agree.
 
-    It returns None if there are too few detections to prove anything. Unless it `may_differ`, a file that disagrees
-    is refused.
+    The export runs batches of one and of three, so at least one batch size is not the one that it was traced with. The
+    result is None if there are too few detections to prove anything. An export that disagrees raises a UserError; with
+    `may_differ`, only outputs that are not finite do. `path` is only for the messages.
     """
-    network = frozen_copy(network).to(_CPU)  # unfolded, so that a fault in the folding shows
-    spec, calibration = network.spec, options.calibration
-    # int8 is fit only for pictures like those that it was calibrated on.
+    network = frozen_copy(network).to(_CPU)  # its BatchNorm is not folded, so that a fault in the folding shows
+    spec = network.spec
+    calibration = options.calibration
+    # int8 is accurate only on images like those that it was calibrated on.
     pictures = _test_pictures(network) if calibration is None else calibration[[0, len(calibration) // 2, -1]]
     if options.any_shape:  # another shape than it was traced with, and one that needs padding
         pictures = np.ascontiguousarray(np.pad(pictures, ((0, 0), (0, 0), (0, 45), (0, 0)), "reflect")[:, :-37])
     size = pictures.shape[2], pictures.shape[1]
     padded = padded_batch(list(pictures), spec.padded_size(size) if options.any_shape else size)
+    # The first image comes twice, to line up with the export's batch of one and its batch of three.
     offsets, logits = (part[[0, 0, 1, 2]] for part in network(normalised(torch.from_numpy(padded), spec, _CPU)))
     if not (offsets.isfinite().all() and logits.isfinite().all()):
         raise UserError(f"{path} was not written. {NON_FINITE_OUTPUTS}")
@@ -142,5 +170,5 @@ def check_export(
     agrees, verdict = _compare(network, (offsets, logits), got, size, exporter, options)
     if not agrees and not (may_differ and all(np.isfinite(part).all() for part in got)):
         remedy = "Try another format." if options.precision == "fp32" else "Try a higher --export-precision."
-        raise UserError(f"{path} was not written, for it disagrees with the checkpoint: {verdict}. {remedy}")
+        raise UserError(f"{path} was not written, because it disagrees with the checkpoint: {verdict}. {remedy}")
     return verdict

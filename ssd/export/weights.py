@@ -1,4 +1,4 @@
-"""The model without its training state, as a file to share."""
+"""Export to safetensors: the model's weights without the training state, as a file to share."""
 
 import json
 from pathlib import Path
@@ -14,11 +14,13 @@ from ssd.storage.origin import as_metadata
 
 
 def _write(network: SSD, options: ExportOptions, path: Path) -> None:
-    """Its metadata has a checkpoint's keys, so a checkpoint's migrations serve it too."""
-    trained, kept = network.branches()[0], kept_as_keys(network.kept if isinstance(network, JoinedSSD) else ())
+    """Write the weights. The metadata has a checkpoint's keys, so that the checkpoint migrations apply to it too."""
+    trained = network.branches()[0]
+    kept = kept_as_keys(network.kept if isinstance(network, JoinedSSD) else ())
     tensors = trained.state_dict() | kept.pop("kept_weights", {})
     weights = {name: tensor.contiguous() for name, tensor in tensors.items()}
-    model, origin = describe_model(trained.spec, Progress()), as_metadata(options.origin)
+    model = describe_model(trained.spec, Progress())
+    origin = as_metadata(options.origin)
     content = {
         "format_version": model["format_version"], "spec": model["spec"], "origin": origin,
         "weights_crc32": tensors_checksum(weights), **kept,

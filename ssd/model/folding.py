@@ -1,4 +1,4 @@
-"""Copies of a network, and changes to its BatchNorm layers that leave what it computes as it is."""
+"""Copying a network, folding its BatchNorm layers into convolutions, and other changes that keep its outputs."""
 
 import copy
 import logging
@@ -19,12 +19,13 @@ FOLDING_TOLERANCE = 0.01  # wide enough for TF32
 
 
 def copy_of(network: SSD) -> SSD:
-    """A SyncBatchNorm's process group can't be copied, so it is shared."""
+    """Return a deep copy of a network. A SyncBatchNorm's process group can't be copied, so it is shared."""
     groups = {id(m.process_group): m.process_group for m in network.modules() if isinstance(m, nn.SyncBatchNorm)}
     return copy.deepcopy(network, groups)
 
 
 def frozen_copy(network: SSD) -> SSD:
+    """Return a copy of a network in eval mode, whose parameters need no gradients."""
     return copy_of(network).eval().requires_grad_(False)
 
 
@@ -34,15 +35,15 @@ def _fold(part: nn.Module) -> None:
         for (conv_name, conv), (norm_name, norm) in pairwise(list(parent.named_children())):
             is_pair = isinstance(conv, nn.Conv2d) and isinstance(norm, nn.modules.batchnorm._BatchNorm)
             if is_pair and conv.out_channels == norm.num_features:
-                setattr(
-                    parent, conv_name, nn.utils.fuse_conv_bn_eval(cast(nn.Conv2d, conv), cast(nn.BatchNorm2d, norm))
-                )
+                fused = nn.utils.fuse_conv_bn_eval(cast(nn.Conv2d, conv), cast(nn.BatchNorm2d, norm))
+                setattr(parent, conv_name, fused)
                 # timm's BatchNormAct2d is a BatchNorm too, and holds the activation.
                 setattr(parent, norm_name, getattr(norm, "act", nn.Identity()))
 
 
 @torch.no_grad()
-def _same_maps(one: SSD, other: SSD) -> bool:
+def _same_feature_maps(one: SSD, other: SSD) -> bool:
+    """Return whether two networks' backbones give the same feature maps for a random image."""
     width, height = one.spec.size
     image = torch.randn(1, 3, height, width, generator=torch.Generator().manual_seed(0)).to(one.anchors.device)
     pairs = zip(one.feature_extractor.maps(image), other.feature_extractor.maps(image))
@@ -54,12 +55,13 @@ def for_inference(network: SSD) -> SSD:
     result = frozen_copy(network)
     _fold(result)
     for folded, original in zip(result.branches(), network.branches()):
-        # In one of timm's models, the layer that is registered next need not be the one that runs next.
         if isinstance(original.feature_extractor, NvidiaResNet | Darknet):
             continue
-        if not _same_maps(folded, plain := frozen_copy(original)):
+        # In a timm model, the layer that is registered next need not be the one that runs next, so check the result.
+        unfolded = frozen_copy(original)
+        if not _same_feature_maps(folded, unfolded):
             log.info(f"The BatchNorm layers of {network.spec.backbone} can't be folded, so they stay as they are.")
-            folded.feature_extractor = plain.feature_extractor
+            folded.feature_extractor = unfolded.feature_extractor
     return result
 
 
@@ -84,7 +86,10 @@ class _FusedUnit(nn.Module):
 
 
 def fuse_activations(folded: nn.Module) -> None:
-    """Make a network from `for_inference` a third faster on a CPU. Afterwards it can't be exported or compiled."""
+    """Fuse each `ConvUnit`'s convolution and SiLU in place, in a network from `for_inference`.
+
+    That makes it a third faster on a CPU. Afterwards it can't be exported or compiled.
+    """
     for name, child in folded.named_children():
         if isinstance(child, ConvUnit):
             setattr(folded, name, _FusedUnit(child.conv))
@@ -94,24 +99,25 @@ def fuse_activations(folded: nn.Module) -> None:
 
 @torch.no_grad()
 def adopt_statistics(network: SSD, batches: Iterable[Tensor]) -> None:
-    """Give each BatchNorm the statistics of these images, with a scale and a shift that keep its output.
+    """Give each BatchNorm the statistics of these images, and adjust its scale and shift to keep its output.
 
-    Training normalises by each batch's own statistics. Only so does it start from the function that was pretrained.
+    Training normalises by each batch's own statistics. Without this step, it would not start from the function that was
+    pretrained. `batches` are normalised images (batch, 3, height, width).
     """
     norms = [module for module in network.modules() if isinstance(module, nn.BatchNorm2d)]
-    seen: dict[nn.Module, list[Tensor]] = defaultdict(list)
+    statistics: dict[nn.Module, list[Tensor]] = defaultdict(list)
 
-    def note(norm: nn.Module, inputs: tuple[Tensor]) -> None:
-        seen[norm].append(torch.stack(torch.batch_norm_update_stats(inputs[0], None, None, 0.0)))
+    def record_statistics(norm: nn.Module, inputs: tuple[Tensor]) -> None:
+        statistics[norm].append(torch.stack(torch.batch_norm_update_stats(inputs[0], None, None, 0.0)))
 
-    hooks = [norm.register_forward_pre_hook(note) for norm in norms]
+    hooks = [norm.register_forward_pre_hook(record_statistics) for norm in norms]
     was_training = network.training
     for images in batches:
         network.eval()(images)
     network.train(was_training)
     for norm, hook in zip(norms, hooks):
         hook.remove()
-        means, variances = torch.stack(seen[norm]).unbind(1)
+        means, variances = torch.stack(statistics[norm]).unbind(1)
         mean, variance = means.mean(dim=0), variances.mean(dim=0) + means.var(dim=0, correction=0)
         assert norm.running_mean is not None and norm.running_var is not None
         slope = norm.weight / (norm.running_var + norm.eps).sqrt()

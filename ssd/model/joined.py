@@ -30,7 +30,10 @@ class KeptDetector(NamedTuple):
 
 
 class JoinedHead(Head):
-    """The anchors of all branches, one after the other. Its logits are the scores themselves, after a column of 0."""
+    """The head of a `JoinedSSD`, with the anchors of all branches one after the other.
+
+    Its "logits" are already scores, after a background column of zeros.
+    """
 
     def __init__(self, branches: Sequence[SSD]) -> None:
         super().__init__(torch.cat([branch.anchors for branch in branches]))
@@ -54,22 +57,25 @@ class JoinedHead(Head):
 
 @torch.no_grad()
 def _count_same_stages(one: SSD, other: SSD) -> int:
-    """Count the first stages of two backbones that compute the same. Their BatchNorm statistics may differ."""
+    """Count the first stages of two backbones that give the same output.
+
+    Outputs are compared and not weights, since the BatchNorm statistics of such stages may differ.
+    """
     first, second = one.feature_extractor, other.feature_extractor
     if not (isinstance(first, Darknet) and isinstance(second, Darknet)):
         return 0
     features = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    for count, (stage, twin) in enumerate(zip(first.stages[: Darknet.FIRST_MAP + 1], second.stages)):
-        features, twins = stage(features), twin(features)
-        if (features - twins).norm() > SAME_STAGE_TOLERANCE * features.norm():
+    for count, (stage, other_stage) in enumerate(zip(first.stages[: Darknet.FIRST_MAP + 1], second.stages)):
+        features, other_features = stage(features), other_stage(features)
+        if (features - other_features).norm() > SAME_STAGE_TOLERANCE * features.norm():
             return count
     return Darknet.FIRST_MAP + 1
 
 
 class JoinedSSD(SSD):
-    """The trained network with the kept detectors, for inference. Its classes are the data's, then the other kept ones.
+    """The trained network and the kept detectors as the branches of one network, for inference only.
 
-    Each class comes from just one branch.
+    Its classes are the data set's, followed by the other kept ones. Each class comes from just one branch.
     """
 
     def __init__(self, trained: SSD, kept: Sequence[KeptDetector]) -> None:
@@ -90,12 +96,13 @@ class JoinedSSD(SSD):
             kept_thresholds=tuple(thresholds.items()),
             mirror_invariant=all(network.spec.mirror_invariant for network in networks),
         )
-        self.labels, self.head = len(classes) + 1, JoinedHead(networks)
-        # For each branch and each of our labels, the branch's own label, or 0 if it does not find that class.
-        given = [set(trained.spec.classes) - set(thresholds), *(detector.thresholds for detector in kept)]
+        self.labels = len(classes) + 1
+        self.head = JoinedHead(networks)
+        # For each branch and each joined label: the branch's own label, or 0 if the class comes from another branch.
+        branch_classes = [set(trained.spec.classes) - set(thresholds), *(detector.thresholds for detector in kept)]
         self._labels = [
             [0, *(network.spec.classes.index(name) + 1 if name in names else 0 for name in classes)]
-            for network, names in zip(networks, given)
+            for network, names in zip(networks, branch_classes)
         ]
 
     def branches(self) -> list[SSD]:
@@ -108,15 +115,14 @@ class JoinedSSD(SSD):
         all_offsets, all_scores = [], []
         for branch, labels in zip(self.branches(), self._labels):
             backbone = branch.feature_extractor
-            offsets, logits = branch.head(
-                branch.levels(backbone(features, shared) if shared else backbone.maps(images))
-            )
+            maps = backbone(features, shared) if shared else backbone.maps(images)
+            offsets, logits = branch.head(branch.levels(maps))
             all_offsets.append(offsets.float())
-            all_scores.append(_columns(F.pad(branch.head.scores(logits), (1, 0)), labels))
+            all_scores.append(_select_columns(F.pad(branch.head.scores(logits), (1, 0)), labels))
         return torch.cat(all_offsets, dim=1), torch.cat(all_scores, dim=1)
 
 
-def _columns(table: Tensor, numbers: list[int]) -> Tensor:
-    """Select columns of (batch, rows, columns) as runs of neighbours, since not every runtime can gather."""
-    runs = np.split(numbers, np.flatnonzero(np.diff(numbers) != 1) + 1)
+def _select_columns(table: Tensor, indices: list[int]) -> Tensor:
+    """Return `table[:, :, indices]`, built from contiguous slices, since not every runtime has a gather operator."""
+    runs = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
     return torch.cat([table[:, :, int(run[0]) : int(run[-1]) + 1] for run in runs], dim=2)

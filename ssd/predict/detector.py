@@ -1,4 +1,4 @@
-"""A trained model in a user's program."""
+"""`Detector`, the Python interface for running a trained model on images, videos and cameras."""
 
 import logging
 import os
@@ -18,8 +18,8 @@ from ssd.data.media.video import VideoFault
 from ssd.errors import UserError, require_count, suggesting_keywords
 from ssd.predict.inputs import Inputs
 from ssd.predict.model import Frame, Model, find_objects
-from ssd.predict.pictures import FileAgain, is_batch, is_one_image, picture_of
-from ssd.predict.results import Detections, Place, named
+from ssd.predict.pictures import LazyPicture, is_batch, is_one_image, to_picture
+from ssd.predict.results import Detections, SourcePosition, as_detections
 from ssd.predict.thresholds import PER_CLASS, ScoreFilter, Threshold
 from ssd.spec import ImageSize
 
@@ -41,40 +41,50 @@ class Detector:
     """
 
     def __init__(self, model: Model, batch_size: int, score_threshold: Threshold = None) -> None:
-        self._model, self._batch_size, self._has_seen_flat_image = model, batch_size, False
+        self._model = model
+        self._batch_size = batch_size
+        self._has_warned_of_low_contrast = False
         self.classes: tuple[str, ...] = model.spec.classes
         self.image_size: ImageSize = model.spec.image_size
         self.tile: int | None = model.spec.tile
         self.class_thresholds: dict[str, float] = dict(model.validated.by_class)
 
-        keep, is_default = ScoreFilter(self.classes, model.validated, score_threshold), score_threshold is None
-        if is_default and keep.default < model.spec.score_threshold:  # an export may have a higher one built in
-            keep = ScoreFilter(self.classes, model.validated, model.spec.score_threshold)
+        score_filter = ScoreFilter(self.classes, model.validated, score_threshold)
+        is_default = score_threshold is None
+        if is_default and score_filter.default < model.spec.score_threshold:  # an export may have a higher one built in
+            score_filter = ScoreFilter(self.classes, model.validated, model.spec.score_threshold)
         is_by_class = isinstance(score_threshold, Mapping) or score_threshold == PER_CLASS
-        is_by_class |= len(set(keep.thresholds.values())) > 1  # as with kept classes
-        self.score_threshold: float | dict[str, float] = keep.thresholds if is_by_class else keep.default
-        model.down_to(keep.lowest)  # so that an export refuses now, if it has to
+        is_by_class |= len(set(score_filter.thresholds.values())) > 1  # as with --keep-classes
+        self.score_threshold: float | dict[str, float] = (
+            score_filter.thresholds if is_by_class else score_filter.default
+        )
+        model.down_to(score_filter.lowest)  # an export with a higher threshold built in raises here, not later
         if is_default:  # as a warning, because Python shows no lower level unless it is told to
-            log.warning(f"The detector returns detections with {keep.describe()}. score_threshold sets another.")
+            log.warning(
+                f"The detector returns detections with {score_filter.describe()}. score_threshold sets another."
+            )
 
     def __repr__(self) -> str:
         return f"<Detector: {self._model.spec.describe()}, score_threshold={self.score_threshold}>"
 
-    def _filter(self, threshold: Threshold, classes: Classes) -> ScoreFilter:
-        validated, own = self._model.validated, self.score_threshold
+    def _score_filter(self, threshold: Threshold, classes: Classes) -> ScoreFilter:
+        """Return the filter for one call, in which that call's arguments override the detector's threshold."""
+        validated = self._model.validated
         if isinstance(threshold, Mapping):  # the classes that it leaves out keep the detector's threshold
-            threshold = ScoreFilter(self.classes, validated, own).thresholds | dict(threshold)
+            threshold = ScoreFilter(self.classes, validated, self.score_threshold).thresholds | dict(threshold)
         if classes is not None and (isinstance(classes, str) or not isinstance(classes, Iterable)):
             classes = [classes]
-        wanted = own if threshold is None else threshold
+        wanted = self.score_threshold if threshold is None else threshold
         return ScoreFilter(self.classes, validated, wanted, classes, self._model.spec.agnostic_nms)
 
-    def _frame(self, picture: Image.Image, number: int | None = None, seconds: float | None = None) -> Frame:
-        if FLATTENED in picture.info and not self._has_seen_flat_image:
-            self._has_seen_flat_image = True
+    def _make_frame(self, picture: Image.Image, number: int | None = None, seconds: float | None = None) -> Frame:
+        """Prepare an image as the model's input. Warn, once, if scaling it to 8 bits has left little contrast."""
+        if FLATTENED in picture.info and not self._has_warned_of_low_contrast:
+            self._has_warned_of_low_contrast = True
             limits = describe_range(self._model.spec.pixel_range)
             log.warning(
-                f"A deep image shows little contrast in the model's range ({limits}), so objects may be missed."
+                f"An image of more than 8 bits shows little contrast in the model's range ({limits}), so objects may "
+                "be missed."
             )
         return Frame(picture, self._model.prepare(picture), picture.size, number=number, seconds=seconds)
 
@@ -103,13 +113,14 @@ class Detector:
         Example:
             >>> detector(cv2.imread("street.jpg"), bgr=True, classes=["car", "bus"]).xyxy
         """
-        keep, pixel_range = self._filter(score_threshold, classes), self._model.spec.pixel_range
+        score_filter = self._score_filter(score_threshold, classes)
+        pixel_range = self._model.spec.pixel_range
         batch = images if is_batch(images) else [images]
-        files = [FileAgain(image, pixel_range) if isinstance(image, str | os.PathLike) else None for image in batch]
-        frames = (self._frame(picture_of(image, pixel_range, bgr)) for image in batch)
-        found = find_objects(self._model.down_to(keep.lowest), frames, self._batch_size)
+        files = [LazyPicture(image, pixel_range) if isinstance(image, str | os.PathLike) else None for image in batch]
+        frames = (self._make_frame(to_picture(image, pixel_range, bgr)) for image in batch)
+        found = find_objects(self._model.down_to(score_filter.lowest), frames, self._batch_size)
         results = [
-            Detections(named(keep(boxes), self.classes), self.classes, file or frame.picture)
+            Detections(as_detections(score_filter(boxes), self.classes), self.classes, file or frame.picture)
             for (frame, boxes), file in zip(found, files)
         ]
         return results if batch is images else results[0]
@@ -130,7 +141,7 @@ class Detector:
         Args:
             source: The path of a video, an image or a folder, or a pattern; a camera's number; a URL such as
                 rtsp://...; or any iterable of images.
-            score_threshold, classes, bgr: As in a call.
+            score_threshold, classes, bgr: As in `__call__`.
             frame_stride: Use only every Nth frame of a video or an iterable.
             live: Drop the frames that come while your loop is busy, so that it never falls behind. By default,
                 cameras and endless network streams are live. Files never are.
@@ -139,29 +150,33 @@ class Detector:
             >>> for found in detector.stream("street.mp4", classes="car"):
             ...     print(found.seconds, len(found))
         """
-        keep = self._filter(score_threshold, classes)
-        model, batch_size = self._model.down_to(keep.lowest), 1  # a batch would wait for frames that are yet to come
+        score_filter = self._score_filter(score_threshold, classes)
+        model = self._model.down_to(score_filter.lowest)
+        batch_size = 1  # a larger batch would wait for frames that are yet to come
         require_count("frame_stride", frame_stride)
         if isinstance(source, Integral) or (isinstance(source, str) and "://" in source):
-            frames = self._feed(source if isinstance(source, str) else int(source), frame_stride, live)
+            frames = self._frames_from_feed(source if isinstance(source, str) else int(source), frame_stride, live)
         elif isinstance(source, str | os.PathLike):
-            frames, batch_size = self._files(os.fspath(source), frame_stride), self._batch_size
+            frames = self._frames_from_files(os.fspath(source), frame_stride)
+            batch_size = self._batch_size
         else:
             images = source if isinstance(source, Iterable) and not is_one_image(source) else [source]
-            frames = self._images(images, frame_stride, bgr, bool(live))
-        return self._results(model, frames, batch_size, keep)
+            frames = self._frames_from_images(images, frame_stride, bgr, bool(live))
+        return self._detect_in_frames(model, frames, batch_size, score_filter)
 
-    def _results(
-        self, model: Model, frames: Frames, batch_size: int, keep: ScoreFilter
+    def _detect_in_frames(
+        self, model: Model, frames: Frames, batch_size: int, score_filter: ScoreFilter
     ) -> Generator[Detections, None, None]:
+        """Yield each frame's `Detections`, and close `frames` when the caller stops."""
         with closing(frames):
             for frame, found in find_objects(model, frames, batch_size):
-                place = Place(frame.file or None, frame.number, frame.seconds, frame.page)
-                yield Detections(named(keep(found), self.classes), self.classes, frame.picture, place)
+                place = SourcePosition(frame.file or None, frame.number, frame.seconds, frame.page)
+                yield Detections(as_detections(score_filter(found), self.classes), self.classes, frame.picture, place)
 
-    def _files(self, where: str, stride: int) -> Frames:
+    def _frames_from_files(self, location: str, stride: int) -> Frames:
+        """Yield the frames of a file, a folder or a pattern. Raise a UserError if none can be read."""
         try:
-            inputs = Inputs([where], stride, lambda path: False)
+            inputs = Inputs([location], stride, lambda path: False)
         except UserError as error:
             raise UserError(str(error).removeprefix("--input ")) from None
         is_empty = True
@@ -169,19 +184,22 @@ class Detector:
             is_empty = False
             yield frame
         if is_empty:
-            raise UserError(f"No image or video in {where} can be read. The warnings above give the causes.")
+            raise UserError(f"No image or video in {location} can be read. The warnings above give the causes.")
 
-    def _feed(self, source: int | str, stride: int, live: bool | None) -> Frames:
+    def _frames_from_feed(self, source: int | str, stride: int, live: bool | None) -> Frames:
+        """Yield the frames of a camera or a URL."""
         try:
             with closing(feed_frames(source, stride, live, self._model.spec.pixel_range)) as frames:
-                yield from (self._frame(*frame) for frame in frames)
+                yield from (self._make_frame(*frame) for frame in frames)
         except VideoFault as fault:
             raise UserError(str(fault)) from None
 
-    def _images(self, images: Iterable[Any], stride: int, bgr: bool, live: bool) -> Frames:
+    def _frames_from_images(self, images: Iterable[Any], stride: int, bgr: bool, live: bool) -> Frames:
+        """Yield every `stride`th image as a frame. With `live`, drop those that come while the caller is busy."""
+
         def pictures() -> Generator[tuple[Image.Image, int], None, None]:
             for number, image in islice(enumerate(images), 0, None, stride):
-                yield picture_of(image, self._model.spec.pixel_range, bgr), number
+                yield to_picture(image, self._model.spec.pixel_range, bgr), number
 
         with closing(newest(pictures()) if live else pictures()) as taken:
-            yield from (self._frame(*picture) for picture in taken)
+            yield from (self._make_frame(*picture) for picture in taken)

@@ -26,7 +26,7 @@ OTHER_EXPORTS_KEY = "other_exports"  # by file name, the metadata of earlier exp
 EXPORT_AGAIN = "Export it again with --mode export."
 _KEYS_OF_EVERY_EXPORT = {"backbone", "image_size", "classes", "mean", "std", "nms"}
 # From onnx.proto: by kind of message, the numbers of the fields that can lead to a node or a tensor.
-_NESTED = {
+_NESTED_MESSAGES = {
     "model": {7: "graph", 20: "training", 25: "function"},
     "training": {1: "graph", 2: "graph"},
     "function": {7: "node", 11: "attribute"},
@@ -36,11 +36,17 @@ _NESTED = {
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {},
 }
-_GRAPH, _METADATA, _NODE, _INITIALIZER, _DOMAIN, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 7, 14, 1, 5, 7, 9, 13, 14
+# More field numbers from onnx.proto.
+_GRAPH, _METADATA = 7, 14  # of a model
+_NODE, _INITIALIZER = 1, 5  # of a graph
+_DOMAIN = 7  # of a node
+_RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 9, 13, 14  # of a tensor
 
 
 @dataclass(frozen=True)
 class ExportFile:
+    """An ONNX or ncnn export in memory, with its metadata. `content` is the ONNX file or ncnn's .param file."""
+
     source: str
     spec: ModelSpec
     metadata: dict[str, Any] = field(repr=False)
@@ -56,16 +62,21 @@ class ExportFile:
         return bool(self.metadata["nms"])
 
     def describe(self) -> str:
+        """Return a line for the log that says which model this is, and which runtime runs it."""
         runtime = "ONNX Runtime" if self.ncnn_weights is None else "ncnn"
         details = f"{self.precision}, {'with' if self.has_nms else 'without'} NMS"
         return f"{self.source}: {self.spec.describe()}, {details}. It runs in {runtime}, on the CPU."
 
     def damaged(self, cause: str) -> UserError:
+        """Return the error to raise if this file turns out to be damaged."""
         return UserError(f"{self.source} is damaged ({cause}). {EXPORT_AGAIN}")
 
 
 def require_libraries(needed_by: str, extra: str, libraries: Sequence[str]) -> None:
-    """Refuse to go on if one of an extra's libraries is missing. Call it before any of them is imported."""
+    """Raise a UserError if one of these optional libraries is missing, naming the pip extra that installs it.
+
+    Call it before any of them is imported, since it also turns off ONNX Runtime's telemetry.
+    """
     if missing := [name for name in libraries if not importlib.util.find_spec(name)]:
         raise UserError(
             f'{needed_by} needs {" and ".join(missing)}. Install that with pip install "ssd-dali[{extra}]".'
@@ -73,47 +84,55 @@ def require_libraries(needed_by: str, extra: str, libraries: Sequence[str]) -> N
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # ONNX Runtime's wheels report to Microsoft by default
 
 
-def _varint(data: memoryview, at: int) -> tuple[int, int]:
-    """The number, and where it ends."""
+def _varint(data: memoryview, offset: int) -> tuple[int, int]:
+    """Decode the protobuf varint at `offset`, and return its value and the offset after it."""
     value = 0
     for shift in range(0, 70, 7):
-        value, at = value | (data[at] & 127) << shift, at + 1
-        if data[at - 1] < 128:
-            return value, at
+        value |= (data[offset] & 127) << shift
+        offset += 1
+        if data[offset - 1] < 128:
+            return value, offset
     raise IndexError
 
 
 def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """Each field's number and bytes. What is no protobuf message raises a LookupError."""
-    at = 0
-    while at < len(message):
-        key, at = _varint(message, at)
-        if key & 7 == 2:
-            length, at = _varint(message, at)
-        else:
-            length = _varint(message, at)[1] - at if key & 7 == 0 else {1: 8, 5: 4}[key & 7]
-        if at + length > len(message) or key >= 2**32:
+    """Yield the number and the bytes of each field of a protobuf message. Malformed data raises a LookupError."""
+    offset = 0
+    while offset < len(message):
+        key, offset = _varint(message, offset)
+        wire_type = key & 7
+        if wire_type == 2:  # the length comes first
+            length, offset = _varint(message, offset)
+        elif wire_type == 0:  # a varint
+            length = _varint(message, offset)[1] - offset
+        else:  # a number of 64 or 32 bits
+            length = {1: 8, 5: 4}[wire_type]
+        if offset + length > len(message) or key >= 2**32:
             raise IndexError
-        yield key >> 3, message[at : at + length]
-        at += length
+        yield key >> 3, message[offset : offset + length]
+        offset += length
 
 
-def _at(message: memoryview, *path: int) -> list[memoryview]:
-    """All that lies at this path of field numbers."""
+def _values_at(message: memoryview, *path: int) -> list[memoryview]:
+    """Return the bytes of every field that lies at this path of field numbers in nested messages."""
     if not path:
         return [message]
-    return [found for number, value in _fields(message) if number == path[0] for found in _at(value, *path[1:])]
+    return [found for number, value in _fields(message) if number == path[0] for found in _values_at(value, *path[1:])]
 
 
 def weights_checksum(content: bytes) -> int:
-    """ONNX has no checksum of its own, and a file with damaged weights would load and run."""
+    """Return the CRC-32 of an ONNX file's weights.
+
+    ONNX has no checksum of its own, and a file with damaged weights would load and run.
+    """
     checksum = 0
-    for weights in _at(memoryview(content), _GRAPH, _INITIALIZER, _RAW_DATA):
+    for weights in _values_at(memoryview(content), _GRAPH, _INITIALIZER, _RAW_DATA):
         checksum = zlib.crc32(weights, checksum)
     return checksum
 
 
 def _refuse_outside_references(message: memoryview, kind: str, source: str) -> None:
+    """Raise a UserError if a message of this kind, or one inside it, has external data or a custom operator."""
     for number, value in _fields(message):
         if kind == "tensor" and (number == _EXTERNAL_DATA or (number == _DATA_LOCATION and any(value))):
             raise UserError(f"{source} keeps weights in other files, and those are never opened. {EXPORT_AGAIN}")
@@ -122,26 +141,27 @@ def _refuse_outside_references(message: memoryview, kind: str, source: str) -> N
                 f"{source} has an operator that is not in the ONNX standard ({str(value[:40], errors='replace')!r}), "
                 f"and loading that could run code. {EXPORT_AGAIN}"
             )
-        if number in _NESTED[kind]:
-            _refuse_outside_references(value, _NESTED[kind][number], source)
+        if number in _NESTED_MESSAGES[kind]:
+            _refuse_outside_references(value, _NESTED_MESSAGES[kind][number], source)
 
 
 def _metadata(model: memoryview) -> dict[str, Any]:
-    """Ours is JSON. Other tools may have added entries that are not."""
+    """Return an ONNX model's metadata properties that hold JSON. Other tools may have added some that don't."""
     metadata = {}
-    for entry in _at(model, _METADATA):
-        key, value = (b"".join(_at(entry, number)) for number in (1, 2))
+    for entry in _values_at(model, _METADATA):
+        key, value = (b"".join(_values_at(entry, number)) for number in (1, 2))
         with suppress(ValueError):
             metadata[key.decode()] = json.loads(value)
     return metadata
 
 
 def _as_tuples(value: Any) -> Any:
+    """Convert JSON's nested lists to the tuples that a `ModelSpec` holds."""
     return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
 
 
-def _is_possible(file: ExportFile) -> bool:
-    """Whether the values that running it relies on make sense. Some wrong types raise a TypeError instead."""
+def _has_valid_metadata(file: ExportFile) -> bool:
+    """Return whether the values that running the file relies on make sense. Some wrong types raise a TypeError."""
     spec = file.spec
     low, high = (0, 1) if spec.pixel_range in (None, "full") else spec.pixel_range  # type: ignore[misc]
     counts = *spec.size, spec.max_detections, spec.tile or 1
@@ -158,9 +178,15 @@ def _is_possible(file: ExportFile) -> bool:
 
 
 def parse_onnx(content: bytes, source: str) -> ExportFile:
+    """Check an ONNX file's content and read its metadata. `source` names the file in messages.
+
+    It raises a UserError for a file that is damaged, unsafe to load, or not one of this project's exports.
+    """
     model = memoryview(content)
     try:
-        metadata, checksum, has_graph = _metadata(model), weights_checksum(content), bool(_at(model, _GRAPH, _NODE))
+        metadata = _metadata(model)
+        checksum = weights_checksum(content)
+        has_graph = bool(_values_at(model, _GRAPH, _NODE))
         if metadata.keys() >= _KEYS_OF_EVERY_EXPORT:
             _refuse_outside_references(model, "model", source)
     except (LookupError, RecursionError):
@@ -181,15 +207,17 @@ def parse_onnx(content: bytes, source: str) -> ExportFile:
 
 
 def ncnn_checksum(graph: bytes, weights: bytes) -> int:
-    """Return the checksum by which model.json belongs to ncnn's two files. Git may have changed the line ends."""
+    """Return the CRC-32 that ties model.json to ncnn's two files. It ignores line ends, which Git may change."""
     return zlib.crc32(weights, zlib.crc32(graph.replace(b"\r\n", b"\n")))
 
 
 def read_ncnn(location: str, read: Callable[[str], bytes]) -> ExportFile:
-    """Read an ncnn export, given either of its two files."""
-    stem, source = location.rpartition(".")[0], without_secrets(location)
+    """Read an ncnn export and its metadata, given either of its two files. `read` is as for `read_export`."""
+    stem = location.rpartition(".")[0]
+    source = without_secrets(location)
     graph, weights = read(f"{stem}.param"), read(f"{stem}.bin")
-    folder, checksum = location.removesuffix(os.path.basename(location)), ncnn_checksum(graph, weights)
+    folder = location.removesuffix(os.path.basename(location))
+    checksum = ncnn_checksum(graph, weights)
     for name in (f"export.{METADATA_FILE}", METADATA_FILE):  # the first, if a user's own file had the usual name
         with suppress(UserError, OSError, ValueError, AttributeError, RecursionError):
             latest = json.loads(read(folder + name))
@@ -210,9 +238,10 @@ def read_export(location: str, read: Callable[[str], bytes]) -> ExportFile:
 
 
 def _checked_file(source: str, metadata: dict[str, Any], content: bytes, weights: bytes | None = None) -> ExportFile:
+    """Build an `ExportFile` with the spec that its metadata gives. Raise a UserError if a value is invalid."""
     stored = {part.name: _as_tuples(metadata[part.name]) for part in fields(ModelSpec) if part.name in metadata}
     file = ExportFile(source, ModelSpec(**stored), metadata, content, weights)
     with suppress(TypeError, ValueError):
-        if _is_possible(file):
+        if _has_valid_metadata(file):
             return file
     raise file.damaged("its metadata has a wrong value")

@@ -14,16 +14,20 @@ from ssd.predict.model import Model, PaddingModel, padded_batch, size_of
 from ssd.predict.thresholds import Validated
 from ssd.spec import ModelSpec, size_text
 
-MOST_PIXELS_A_BATCH = 8 * 300 * 300  # it runs on the CPU, where a larger batch only takes more memory
+MAX_BATCH_PIXELS = 8 * 300 * 300  # an export runs on the CPU, where a larger batch only takes more memory
 # Takes uint8 images (batch, height, width, 3), and returns what `Deployable` does.
 LoadedModel = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
-def _voted(found: Found, boxes: np.ndarray, scores: np.ndarray) -> Found:
-    """Refine detections by box voting, from all boxes (anchors, 4) and scores (anchors, classes)."""
+def _apply_box_voting(found: Found, boxes: np.ndarray, scores: np.ndarray) -> Found:
+    """Refine one image's detections by box voting, as `postprocess.vote` does in torch.
+
+    The voters are all anchors' boxes (anchors, 4), as x1, y1, x2, y2, with their scores (anchors, classes).
+    """
     voted = found.boxes.copy()
     for label in np.unique(found.labels):
-        rows, voters = np.flatnonzero(found.labels == label), np.flatnonzero(scores[:, label - 1] > VOTING_SCORE)
+        rows = np.flatnonzero(found.labels == label)
+        voters = np.flatnonzero(scores[:, label - 1] > VOTING_SCORE)
         overlaps = iou(found.boxes[rows, None], boxes[voters])
         may_vote = scores[voters, label - 1] <= found.scores[rows, None] * VOTING_MARGIN
         weights = overlaps * (may_vote & (overlaps > VOTING_IOU)) * scores[voters, label - 1]
@@ -32,34 +36,45 @@ def _voted(found: Found, boxes: np.ndarray, scores: np.ndarray) -> Found:
     return found._replace(boxes=voted)
 
 
-def _suppressed(boxes: np.ndarray, scores: np.ndarray, spec: ModelSpec) -> Found:
-    """Run greedy NMS on all boxes (anchors, 4) and scores (anchors, classes), for an export without one."""
+def _greedy_nms(boxes: np.ndarray, scores: np.ndarray, spec: ModelSpec) -> Found:
+    """Run per-class NMS on one image, for an export without it, and then box voting if `spec` asks for that.
+
+    `boxes` (anchors, 4) are x1, y1, x2, y2, and `scores` are (anchors, classes).
+    """
     anchors, classes = np.divmod(np.flatnonzero(scores > spec.score_threshold), scores.shape[1])
     order = np.argsort(-scores[anchors, classes], kind="stable")
     found = Found(boxes[anchors[order]], scores[anchors[order], classes[order]], classes[order] + 1)
     if spec.limits_candidates:
         found = found.best_of_each_class(spec.max_detections)
-    kept, left = list[int](), np.arange(len(found.scores))
-    while len(left) and len(kept) < spec.max_detections:
-        best, left = left[0], left[1:]
+    kept: list[int] = []
+    remaining = np.arange(len(found.scores))
+    while len(remaining) and len(kept) < spec.max_detections:
+        best, remaining = remaining[0], remaining[1:]
         kept.append(best)
-        rivals = np.flatnonzero(found.labels[left] == found.labels[best])
-        left = np.delete(left, rivals[iou(found.boxes[best], found.boxes[left[rivals]]) > spec.nms_iou])
+        same_class = np.flatnonzero(found.labels[remaining] == found.labels[best])
+        overlaps = iou(found.boxes[best], found.boxes[remaining[same_class]])
+        remaining = np.delete(remaining, same_class[overlaps > spec.nms_iou])
     found = found.rows(np.array(kept, int))
-    return _voted(found, boxes, scores) if spec.box_voting else found
+    return _apply_box_voting(found, boxes, scores) if spec.box_voting else found
 
 
 class ExportedModel(PaddingModel):
-    """An export without NMS gets one here. The detections of one with NMS are cut down to what `spec` allows."""
+    """A `Model` that runs an export of any format.
+
+    An export without NMS gets it here. The detections of one with NMS are cut down to what `spec` allows.
+    """
 
     def __init__(self, run: LoadedModel, source: str, spec: ModelSpec) -> None:
-        self.run, self.source, self.spec = run, source, spec
+        self.run = run
+        self.source = source
+        self.spec = spec
 
     def batch_size(self, wanted: int) -> int:
         width, height = self.spec.size
-        return min(wanted, max(MOST_PIXELS_A_BATCH // (width * height), 1))
+        return min(wanted, max(MAX_BATCH_PIXELS // (width * height), 1))
 
-    def _check(self, outputs: Sequence[np.ndarray]) -> None:
+    def _check_outputs(self, outputs: Sequence[np.ndarray]) -> None:
+        """Raise a UserError if the outputs are not finite, or don't have the shapes and classes of the spec."""
         boxes, scores, *labels = outputs
         classes = len(self.spec.classes)
         if labels:
@@ -74,20 +89,22 @@ class ExportedModel(PaddingModel):
                 "overflow, choose another --export-precision."
             )
 
-    def _found(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray | None = None) -> Found:
+    def _image_detections(self, boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray | None = None) -> Found:
+        """Turn one image's outputs into detections. Only an export with NMS gives `labels`."""
         spec = self.spec
         if labels is None:
-            return _suppressed(boxes, scores, spec)
+            return _greedy_nms(boxes, scores, spec)
         found = Found(boxes, scores, labels + 1).rows(np.flatnonzero(scores > spec.score_threshold))
         return found.rows(slice(spec.max_detections))
 
     def detect(self, inputs: Sequence[np.ndarray], size: tuple[int, int]) -> list[Found]:
-        self._check(outputs := self.run(padded_batch(inputs, size)))
-        return [self._found(*of_one_image) for of_one_image in zip(*outputs)]
+        outputs = self.run(padded_batch(inputs, size))
+        self._check_outputs(outputs)
+        return [self._image_detections(*of_one_image) for of_one_image in zip(*outputs)]
 
 
 def channels_first(pictures: np.ndarray) -> np.ndarray:
-    """uint8 (batch, height, width, 3) as a plain export takes it."""
+    """Convert uint8 images (batch, height, width, 3) to float32 (batch, 3, height, width), for plain ONNX and ncnn."""
     return np.ascontiguousarray(pictures.transpose(0, 3, 1, 2), np.float32)
 
 
@@ -96,12 +113,13 @@ class OnnxSession:
 
     def __init__(self, content: bytes, source: str, threads: int) -> None:
         require_libraries(source, "onnx", ["onnxruntime"])
-        import onnxruntime  # an extra
+        import onnxruntime  # an optional dependency
 
-        self._source, self.version = source, onnxruntime.__version__
+        self._source = source
+        self.version = onnxruntime.__version__
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # its errors are raised too
+        options.log_severity_level = 4  # log only fatal errors, since the others are raised as well
         options.add_session_config_entry("session.load_model_format", "ONNX")
         options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs, decoding needs the cores
         try:
@@ -109,12 +127,13 @@ class OnnxSession:
                 content, options, ["CPUExecutionProvider"], enable_fallback=False, read_config_from_model=False
             )
         except Exception as error:  # ONNX Runtime's errors have no common base
-            raise self._failure(error) from None
+            raise self._translate_error(error) from None
         self.output_names = [output.name for output in self._session.get_outputs()]
         self.input_shapes = [images.shape[1:] for images in self._session.get_inputs()]
         self.is_plain = any(images.type == "tensor(float)" for images in self._session.get_inputs())
 
-    def _failure(self, error: Exception) -> Exception:
+    def _translate_error(self, error: Exception) -> Exception:
+        """Return the exception to raise for one of ONNX Runtime's: a MemoryError or a UserError."""
         if is_out_of_memory(error) or "bad_alloc" in str(error) or "Failed to allocate" in str(error):
             return MemoryError(brief(error))
         return UserError(
@@ -122,13 +141,14 @@ class OnnxSession:
         )
 
     def __call__(self, pixels: np.ndarray) -> Sequence[np.ndarray]:
+        """Run uint8 RGB images (batch, height, width, 3). A plain export takes them one at a time."""
         try:
             if not self.is_plain:
                 return self._session.run(None, {"images": pixels})
             one_by_one = [self._session.run(None, {"images": image[None]}) for image in channels_first(pixels)]
             return [np.concatenate(parts) for parts in zip(*one_by_one)]
         except Exception as error:
-            raise self._failure(error) from None
+            raise self._translate_error(error) from None
 
 
 class NcnnSession:
@@ -136,9 +156,11 @@ class NcnnSession:
 
     def __init__(self, file: ExportFile, threads: int) -> None:
         require_libraries(file.source, "ncnn", ["ncnn"])
-        import ncnn  # an extra
+        import ncnn  # an optional dependency
 
-        self._file, self._ncnn, self.version = file, ncnn, ncnn.__version__
+        self._file = file
+        self._ncnn = ncnn
+        self.version = ncnn.__version__
         self._net = ncnn.Net()
         options = self._net.opt
         options.num_threads = threads or ncnn.get_physical_big_cpu_count()
@@ -159,6 +181,7 @@ class NcnnSession:
         return np.concatenate(levels)
 
     def _run(self, image: np.ndarray) -> list[np.ndarray]:
+        """Return the offsets (anchors, 4) and scores (anchors, classes) of a float32 image (3, height, width)."""
         with self._net.create_extractor() as extractor:
             extractor.input("in0", self._ncnn.Mat(image).clone())
             results = [extractor.extract(name) for name in ("out0", "out1")]
@@ -167,7 +190,9 @@ class NcnnSession:
             return [np.array(output) for _, output in results]
 
     def __call__(self, pixels: np.ndarray) -> Sequence[np.ndarray]:
-        spec, size = self._file.spec, size_of(pixels[0])
+        """Run uint8 RGB images (batch, height, width, 3), and return the outputs of a `Deployable` without NMS."""
+        spec = self._file.spec
+        size = size_of(pixels[0])
         size = spec.padded_size(size) if spec.any_shape else size
         images = channels_first(padded_batch(list(pixels), size))
         offsets, scores = (np.stack(parts) for parts in zip(*map(self._run, images)))
@@ -175,14 +200,14 @@ class NcnnSession:
 
 
 def _refuse_looser_post_processing(file: ExportFile, wanted: ModelSpec) -> None:
-    """The NMS inside a file has dropped boxes for good. Afterwards, its detections can only be cut down."""
-    own = file.spec
+    """Raise a UserError if `wanted` needs boxes that the file's built-in post-processing has dropped or changed."""
+    built_in = file.spec
     conflicts = {
-        f"--score-threshold {own.score_threshold:g}": wanted.score_threshold < own.score_threshold,
-        f"--nms-iou {own.nms_iou:g}": wanted.nms_iou != own.nms_iou,
-        f"--max-detections {own.max_detections}": wanted.max_detections > own.max_detections,
-        "--box-voting" if own.box_voting else "--no-box-voting": wanted.box_voting != own.box_voting,
-        "--clip-boxes": own.clip_boxes and not wanted.clip_boxes,
+        f"--score-threshold {built_in.score_threshold:g}": wanted.score_threshold < built_in.score_threshold,
+        f"--nms-iou {built_in.nms_iou:g}": wanted.nms_iou != built_in.nms_iou,
+        f"--max-detections {built_in.max_detections}": wanted.max_detections > built_in.max_detections,
+        "--box-voting" if built_in.box_voting else "--no-box-voting": wanted.box_voting != built_in.box_voting,
+        "--clip-boxes": built_in.clip_boxes and not wanted.clip_boxes,
     }
     for setting, conflicting in conflicts.items():
         if conflicting:
@@ -193,7 +218,9 @@ def _refuse_looser_post_processing(file: ExportFile, wanted: ModelSpec) -> None:
 
 
 def _onnx_session(file: ExportFile, threads: int) -> OnnxSession:
-    session, spec = OnnxSession(file.content, file.source, threads), file.spec
+    """Open an ONNX file, and check that its inputs and outputs are those that its metadata describes."""
+    session = OnnxSession(file.content, file.source, threads)
+    spec = file.spec
     width, height = ("width", "height") if spec.any_shape else spec.size
     if session.input_shapes != [[3, height, width] if session.is_plain else [height, width, 3]]:
         raise file.damaged("its input is not the one that its metadata describes")
@@ -203,7 +230,10 @@ def _onnx_session(file: ExportFile, threads: int) -> OnnxSession:
 
 
 class ExportInRuntime(ExportedModel):
-    """An ONNX or ncnn file in its runtime. `spec` is the file's, perhaps with other post-processing."""
+    """An ONNX file in ONNX Runtime, or an ncnn export in ncnn.
+
+    `spec` is the file's own, perhaps with other post-processing settings.
+    """
 
     def __init__(self, file: ExportFile, spec: ModelSpec, threads: int) -> None:
         if file.has_nms:
@@ -217,7 +247,8 @@ class ExportInRuntime(ExportedModel):
         self._runner = "onnxruntime" if file.ncnn_weights is None else "ncnn"
         super().__init__(session, file.source, spec)
         self._built_in_threshold = file.spec.score_threshold if file.has_nms else 0
-        self._version, self.validated = session.version, Validated.from_metadata(file.metadata, spec)
+        self._version = session.version
+        self.validated = Validated.from_metadata(file.metadata, spec)
 
     def down_to(self, score: float) -> Model:
         if score < self._built_in_threshold:

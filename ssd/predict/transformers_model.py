@@ -1,4 +1,4 @@
-"""A Hugging Face object-detection repository, such as DETR, RT-DETR or D-FINE, as a model in use."""
+"""Running a Hugging Face object detector, such as DETR, RT-DETR or D-FINE, through the `Model` interface."""
 
 import importlib.util
 import os
@@ -17,13 +17,14 @@ from ssd.predict.model import Model
 from ssd.predict.thresholds import Validated
 from ssd.spec import COCO_CLASSES, COCO_NAMES_FOR_VOC, ModelSpec
 
-MOST_IMAGES_ON_A_GPU = 8  # attention over a large image takes much memory
-# As in the examples of transformers. These kinds score by a softmax, which is sure even of wrong boxes.
+MAX_GPU_BATCH_SIZE = 8  # attention over a large image takes much memory
+# As in the examples of transformers. These model types score by a softmax, which is confident even of wrong boxes.
 _USUAL_THRESHOLDS = dict.fromkeys(("detr", "yolos", "table-transformer"), 0.9)
-PIPELINE_THRESHOLD = 0.5
+PIPELINE_THRESHOLD = 0.5  # for all other model types
 
 
 def _class_names(id2label: dict[int, str]) -> list[str]:
+    """Return the class name of each label id, with "N/A" for the ids that have none."""
     names = [str(id2label.get(number, "N/A")) for number in range(max(id2label) + 1)]
     # Some repositories list COCO's classes under Pascal VOC's names, and would score 0 on those.
     as_coco = [COCO_NAMES_FOR_VOC.get(name, name) for name in names]
@@ -31,7 +32,10 @@ def _class_names(id2label: dict[int, str]) -> list[str]:
 
 
 class TransformersModel(Model):
-    """It runs in fp32, between the repository's own pre- and post-processing, and needs no NMS."""
+    """A detector from a Hugging Face repository or a local copy of one.
+
+    It runs in fp32, between the repository's own pre- and post-processing, and needs no NMS.
+    """
 
     def __init__(self, repository: str) -> None:
         if not importlib.util.find_spec("transformers"):
@@ -41,20 +45,21 @@ class TransformersModel(Model):
             )
         from transformers import AutoImageProcessor, AutoModelForObjectDetection, logging
 
-        self.source, place = repository, os.path.expanduser(repository)
+        self.source = repository
+        location = os.path.expanduser(repository)
         verbosity = logging.get_verbosity()
         try:
             logging.set_verbosity_error()  # its warnings are about harmless tensors; missing ones are refused below
             # A repository could name an attention kernel too, which would be downloaded and run.
-            self._network, loading = AutoModelForObjectDetection.from_pretrained(
-                place,
+            self._network, loading_info = AutoModelForObjectDetection.from_pretrained(
+                location,
                 trust_remote_code=False,
                 attn_implementation="eager",
                 dtype=torch.float32,
                 output_loading_info=True,
             )
-            self._processor = AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
-        except Exception as error:  # the network's, the hub's and the library's have no common base
+            self._processor = AutoImageProcessor.from_pretrained(location, trust_remote_code=False)
+        except Exception as error:  # errors of the connection, the hub and the library have no common base
             if is_out_of_memory(error):
                 raise
             raise UserError(
@@ -63,7 +68,7 @@ class TransformersModel(Model):
             ) from error
         finally:
             logging.set_verbosity(verbosity)
-        if missing := sorted(loading["missing_keys"]):
+        if missing := sorted(loading_info["missing_keys"]):
             raise UserError(f"{repository} is no trained detector: it has no weights for {missing[0]}. Name another.")
 
         names = _class_names(self._network.config.id2label)
@@ -78,25 +83,27 @@ class TransformersModel(Model):
     precision = "fp32"
 
     def describe(self) -> str:
-        """Say which model this is."""
+        """Return a line for the log that says which model this is."""
         return f"{self.source}: {self.spec.describe()}. It runs in transformers."
 
     def ready(self, device: torch.device, changes: dict[str, Any]) -> "TransformersModel":
-        """On its device, and with these changes to its spec."""
+        """Move the network to `device`, apply these changes to the spec, and return this model."""
         self._network.to(device)
         self.spec = replace(self.spec, **changes)
         return self
 
     def prepare(self, picture: Image.Image, size: tuple[int, int] | None = None, zoom: float = 1.0) -> np.ndarray:
+        """Return the image at its full size, uint8 (height, width, 3). The repository's processor resizes it."""
         return np.array(picture)
 
     def least_scale(self, size: tuple[int, int]) -> float:
         return 1.0
 
     def batch_size(self, wanted: int) -> int:
-        return min(wanted, MOST_IMAGES_ON_A_GPU if self._network.device.type == "cuda" else 1)
+        return min(wanted, MAX_GPU_BATCH_SIZE if self._network.device.type == "cuda" else 1)
 
-    def _found(self, result: dict[str, torch.Tensor]) -> Found:
+    def _image_detections(self, result: dict[str, torch.Tensor]) -> Found:
+        """Convert the processor's result for one image to our labels, best first, dropping unnamed classes."""
         boxes, scores, labels = (result[key].cpu().numpy() for key in ("boxes", "scores", "labels"))
         found = Found(boxes.clip(0, 1) if self.spec.clip_boxes else boxes, scores, self._labels[labels])
         order = np.argsort(-scores, kind="stable")
@@ -105,14 +112,14 @@ class TransformersModel(Model):
     @torch.no_grad()
     def __call__(self, inputs: Sequence[np.ndarray]) -> list[Found]:
         results = []
-        for _, alike in groupby(inputs, np.shape):  # padding to a common size would change the results
-            images = list(map(Image.fromarray, alike))
+        for _, same_shape in groupby(inputs, np.shape):  # padding to a common size would change the results
+            images = list(map(Image.fromarray, same_shape))
             outputs = self._network(**self._processor(images=images, return_tensors="pt").to(self._network.device))
             if outputs.logits.isnan().any() or not outputs.pred_boxes.isfinite().all():
                 raise UserError(NON_FINITE_OUTPUTS)
             as_fractions = [(1, 1)] * len(images)
             results += self._processor.post_process_object_detection(outputs, self.spec.score_threshold, as_fractions)
-        return list(map(self._found, results))
+        return list(map(self._image_detections, results))
 
     def summary(self) -> dict[str, Any]:
         return {"runner": "transformers", "runner_fallbacks": []}

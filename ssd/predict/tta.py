@@ -16,10 +16,11 @@ SAME_OBJECT_IOU = 0.6
 
 
 def merge_views(first: Found, second: Found) -> Found:
-    """Fuse two views' detections, as weighted boxes fusion does.
+    """Fuse two views' detections of one image, as in weighted boxes fusion (WBF).
 
-    An object that both views found gets the mean of the two boxes, weighted by their scores. Each score is the mean
-    over both views, in which a view that missed the object counts as 0.
+    Both views' boxes are x1, y1, x2, y2 in the same coordinates. An object that both found gets the mean of the two
+    boxes, weighted by their scores. Each score is the mean over both views, in which a view that missed the object
+    counts as 0.
     """
     overlaps = iou(first.boxes[:, None], second.boxes) * (first.labels[:, None] == second.labels)
     boxes, scores = first.boxes.copy(), first.scores.copy()
@@ -27,24 +28,29 @@ def merge_views(first: Found, second: Found) -> Found:
     for row in np.flatnonzero((overlaps > SAME_OBJECT_IOU).any(axis=1)):  # best first
         candidates = np.flatnonzero(is_unpaired & (overlaps[row] > SAME_OBJECT_IOU))
         if len(candidates):
-            twin = candidates[0]
-            is_unpaired[twin] = False
-            scores[row] += second.scores[twin]
-            boxes[row] += second.scores[twin] / scores[row] * (second.boxes[twin] - boxes[row])
+            partner = candidates[0]
+            is_unpaired[partner] = False
+            scores[row] += second.scores[partner]
+            boxes[row] += second.scores[partner] / scores[row] * (second.boxes[partner] - boxes[row])
     columns = zip((boxes, scores, first.labels), second.rows(is_unpaired))
     merged = Found(*(np.concatenate(pair) for pair in columns))
     return merged._replace(scores=merged.scores / 2).rows(np.argsort(-merged.scores, kind="stable"))
 
 
 class TwoViews(Model):
-    """Wraps a model. The second view is mirrored if that keeps each class, and larger if the input's shape is free."""
+    """A model that runs another on two views of each image, and merges their detections.
+
+    The second view is mirrored if mirroring changes no class, and is larger if the model's input has no fixed size.
+    """
 
     def __init__(self, model: Model) -> None:
-        self._model, self.spec = model, model.spec
-        self.validated, self.workers = model.validated, model.workers
+        self._model = model
+        self.spec = model.spec
+        self.validated = model.validated
+        self.workers = model.workers
 
     def prepare(self, picture: Image.Image, size: tuple[int, int] | None = None, zoom: float = 1.0) -> Any:
-        """Return both views."""
+        """Return the plain view and the augmented one, each uint8 (height, width, 3)."""
         second = self._model.prepare(picture, size, ZOOM)
         if self.spec.mirror_invariant:
             second = np.ascontiguousarray(second[:, ::-1])
@@ -56,7 +62,8 @@ class TwoViews(Model):
     def batch_size(self, wanted: int) -> int:
         return self._model.batch_size(wanted)
 
-    def _merged(self, first: Found, second: Found) -> Found:
+    def _merge_image(self, first: Found, second: Found) -> Found:
+        """Undo the second view's mirroring, merge the views, and apply the score threshold and `max_detections`."""
         if self.spec.mirror_invariant:
             second = second._replace(boxes=second.boxes[:, [2, 1, 0, 3]] * [-1, 1, -1, 1] + [1, 0, 1, 0])
         merged = merge_views(first, second)
@@ -64,10 +71,10 @@ class TwoViews(Model):
 
     def __call__(self, inputs: Sequence[Any]) -> list[Found]:
         firsts, seconds = zip(*inputs)
-        return list(map(self._merged, self._model(firsts), self._model(seconds)))
+        return list(map(self._merge_image, self._model(firsts), self._model(seconds)))
 
     def down_to(self, score: float) -> Model:
-        """A weak box of one view still counts towards the mean, so the threshold is never raised."""
+        """Lower the score threshold if needed. It is never raised, since a view's weak box still adds to the mean."""
         return self if score >= self.spec.score_threshold else TwoViews(self._model.down_to(score))
 
     def summary(self) -> dict[str, Any]:

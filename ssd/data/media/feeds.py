@@ -16,11 +16,11 @@ from ssd.spec import PixelRange
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-SILENT_SECONDS = 15  # after which a source is given up
-CLOSING_SECONDS = 2
+SILENT_SECONDS = 15  # a source that sends nothing for this long is given up
+CLOSING_SECONDS = 2  # how long to wait for the reading thread to end
 _SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "tcp", "udp")
 # A server must not be able to name local files, or further URLs in a playlist.
-_NETWORK = {
+_NETWORK_OPTIONS = {
     "format_whitelist": f"{CONTAINERS},rtsp,live_flv",
     "protocol_whitelist": ",".join([*_SCHEMES, "rtp", "tls", "httpproxy"]),
     "rtsp_flags": "prefer_tcp",  # over UDP, a busy machine loses packets and sees smeared frames
@@ -32,9 +32,10 @@ POLLING_SECONDS = 0.005
 
 def newest(items: Generator[T, None, None]) -> Generator[T, None, None]:
     """Read `items` in a thread as fast as they come, and yield the newest one each time. The last is never dropped."""
-    changed, is_unwanted = threading.Condition(), threading.Event()
+    changed = threading.Condition()
+    should_stop = threading.Event()
     latest: list[T] = []
-    ending: list[BaseException | None] = []
+    outcome: list[BaseException | None] = []  # once the reader has ended: its error, or None
 
     def read() -> None:
         failure = None
@@ -44,12 +45,12 @@ def newest(items: Generator[T, None, None]) -> Generator[T, None, None]:
                     with changed:
                         latest[:] = [item]
                         changed.notify()
-                    if is_unwanted.is_set():
+                    if should_stop.is_set():
                         break
         except BaseException as error:  # it is raised again in the caller's thread
             failure = error
         with changed:
-            ending.append(failure)
+            outcome.append(failure)
             changed.notify()
 
     reader = threading.Thread(target=read, name="ssd-live-source", daemon=True)
@@ -57,20 +58,24 @@ def newest(items: Generator[T, None, None]) -> Generator[T, None, None]:
     try:
         while True:
             with changed:
-                changed.wait_for(lambda: latest or ending)
+                changed.wait_for(lambda: latest or outcome)
                 if not latest:
                     break
                 item = latest.pop()
             yield item
     finally:
-        is_unwanted.set()
+        should_stop.set()
         reader.join(CLOSING_SECONDS)
-    if failure := ending[0]:
+    if failure := outcome[0]:
         raise failure
 
 
 def name_of(source: int | str) -> str:
-    """Only the host of a URL: cameras also take passwords in the path and the query, and users don't escape them."""
+    """Return a name for a camera or a URL that is safe to show in messages.
+
+    It has only the URL's scheme, host and port, since cameras also take passwords in the path and the query, and users
+    don't escape them.
+    """
     if isinstance(source, int):
         return f"Camera {source}"
     scheme, _, rest = source.partition("://")
@@ -78,11 +83,15 @@ def name_of(source: int | str) -> str:
     return f"The {scheme} stream at {host[1]}{host[2] or ''}" if host else f"The {scheme} stream"
 
 
-def _waiting_for(read: Callable[[], T]) -> T:
-    """FFmpeg reports a timeout as one of several errors, or as the stream's end. Only the clock tells it apart."""
+def _read_or_fault(read: Callable[[], T]) -> T:
+    """Call `read`, and turn FFmpeg's errors and timeouts into a `VideoFault`.
+
+    FFmpeg reports a timeout as one of several errors, or as the stream's end. Only the clock tells it apart.
+    """
     import av
 
-    began, cause = time.monotonic(), ""
+    began = time.monotonic()
+    cause = ""
     try:
         result = read()
     except av.FFmpegError as error:
@@ -90,17 +99,18 @@ def _waiting_for(read: Callable[[], T]) -> T:
     if time.monotonic() - began >= SILENT_SECONDS and (cause or (isinstance(result, av.Packet) and not result.size)):
         cause = f"it has sent nothing for {SILENT_SECONDS} seconds"
     if cause:
-        raise VideoFault(cause)  # out here, it is not chained to PyAV's error, which holds the URL
+        raise VideoFault(cause)  # raised outside `except`, so it is not chained to PyAV's error, which holds the URL
     return result
 
 
 def _connect(source: int | str) -> Any:
+    """Open a URL or a numbered camera, and return PyAV's container."""
     import av
 
     if isinstance(source, str):
         if source.partition("://")[0] not in _SCHEMES:
             raise VideoFault(f"its URL must begin with one of {', '.join(_SCHEMES)}")
-        return av.open(source, container_options=_NETWORK, timeout=SILENT_SECONDS, **tolerating_any_metadata())
+        return av.open(source, container_options=_NETWORK_OPTIONS, timeout=SILENT_SECONDS, **tolerating_any_metadata())
     if sys.platform not in _CAMERAS:
         raise VideoFault("cameras have no numbers on this system; give an iterable of its frames, with live=True")
     driver, device, options = _CAMERAS[sys.platform]
@@ -108,7 +118,7 @@ def _connect(source: int | str) -> Any:
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
-    """Yield a stream's packets. A Mac's camera does not wait for its next frame, but says to try again."""
+    """Yield a stream's packets. A Mac's camera is polled, since it says to try again instead of waiting for a frame."""
     last_packet = time.monotonic()
     while True:
         try:
@@ -122,18 +132,24 @@ def _packets(container: Any, stream: Any) -> Iterator[Any]:
             time.sleep(POLLING_SECONDS)
 
 
-def _decoded(container: Any, stride: int, name: str) -> Generator[tuple[Any, int, float], None, None]:
-    """Each frame with its number and time. It closes the container, in the thread that has read from it."""
+def _decode_frames(container: Any, stride: int, name: str) -> Generator[tuple[Any, int, float], None, None]:
+    """Yield every `stride`th PyAV frame, with its number and its seconds since the first frame.
+
+    It also closes the container, so that this happens in the thread that has read from it.
+    """
     import av
 
-    number, first_time, is_damaged = -1, None, False
+    number = -1
+    first_time = None
+    is_damaged = False
     with container:
         stream = container.streams.best("video")
         if stream is None or stream.codec_context is None:
             raise VideoFault("it has no video track that can be decoded")
-        has_clock = container.format.name not in ("mpjpeg", "mjpeg", "jpeg_pipe")  # FFmpeg takes these for 25 a second
+        # Motion JPEG has no timestamps, and FFmpeg would assume 25 frames a second.
+        has_timestamps = container.format.name not in ("mpjpeg", "mjpeg", "jpeg_pipe")
         packets = _packets(container, stream)
-        while (packet := _waiting_for(lambda: next(packets, None))) is not None:
+        while (packet := _read_or_fault(lambda: next(packets, None))) is not None:
             try:
                 frames = packet.decode()
             except av.FFmpegError:
@@ -143,7 +159,7 @@ def _decoded(container: Any, stride: int, name: str) -> Generator[tuple[Any, int
                 continue
             for frame in frames:
                 number += 1
-                now = frame.time if has_clock else time.monotonic()
+                now = frame.time if has_timestamps else time.monotonic()
                 first_time = now if first_time is None else first_time
                 if number % stride == 0:
                     yield frame, number, 0.0 if now is None else now - first_time
@@ -162,10 +178,11 @@ def feed_frames(
     try:
         require_pyav()
         converter = FrameConverter(pixel_range)
-        container = _waiting_for(lambda: _connect(source))
+        container = _read_or_fault(lambda: _connect(source))
         is_file = str(source).startswith("http") and (container.size > 0 or bool(container.duration))
-        frames = _decoded(container, stride, name)
-        with closing(newest(frames) if live or (live is None and not is_file) else frames) as taken:
+        frames = _decode_frames(container, stride, name)
+        is_live = not is_file if live is None else live
+        with closing(newest(frames) if is_live else frames) as taken:
             for frame, number, seconds in taken:
                 yield converter.picture(frame), number, seconds
     except VideoFault as fault:
