@@ -34,30 +34,34 @@ from ssd.runtime.ranks import Placement, Ranks
 from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings.resolution import resolve
 
-SECONDS_ON_A_GPU = 510.0
+SECONDS_ON_A_GPU = 510.0  # the time limit for all comparisons together
 Result = dict[str, Any]
 
 
 class Row(NamedTuple):
+    """One comparison: the function that measures it, and its time limit on a GPU."""
+
     measure: Callable[[], Result]
-    seconds: float  # its limit on a GPU
+    seconds: float
 
 
-def _loader_on_one_core(track: races.Benchmark) -> dict[str, Any]:
+def _loader_on_one_core(benchmark: races.Benchmark) -> dict[str, Any]:
+    """Compare the data loaders. Without a GPU, they are pinned to one core where the system allows it."""
     with tempfile.TemporaryDirectory() as scratch:
-        if track.runtime.on_gpu or not hasattr(os, "sched_setaffinity"):
-            return races.loader(track, Path(scratch))
+        if benchmark.runtime.on_gpu or not hasattr(os, "sched_setaffinity"):
+            return races.loader(benchmark, Path(scratch))
         cores, threads = os.sched_getaffinity(0), torch.get_num_threads()
         os.sched_setaffinity(0, {min(cores)})  # the threads and workers started from here on inherit it
         torch.set_num_threads(1)
         try:
-            return races.loader(replace(track, runtime=replace(track.runtime, workers=1)), Path(scratch))
+            return races.loader(replace(benchmark, runtime=replace(benchmark.runtime, workers=1)), Path(scratch))
         finally:
             os.sched_setaffinity(0, cores)
             torch.set_num_threads(threads)
 
 
-def _chart(comparisons: dict[str, Any], title: str, path: Path) -> None:
+def _save_chart(comparisons: dict[str, Any], title: str, path: Path) -> None:
+    """Save a bar chart of each timed comparison's images per second."""
     from matplotlib.figure import Figure
 
     heights = [len(comparison["sides"]) + 1 for comparison in comparisons.values()]
@@ -77,7 +81,10 @@ def _chart(comparisons: dict[str, Any], title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _race(race: Callable[[races.Benchmark], Result], arguments: argparse.Namespace, **changes: Any) -> Result:
+def _run_comparison(
+    comparison: Callable[[races.Benchmark], Result], arguments: argparse.Namespace, **changes: Any
+) -> Result:
+    """Set up a Benchmark for this machine, with `changes` to its settings, and run one comparison on it."""
     values: dict[str, Any] = {"backbone": "resnet18", "batch_size": 8, "eval_batch_size": 8}
     if arguments.on_gpu:
         values = {"backbone": "resnet50", "batch_size": 128, "eval_batch_size": 64, "num_workers": 16}
@@ -86,11 +93,11 @@ def _race(race: Callable[[races.Benchmark], Result], arguments: argparse.Namespa
     runtime = start_runtime(settings, Ranks(Placement()))
     catalog = read_dataset(LabelSource(arguments.data or str(benchmark_set()))).split("train").for_training(False)
     rounds, effort = (1, 0.05) if arguments.smoke else (3 if arguments.on_gpu else 7, 1)
-    return race(races.Benchmark(settings, runtime, catalog, rounds, effort))
+    return comparison(races.Benchmark(settings, runtime, catalog, rounds, effort))
 
 
 def _accuracy(arguments: argparse.Namespace) -> Result:
-    """The same `finetune` run with the graphed step and with the eager one."""
+    """Train the same `finetune` run with and without CUDA graphs, and return each one's mAP and speed."""
     run: dict[str, Any] = {"recipe": "finetune", "backbone": "resnet18", "epochs": 10, "seed": 1, "keep_last": 0}
     run |= {"data": arguments.accuracy_data or str(demo_set()), "cuda": arguments.on_gpu}
     run |= {"eval_interval": 0, "log_interval": 1000} | ({} if arguments.accuracy_data else {"pretrained": False})
@@ -105,7 +112,7 @@ def _accuracy(arguments: argparse.Namespace) -> Result:
 
 
 def _command_rows(arguments: argparse.Namespace) -> dict[str, Row]:
-    """The comparisons of whole commands, which need the real photos of --photos."""
+    """Return the comparisons of whole commands, which need the real photos of --photos."""
     baseline = arguments.baseline and arguments.baseline.resolve()
     scratch = arguments.save.resolve() / "inputs"
     commands = CommandBenchmark(arguments.photos, scratch, baseline, arguments.rounds, arguments.epochs)
@@ -124,27 +131,27 @@ def _command_rows(arguments: argparse.Namespace) -> dict[str, Row]:
 
 
 def _rows(arguments: argparse.Namespace) -> dict[str, Row]:
-    """The most telling come first, in case time runs out."""
+    """Return by name the comparisons that this machine can run. The most useful come first, in case time runs out."""
 
-    def race(race: Callable[[races.Benchmark], Result], seconds: float, **changes: Any) -> Row:
-        return Row(partial(_race, race, arguments, **changes), seconds)
+    def timed(comparison: Callable[[races.Benchmark], Result], seconds: float, **changes: Any) -> Row:
+        return Row(partial(_run_comparison, comparison, arguments, **changes), seconds)
 
     finetune = {"recipe": "finetune", "batch_size": 8}
     rows = {
-        "training": race(races.training, 200),
-        "finetune, ResNet-18": race(races.small_batch, 60, backbone="resnet18", **finetune),
-        "finetune, ResNet-50": race(races.small_batch, 60, backbone="resnet50", **finetune),
-        "inference": race(races.inference, 100),
-        "inference, batch 1": race(races.inference, 40, eval_batch_size=1),
+        "training": timed(races.training, 200),
+        "finetune, ResNet-18": timed(races.small_batch, 60, backbone="resnet18", **finetune),
+        "finetune, ResNet-50": timed(races.small_batch, 60, backbone="resnet50", **finetune),
+        "inference": timed(races.inference, 100),
+        "inference, batch 1": timed(races.inference, 40, eval_batch_size=1),
         "accuracy": Row(partial(_accuracy, arguments), 120),
-        "loader and step": race(races.loader_and_step, 100),
-        "sparse heads": race(races.sparse_heads, 60, cuda_graph=False),
-        "loader": race(_loader_on_one_core, 60),
-        "post-processing": race(partial(races.post_processing, background=10), 30),
-        "post-processing, early in training": race(partial(races.post_processing, background=7), 30),
+        "loader and step": timed(races.loader_and_step, 100),
+        "sparse heads": timed(races.sparse_heads, 60, cuda_graph=False),
+        "loader": timed(_loader_on_one_core, 60),
+        "post-processing": timed(partial(races.post_processing, background=10), 30),
+        "post-processing, early in training": timed(partial(races.post_processing, background=7), 30),
     }
     if all(map(importlib.util.find_spec, ("pycocotools", "faster_coco_eval"))):
-        rows["scoring"] = race(races.scoring, 40)
+        rows["scoring"] = timed(races.scoring, 40)
     if not (arguments.on_gpu or arguments.only):  # without a GPU a graph captures nothing
         for name in ("finetune, ResNet-18", "finetune, ResNet-50", "inference, batch 1", "accuracy"):
             del rows[name]
@@ -160,22 +167,23 @@ def _send_result(measure: Callable[[], Result], sender: Connection) -> None:
 
 
 def in_own_process(measure: Callable[[], Result], seconds: float) -> Result:
-    # A server that has imported torch but not touched the GPU saves each row some seconds.
+    """Run `measure` in a child process. Return its result, or {"error": ...} if it fails or exceeds `seconds`."""
+    # A fork server that has imported torch but not touched the GPU saves each row some seconds.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["benchmarks.races", "torch._dynamo"])
-    answer, sender = context.Pipe(duplex=False)
+    receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_send_result, args=(measure, sender))
     child.start()
     sender.close()
     deadline = time.monotonic() + seconds
     try:
         # A dead child's own workers can keep the pipe open, so the child is watched as well.
-        while not answer.poll(0.2) and child.is_alive():
+        while not receiver.poll(0.2) and child.is_alive():
             if time.monotonic() > deadline:
                 return {"error": f"it did not finish in {seconds:.0f} s"}
         with suppress(EOFError):
-            if answer.poll():
-                return answer.recv()
+            if receiver.poll():
+                return receiver.recv()
         child.join()
         return {"error": describe_exit(child.exitcode or 0)}
     finally:
@@ -197,6 +205,7 @@ def _show(name: str, result: Result) -> None:
 
 
 def main() -> int:
+    """Run the comparisons, and return the exit status: 1 if any of them failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a data set with 80 classes; by default generated JPEGs like COCO's")
     parser.add_argument("--accuracy-data", help="a small data set for the accuracy row; by default the demo's")
@@ -223,9 +232,8 @@ def main() -> int:
         _show(name, results[name])
         write_json(arguments.save / "results.json", {"environment": machine, "comparisons": results}, indent=1)
     if timed := {name: result for name, result in results.items() if "sides" in result}:
-        _chart(
-            timed, machine.get("gpu") or f"{machine['cpu']}, {machine['cores']} cores", arguments.save / "results.png"
-        )
+        title = machine.get("gpu") or f"{machine['cpu']}, {machine['cores']} cores"
+        _save_chart(timed, title, arguments.save / "results.png")
     return int(any("error" in result for result in results.values()))
 
 

@@ -23,15 +23,15 @@ _MODULES = {
     "ssd.errors": ("UserError",),
 }
 
-# Four functions share their names with packages. Python binds a package's name here when it first imports the package,
-# so that is done now, and undone.
+# Four public functions share their names with subpackages. Python binds a subpackage's name here when it first imports
+# it, which would hide the function. So each is imported at once, and its name is deleted again.
 for _package in ("evaluate", "export", "predict", "train"):
     importlib.import_module(f"ssd.{_package}")
     del globals()[_package]
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that --help and check-data don't pay for importing torch.
+    """Import a public name on first use, so that --help and check-data don't pay for importing torch."""
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(module), name)

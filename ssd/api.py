@@ -19,22 +19,23 @@ if TYPE_CHECKING:
 Config = str | os.PathLike[str] | None
 
 
-def _plain(value: Any) -> Any:
-    """Paths as text, also inside a list or a mapping."""
+def _paths_to_text(value: Any) -> Any:
+    """Convert paths to strings, also inside lists, tuples and dicts."""
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_paths_to_text(item) for item in value]
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _paths_to_text(item) for key, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _run_mode(mode: str, config: Config, settings: dict[str, Any]) -> dict[str, Any]:
-    with requiring_dependencies(f"--mode {mode}"):  # late, since load_detector must work without it
+    """Run a mode with the settings of a config file and of keyword arguments, and return its summary."""
+    with requiring_dependencies(f"--mode {mode}"):  # imported here, since load_detector must work without them
         from ssd.launch import run
         from ssd.settings.resolution import given_values
 
     def read_values() -> dict[str, Any]:
-        values = given_values(config, _plain(settings))
+        values = given_values(config, _paths_to_text(settings))
         # A training's config.yaml also serves to evaluate it, but another mode's must not start a training.
         named = (values if mode == "training" else settings).get("mode", mode)
         if named != mode:
@@ -49,7 +50,7 @@ def train(config: Config = None, **settings: Any) -> dict[str, Any]:
 
     Args:
         config: A YAML file of settings.
-        **settings: Any flag, by its long name with underscores. They beat the file. `callbacks` also takes
+        **settings: Any flag, by its long name with underscores. They override the file. `callbacks` also takes
             a list of `ssd.Callback` objects.
 
     Returns:
@@ -62,7 +63,9 @@ def train(config: Config = None, **settings: Any) -> dict[str, Any]:
 
 
 def evaluate(config: Config = None, **settings: Any) -> dict[str, Any]:
-    """Score `checkpoint` on a `split` of `data`, by default its own. Arguments and result are as in `train`.
+    """Score `checkpoint` on a `split` of `data`, which defaults to the data set that it was trained with.
+
+    Arguments and result are as in `train`.
 
     Example:
         >>> ssd.evaluate(checkpoint="runs/bees/best.pt", data="bees.zip", split="test")["class_AP"]
@@ -111,7 +114,7 @@ def compare(runs: Iterable[str | os.PathLike[str]] = (), config: Config = None, 
 
 
 def _runtime_for(file: object, device: "str | torch.device | None") -> BareRuntime:
-    """Choose where a program's model runs: in fp32, and with the process's switches left alone."""
+    """Return the runtime for `load_detector`'s model. It uses fp32, and leaves torch's global settings alone."""
     if isinstance(file, ExportFile):
         if device and str(device).partition(":")[0] != "cpu":
             raise UserError(f"An exported model runs on the CPU, and not on {device}. Leave the device out.")
@@ -142,7 +145,7 @@ def load_detector(
         checkpoint: The path or URL of a checkpoint, or of an ONNX, ncnn or weights export; or the name of a
             published detector or of a Hugging Face repository.
         device: Where a checkpoint runs, in fp32. By default that is a GPU, if there is one. An export runs on the CPU.
-        score_threshold: The least score of a detection: a number, a mapping by class name, or "per-class" for each
+        score_threshold: The lowest score of a detection: a number, a mapping by class name, or "per-class" for each
             class's validated one. By default it is the one with the best F1 in validation, or else 0.3.
         max_detections: The most detections in an image, or in a tile.
         batch_size: The most images or tiles that the network gets at once.

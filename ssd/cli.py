@@ -1,4 +1,4 @@
-"""The command line, generated from the settings."""
+"""The command line's parser and help, which are generated from the settings' schema."""
 
 import argparse
 import difflib
@@ -19,20 +19,27 @@ from ssd.settings.resolution import RESTORED_FOR_SCORING, SPEC_SETTINGS, given_v
 from ssd.settings.schema import TOPICS, Settings, aliases_of
 from ssd.settings.validation import choices_of, flag_name
 
-DEFAULT_EMA = 0.999
+DEFAULT_EMA = 0.999  # the decay that --ema gives without a value
+# The settings that also have a flag --no-NAME, which sets them to None, with that flag's help.
 _SWITCHED_OFF = {"ema": "use the raw weights", "tile": "use whole images, whatever the checkpoint says"}
+# The mode for each word that names one: its short name or its full name.
 _MODES = {command.short_name: mode for mode, command in COMMANDS.items() if command.short_name}
 _MODES |= {mode: mode for mode in COMMANDS}
 _OVERVIEW_SETTINGS = "data save time checkpoint resume"
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises UserError instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{without_secrets(message)}. See --help-all.")
 
 
-def _options(name: str, field: FieldInfo) -> dict[str, Any]:
-    """Values stay text here: the settings give them their types, as they do for a config file."""
+def _argument_options(name: str, field: FieldInfo) -> dict[str, Any]:
+    """Return the keywords of `add_argument` for a setting.
+
+    Values stay text here, because the settings' validation gives them their types, as it does for a config file.
+    """
     if field.annotation in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction}
     if choices := choices_of(name):
@@ -61,7 +68,7 @@ def _overview() -> str:
 
 
 def _default_texts(mode: str | None) -> dict[str, str]:
-    """Say for each setting which value a command gives it, if the user gives none."""
+    """Return by setting the text " (default: ...)" for the help of `mode`. A setting without a default has none."""
     values: dict[str, Any] = {name: field.default for name, field in Settings.model_fields.items()}
     if mode in ("training", "check-data"):  # on the user's own data
         s = resolve({"data": "DATA", "backbone": coco_detectors(on_gpu=False)[0]})
@@ -70,12 +77,16 @@ def _default_texts(mode: str | None) -> dict[str, str]:
     elif mode in ("evaluation", "predict", "export"):
         values |= dict.fromkeys((*SPEC_SETTINGS, *RESTORED_FOR_SCORING, "draw_threshold"), "the model's")
         values["classes"] = None
-    texts = {name: "on" if value is True else "off" if value is False else value for name, value in values.items()}
+    texts = values | {name: "on" if value else "off" for name, value in values.items() if isinstance(value, bool)}
     return {name: f" (default: {text})" for name, text in texts.items() if text not in (None, [], {})}
 
 
 def build_parser(show_all: bool = True, mode: str | None = None) -> argparse.ArgumentParser:
-    """Build a parser that takes every flag. Its help is that of one `mode`, or else an overview."""
+    """Build a parser that takes every flag.
+
+    The arguments affect only its help. That is for one `mode`, or else an overview, and it lists only the common flags
+    unless `show_all` is set.
+    """
     if mode:
         command = COMMANDS[mode]
         name = command.short_name or mode
@@ -102,14 +113,14 @@ def build_parser(show_all: bool = True, mode: str | None = None) -> argparse.Arg
     parser.add_argument("-h", "--help", action="help", help="show the common flags")
     parser.add_argument("--help-all", action="help", help="show every flag, in groups")
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}", help="show the version")
-    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; a flag beats the file")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; flags override the file")
     defaults = _default_texts(mode)
     for topic in TOPICS:
         group = parser.add_argument_group(topic.__doc__) if show_all else parser
         for name, field in topic.model_fields.items():
             text = f"{field.description}{defaults.get(name, '')}" if name in shown else argparse.SUPPRESS
             aliases = ["--local_rank"] if name == "local_rank" else aliases_of(field)  # as torch's launcher spells it
-            group.add_argument(flag_name(name), *aliases, help=text, **_options(name, field))
+            group.add_argument(flag_name(name), *aliases, help=text, **_argument_options(name, field))
             if name in _SWITCHED_OFF:
                 text = _SWITCHED_OFF[name] if name in shown else argparse.SUPPRESS
                 group.add_argument(f"--no-{name}", dest=name, action="store_const", const=None, help=text)
@@ -125,8 +136,8 @@ def _mode_for_help(arguments: Sequence[str]) -> str | None:
     return _MODES[named[0]] if named else None
 
 
-def _hint(word: str, flags: list[str]) -> str:
-    """For a wrong flag, or a setting written as other trainers take it: `conf=0.3`."""
+def _flag_hint(word: str, flags: list[str]) -> str:
+    """Suggest the flag that the user meant by a wrong one, or by a setting in another trainer's form: `conf=0.3`."""
     key = word.partition("=")[0].lstrip("-").replace("_", "-").lower()
     completed = sorted((flag for flag in flags if flag.startswith(f"--{key}")), key=len)
     nearest = completed or difflib.get_close_matches(f"--{key}", flags, n=1, cutoff=0.7)
@@ -135,13 +146,14 @@ def _hint(word: str, flags: list[str]) -> str:
 
 
 def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    """What the user gave: by flag, in the config file, or as plain words."""
+    """Return the settings that the user gave as flags, in the config file or as positional words, unvalidated."""
     parser = build_parser("--help-all" in arguments, _mode_for_help(arguments))
     namespace, words = parser.parse_known_args(arguments)
-    flags, known = vars(namespace), list(parser._option_string_actions)
+    flags = vars(namespace)
+    known = list(parser._option_string_actions)
     for word in words:
         if re.match(r"-|\w+=", word) and not os.path.exists(word):
-            raise UserError(f"{word.partition('=')[0]} is no flag. {_hint(word, known)}")
+            raise UserError(f"{word.partition('=')[0]} is no flag. {_flag_hint(word, known)}")
     if words and words[0] in _MODES and ("mode" not in flags or words[0] == arguments[0]):
         command = words.pop(0)
         if flags.setdefault("mode", _MODES[command]) != _MODES[command]:
@@ -153,4 +165,4 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
         return values | {name: words + flags.get(name, [])}
     close = [] if "mode" in flags else difflib.get_close_matches(words[0], _MODES, n=1, cutoff=0.5)
     remedy = f"Did you mean {close[0]}?" if close else "Put its flag before it, such as --data. See --help."
-    raise UserError(f"{without_secrets(words[0])} is no mode, and belongs to no flag. {remedy}")
+    raise UserError(f"{without_secrets(words[0])} is not a mode, and belongs to no flag. {remedy}")

@@ -1,4 +1,4 @@
-"""The terminal: messages, tables and progress. Without a terminal, progress is plain lines."""
+"""Output to the terminal: log messages, tables and progress bars. Without a terminal, progress is plain lines."""
 
 import datetime
 import importlib
@@ -22,26 +22,35 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-PLAIN_LINE_PERIOD = 10.0
+PLAIN_LINE_PERIOD = 10.0  # seconds between two lines of progress, without a terminal
 LINE_WIDTH = 100
 DETAIL = logging.INFO - 5  # the level of what goes only into a training's log.txt
-_transcript: deque[str] = deque(maxlen=10_000)
-_READERS = (
+# The modules that report unreadable files. Each rank reads its own files, so their warnings are shown on every rank.
+_FILE_READERS = (
     "data.loading.loader", "dali_pipelines.executor", "data.loading.decoders", "predict.inputs",
     "predict.prediction_run",
 )  # fmt: skip
+_transcript: deque[str] = deque(maxlen=10_000)  # the logged lines that `take_transcript` has not yet returned
 _bars: "list[Progress]" = []  # the live display, while there is one
+_saved_logger_states: list[tuple[int, bool]] = []  # the logger's level and propagation, as each running call found them
+_logger_lock = threading.Lock()
 
 
 def printable(text: str) -> str:
-    """Names come from users' files: they must neither steer the terminal nor fail to encode."""
+    """Escape control characters, and those that stdout can't encode.
+
+    Names come from users' files, and must neither control the terminal nor make printing fail.
+    """
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(text: str, stream: TextIO | None) -> None:
-    """A closed pipe or a full disk must neither end the run nor change its exit status."""
+    """Write text to a stream and flush it, ignoring a failure.
+
+    A closed pipe or a full disk must neither end the run nor change its exit status.
+    """
     if stream is None:
         return
     try:
@@ -58,6 +67,8 @@ def say(text: str, stream: TextIO | None) -> None:
 
 
 class _Handler(logging.Handler):
+    """Adds every message to the transcript, and prints those above DETAIL: warnings to stderr, others to stdout."""
+
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         text = printable(("Warning: " if warning else "") + record.getMessage())
@@ -66,56 +77,60 @@ class _Handler(logging.Handler):
             say(text + "\n", sys.stderr if warning else sys.stdout)
 
 
+_handler = _Handler()  # calls in several threads share this one
+
+
 def take_transcript() -> str:
     """Return what the running command has logged since the last call, with the details that it did not show."""
     return "".join(_transcript.popleft() for _ in range(len(_transcript)))
 
 
 def wrapped(sentences: Iterable[str]) -> str:
-    """Set each sentence on lines of its own that fit the terminal."""
+    """Wrap each sentence to the terminal's width, starting it on a new line."""
     width = min(shutil.get_terminal_size((LINE_WIDTH, 0)).columns, LINE_WIDTH)
     wrapper = textwrap.TextWrapper(width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     return "\n".join(map(wrapper.fill, sentences))
 
 
-_handler, _configuring = _Handler(), threading.Lock()  # calls in several threads share the one handler
-_earlier: list[tuple[int, bool]] = []  # the logger's level and propagation, as each running call found them
-
-
 @contextmanager
-def logging_to_console(speaks: bool) -> Iterator[None]:
-    """The other ranks would only repeat the first, except about the files that they read themselves."""
+def logging_to_console(is_first_rank: bool) -> Iterator[None]:
+    """Send the package's log to the console during the block, and restore the logger afterwards.
+
+    Ranks other than the first would only repeat it. So they show only errors, and warnings about the files that they
+    read themselves.
+    """
     logger = logging.getLogger("ssd")
-    with _configuring:
-        numbers = random.getstate()
-        importlib.import_module("rich.style")  # whose import draws from the calling program's random numbers
-        random.setstate(numbers)
-        if not _earlier:
+    with _logger_lock:
+        random_state = random.getstate()
+        importlib.import_module("rich.style")  # importing it draws from the calling program's random numbers
+        random.setstate(random_state)
+        if not _saved_logger_states:
             _transcript.clear()
-        _earlier.append((logger.level, logger.propagate))
-        logger.setLevel(DETAIL if speaks else logging.ERROR)
-        for reader in _READERS:
-            logging.getLogger(f"ssd.{reader}").setLevel(logging.NOTSET if speaks else logging.WARNING)
+        _saved_logger_states.append((logger.level, logger.propagate))
+        logger.setLevel(DETAIL if is_first_rank else logging.ERROR)
+        for reader in _FILE_READERS:
+            logging.getLogger(f"ssd.{reader}").setLevel(logging.NOTSET if is_first_rank else logging.WARNING)
         logger.addHandler(_handler)
         logger.propagate = False
     try:
         yield
     finally:
-        with _configuring:
-            level, logger.propagate = _earlier.pop()
+        with _logger_lock:
+            level, logger.propagate = _saved_logger_states.pop()
             logger.setLevel(level)
-            if not _earlier:
+            if not _saved_logger_states:
                 logger.removeHandler(_handler)
 
 
 def _has_terminal() -> bool:
-    """A terminal has room for one live display, so other threads report in plain lines."""
+    """Return whether to show a progress bar. A terminal has room for one live display, so only the main thread may."""
     is_main = threading.current_thread() is threading.main_thread()
     return is_main and sys.stdout is not None and sys.stdout.isatty() and log.isEnabledFor(logging.INFO)
 
 
 @contextmanager
-def _bar(description: str, total: float) -> "Iterator[tuple[Progress, int]]":
+def _progress_bar(description: str, total: float) -> "Iterator[tuple[Progress, int]]":
+    """Add a progress bar for the block, and yield the display and its task's id. Nested bars share one display."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
@@ -145,17 +160,18 @@ def _bar(description: str, total: float) -> "Iterator[tuple[Progress, int]]":
 
 
 def track(items: Iterable[T], total: int, description: str) -> Iterator[T]:
+    """Yield the items while showing progress: as a bar on a terminal, and otherwise as an occasional log line."""
     if _has_terminal():
-        with _bar(description, total) as (display, task):
+        with _progress_bar(description, total) as (display, task):
             for item in items:
                 yield item
                 display.advance(task)  # type: ignore[arg-type]
         return
-    spoke = time.monotonic()
+    last_logged = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if time.monotonic() - spoke > PLAIN_LINE_PERIOD:
-            spoke = time.monotonic()
+        if time.monotonic() - last_logged > PLAIN_LINE_PERIOD:
+            last_logged = time.monotonic()
             log.info(f"{description}: {done:,} of {total:,}")
 
 
@@ -165,15 +181,16 @@ def listed(names: Sequence[str]) -> str:
 
 
 def duration(seconds: float) -> str:
+    """Format seconds as h:mm:ss, with the days in front if there are any."""
     return str(datetime.timedelta(seconds=round(seconds)))
 
 
 class TrainingBar:
-    """Shows a run's loss, its images per second and the time left."""
+    """A context manager that shows a training's loss, its images per second and the time left."""
 
     def __init__(self) -> None:
         self._steps, self._images, self._note = 0, 0, ""
-        self._context = _bar("Training", 1) if _has_terminal() else None
+        self._context = _progress_bar("Training", 1) if _has_terminal() else None
 
     def __enter__(self) -> "TrainingBar":
         self._began = time.perf_counter()
@@ -185,8 +202,12 @@ class TrainingBar:
             self._context.__exit__(None, None, None)
 
     def advance(self, epoch: int, step: int, steps: int, loss: float | None, images: int, logged: bool) -> None:
-        """Note that step number `step`, of `steps` in all, has trained on so many images."""
-        self._steps, self._images = self._steps + 1, self._images + images
+        """Show that step number `step`, of `steps` in all, has trained on `images` images.
+
+        `loss` is None if it was not read in this step. Without a terminal, only the `logged` steps print a line.
+        """
+        self._steps += 1
+        self._images += images
         if loss is not None:
             elapsed = time.perf_counter() - self._began
             self._note = f"loss {loss:.3f}, {self._images / elapsed:.1f} images/s"
@@ -202,7 +223,7 @@ class TrainingBar:
 def show_table(
     header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1, level: int = logging.INFO
 ) -> None:
-    """The first `text_columns` are aligned to the left, and the others, which hold numbers, to the right."""
+    """Log a table. The first `text_columns` are aligned left, and the others, which hold numbers, right."""
     from rich.console import Console
     from rich.table import Table
 
@@ -211,41 +232,49 @@ def show_table(
         table.add_column(name, justify="left" if column < text_columns else "right")
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
-    # Never cut or wrapped, and sent through the log, which the other ranks keep silent.
+    # The huge width keeps lines from being cut or wrapped. They go through the log, so that only one rank prints them.
     console = Console(width=10**6, markup=False, emoji=False, highlight=False)
     for line in console.render_lines(table, pad=False):
         log.log(level, "".join(segment.text for segment in line).rstrip())
 
 
 def digits_of(metrics: Mapping[str, float], name: str = "mAP") -> int:
-    """The decimals that an evaluation supports: up to the first digit of its interval's half width."""
+    """Return how many decimals of a score are meaningful, from 2 to 4.
+
+    They reach to the first digit of half the width of the confidence interval of `name`. Without one, there are 3.
+    """
     width = metrics.get(f"{name}_high", 0) - metrics.get(f"{name}_low", 0)
     return min(max(math.ceil(-math.log10(width / 2)), 2), 4) if width > 0 else 3
 
 
 def figure(value: float, digits: int) -> str:
+    """Format a score with `digits` decimals. COCO's -1, for a score that can't be computed, becomes "-"."""
     return "-" if value == -1 else f"{value:.{digits}f}"
 
 
 def map_text(metrics: Mapping[str, float], name: str = "mAP") -> str:
-    """With its interval, unless an earlier release scored it."""
-    digits, low, high = digits_of(metrics, name), metrics.get(f"{name}_low", -1), metrics.get(f"{name}_high", -1)
+    """Format an mAP with its interval, as in "0.41 (95%: 0.37 to 0.45)". Scores from earlier releases have none."""
+    digits = digits_of(metrics, name)
+    low, high = metrics.get(f"{name}_low", -1), metrics.get(f"{name}_high", -1)
     interval = f" (95%: {figure(low, digits)} to {figure(high, digits)})" if low >= 0 else ""
     return figure(metrics[name], digits) + interval
 
 
 def headline(metrics: Mapping[str, float], name: str = "") -> str:
-    """The main scores on the set of that `name`."""
-    mean, ap50 = (f"{name}/{metric}".lstrip("/") for metric in ("mAP", "AP50"))
-    return f"{mean} {map_text(metrics, mean)}, {ap50} {figure(metrics[ap50], digits_of(metrics, mean))}"
+    """Return one line with the mAP and AP50 on the validation set `name`. The main set's name is ""."""
+    map_key, ap50_key = (f"{name}/{metric}".lstrip("/") for metric in ("mAP", "AP50"))
+    return (
+        f"{map_key} {map_text(metrics, map_key)}, {ap50_key} {figure(metrics[ap50_key], digits_of(metrics, map_key))}"
+    )
 
 
 def show_scores(metrics: Mapping[str, float], class_ap: Mapping[str, float]) -> None:
+    """Log a table of each class's AP, and one of the metrics."""
     show_table(["class", "AP"], [(name, figure(ap, digits_of(metrics))) for name, ap in class_ap.items() if ap >= 0])
     rows = []
     for name, value in metrics.items():
-        of_set, slash, metric = name.rpartition("/")
+        set_name, slash, metric = name.rpartition("/")
         if metric not in ("mAP_low", "mAP_high"):
-            digits = 3 if metric == "F1_threshold" else digits_of(metrics, f"{of_set}{slash}mAP")
+            digits = 3 if metric == "F1_threshold" else digits_of(metrics, f"{set_name}{slash}mAP")
             rows.append((name, figure(value, digits)))
     show_table(["metric", "value"], rows)

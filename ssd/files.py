@@ -1,4 +1,4 @@
-"""Writing files whole, and reading users' text and YAML safely."""
+"""Writing files atomically, and reading users' text and YAML safely."""
 
 import glob
 import hashlib
@@ -18,6 +18,7 @@ from ssd.errors import UserError, brief
 MAX_NAME_BYTES = 255
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 4 * 2**20
+# How a text in each encoding starts: with a byte order mark, or with the zero bytes of an ASCII character.
 _WIDE_ENCODINGS = {
     "utf-32": rb"\xff\xfe\0\0|\0\0\xfe\xff", "utf-16": rb"\xff\xfe|\xfe\xff",
     "utf-32-be": rb"\0\0", "utf-16-be": rb"\0", "utf-32-le": rb".\0\0\0", "utf-16-le": rb".\0",
@@ -25,17 +26,20 @@ _WIDE_ENCODINGS = {
 
 
 class Stamp(NamedTuple):
-    """What the file system says of a file, by which a change shows without reading it."""
+    """A file's size, times in nanoseconds and inode, which show that it has changed without reading it."""
 
     size: int
     modified: int
-    changed: int  # unlike the time of modification, no tool can set it back
+    changed: int  # the ctime. Unlike the time of modification, no tool can set it back.
     inode: int
 
 
 @contextmanager
 def scratch_for(path: Path, writer: str = "ssd") -> Iterator[Path]:
-    """A hidden name beside `path`, whose file goes when the block ends. A later try gets the same name."""
+    """Yield a hidden temporary path beside `path`, and delete any file there when the block ends.
+
+    The same `writer` always gets the same name, so a later try clears away what a killed one left.
+    """
     scratch = path.with_name(f".{writer}-{path.name}.partial")
     if len(os.fsencode(scratch.name)) > MAX_NAME_BYTES:
         scratch = path.with_name(f".{writer}-{hashlib.sha256(os.fsencode(path.name)).hexdigest()}.partial")
@@ -60,20 +64,27 @@ def stamp_of(path: str | os.PathLike[str], follows_links: bool = True) -> Stamp 
 
 
 def is_scratch(path: Path, writer: str) -> bool:
+    """Return whether `path` has the kind of name that `scratch_for` gives to this `writer`."""
     return path.name.startswith(f".{writer}-") and path.name.endswith(".partial")
 
 
 def flush_to_disk(path: Path) -> None:
+    """Make a file's content survive a power cut, with fsync."""
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 
 
 def as_bytes(content: str | bytes | memoryview) -> bytes | memoryview:
+    """Encode text as UTF-8, escaping what can't be encoded. Bytes are returned as they are."""
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
 def write_whole(path: Path, content: str | bytes | memoryview, is_cache: bool = False) -> None:
-    """Readers see the old content or the new. A cache has several writers, and need not outlast a power cut."""
+    """Write a file atomically, so that readers see either the old content or the new.
+
+    With `is_cache`, several processes may write it at once, and it is not synced, since it need not survive a power
+    cut.
+    """
     with scratch_for(path, uuid.uuid4().hex if is_cache else "ssd") as scratch:
         scratch.write_bytes(as_bytes(content))
         if not is_cache:
@@ -83,7 +94,7 @@ def write_whole(path: Path, content: str | bytes | memoryview, is_cache: bool = 
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder that then takes the place of `folder`, in the cache. The caller holds a lock for it."""
+    """Yield an empty folder that replaces the cache's `folder` if the block succeeds. The caller must hold its lock."""
     scratch = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
     try:
@@ -96,7 +107,7 @@ def filling(folder: Path) -> Iterator[Path]:
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN and no infinity, so they become null."""
+    """Replace NaN and infinity with None, also inside dicts and lists, because JSON can't hold them."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -105,21 +116,27 @@ def finite(value: Any) -> Any:
 
 
 def json_line(value: object, indent: int | None = None) -> str:
+    """Return strict JSON that ends with a newline. Numbers that are not finite become null."""
     return json.dumps(finite(value), indent=indent, allow_nan=False) + "\n"
 
 
 def write_json(path: Path, value: object, indent: int | None = None) -> None:
+    """Write a value atomically as strict JSON."""
     write_whole(path, json_line(value, indent))
 
 
 def matching(pattern: Path) -> list[Path]:
-    """The path itself if it exists, and otherwise those that fit it. Only `*` is special: names may have brackets."""
+    """Return the path itself if it exists, and otherwise the sorted paths that match it as a glob.
+
+    Only `*` is a wildcard, because file names may contain brackets.
+    """
     if pattern.exists():
         return [pattern]
     return sorted(map(Path, glob.glob("*".join(map(glob.escape, str(pattern).split("*"))))))
 
 
 def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    """Read a file, and raise UserError if it can't be read or has more than `limit` bytes."""
     try:
         size = path.stat().st_size
         if size > limit:
@@ -130,17 +147,20 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
 
 
 class NotUnicode(UserError):
-    """A text file is in a code page, or is no text at all."""
+    """Raised for a text file that is in a legacy code page, or is not text at all."""
 
 
 def decoded(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, or the UTF-16 or -32 that a byte order mark or the zero bytes of the first character show."""
+    """Decode UTF-8, or UTF-16 or UTF-32 if a byte order mark or the first character's zero bytes show that."""
     encoding = next((name for name, start in _WIDE_ENCODINGS.items() if re.match(start, data, re.S)), "utf-8-sig")
     return data.decode(encoding, errors)
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
-    """UTF-8, -16 or -32, with or without a byte order mark. An 8-bit code page could only be guessed."""
+    """Read a text file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark.
+
+    Anything else raises NotUnicode, because an 8-bit code page could only be guessed.
+    """
     data = read_bytes(path, limit)
     try:
         return decoded(data).rstrip("\x1a")  # the end-of-file mark of DOS
@@ -150,13 +170,16 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def split_lines(text: str) -> list[str]:
-    """At any system's line ends. Files that were joined have byte order marks in the middle, which are dropped."""
+    """Split text at any system's line ends, and drop byte order marks, which concatenated files have in the middle."""
     return re.split(r"\r*\n|[\r\x85\u2028\u2029]", text.replace("\ufeff", ""))
 
 
 def parse_yaml(text: str, source: object) -> Any:
-    """Lists, mappings and strings only: whoever knows what a value should be gives it its type."""
-    import yaml  # late, since an exported model runs without it
+    """Parse YAML into lists, dicts and strings only. The caller knows each value's type, and converts it.
+
+    Invalid YAML, custom tags and repeated keys raise a UserError that names `source`.
+    """
+    import yaml  # imported here, since an exported model runs without it
 
     class TextLoader(yaml.BaseLoader):
         """Leaves every scalar as text, so that `no`, `007` and `1e3` are not retyped."""
@@ -183,6 +206,9 @@ def parse_yaml(text: str, source: object) -> Any:
 
 
 def read_yaml(path: Path) -> Any:
-    """Editors indent with tabs, and text copied from a web page with no-break spaces. YAML allows neither."""
+    """Read a YAML file as `parse_yaml` does, after turning tabs and no-break spaces into plain spaces.
+
+    Editors indent with tabs, and text copied from a web page has no-break spaces. YAML allows neither as indentation.
+    """
     text = "\n".join(split_lines(read_text(path, MAX_YAML_BYTES))).expandtabs()
     return parse_yaml(re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text), path)

@@ -30,17 +30,19 @@ from ssd.train.run_plan import Start, plan_run
 log = logging.getLogger(__name__)
 
 RARE_CLASS_BOXES = 20
-IMBALANCE = 20
+IMBALANCE = 20  # a ratio of the commonest class's boxes to the rarest's. Above it, more images are advised.
 
 
 def class_counts(data: DataSet) -> dict[str, list[int]]:
+    """Return by class name the number of boxes in each split, without crowds."""
     classes = next(iter(data.splits.values())).classes
     objects = [catalog.labels[catalog.kinds != CROWD] for catalog in data.splits.values()]
     counts = [np.bincount(labels, minlength=len(classes) + 1)[1:] for labels in objects]
     return dict(zip(classes, np.transpose(counts).tolist()))
 
 
-def _balance(data: DataSet) -> list[str]:
+def _class_balance_findings(data: DataSet) -> list[str]:
+    """Return sentences on the balance of the classes, and on those with few boxes or none."""
     counts = {name: dict(zip(data.splits, row)) for name, row in class_counts(data).items()}
     split = next(iter(data.splits))  # the training split, if there is one
     totals = {name: row[split] for name, row in counts.items() if row[split]}
@@ -51,7 +53,9 @@ def _balance(data: DataSet) -> list[str]:
         advice = " More pictures of the rare classes will help most." if ratio > IMBALANCE else ""
         findings.append(f"Class balance: {most} has {ratio:.1f} times the boxes of {least}.{advice}")
     groups = {
-        "Classes without a box, which keep their place": [name for name in counts if not any(counts[name].values())],
+        "Classes without a box, which stay in the list of classes": [
+            name for name in counts if not any(counts[name].values())
+        ],
         f"Classes with under {RARE_CLASS_BOXES} training boxes, too few to learn well": [
             name for name in totals if 0 < counts[name].get("train", 0) < RARE_CLASS_BOXES
         ],
@@ -63,21 +67,22 @@ def _balance(data: DataSet) -> list[str]:
 
 
 def findings(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec) -> list[str]:
+    """Return sentences that describe the classes of `data`, and the number and size of the boxes in `catalog`."""
     image_size = size_text(spec.image_size)
     low, median, high = np.percentile(np.sqrt(sizes.pixels.prod(axis=1)), [5, 50, 95])
     counts = catalog.box_counts
     return [
-        *_balance(data),
+        *_class_balance_findings(data),
         f"Boxes per image: median {np.median(counts):g}, most {counts.max():,}; "
         f"images without a box: {(counts == 0).sum():,}.",
         f"Box sizes at {image_size} px: median {median:.0f} px, and nine in ten between {low:.0f} and {high:.0f}.",
         f"{sizes.too_small:.1%} of the boxes are too small to learn well at {image_size} px.",
-        f"{sizes.under_a_cell:.1%} are narrower than one cell of the finest map.",
+        f"{sizes.under_a_cell:.1%} are narrower than one cell of the finest feature map.",
     ]
 
 
 def run_warnings(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec, settings: Settings) -> list[str]:
-    """What will spoil a run with these settings."""
+    """Return warnings about whatever in the data will spoil a training with these settings."""
     return [
         *data_warnings.crowded_images(data, settings),
         *data_warnings.classes_with_a_side(catalog.classes, settings),
@@ -87,6 +92,7 @@ def run_warnings(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec,
 
 
 def data_view(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec, warnings: list[str]) -> DataView:
+    """Collect all that the data check's report shows. The sizes and the example images are from `catalog`."""
     anchors = np.concatenate(anchor_shapes(spec)).clip(0, 1) * spec.size
     shown = np.unique(np.linspace(0, len(catalog) - 1, SAMPLES).astype(int)).tolist()
     return DataView(
@@ -101,20 +107,27 @@ def data_view(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec, wa
 
 def _training_plan(s: Settings, data: DataSet, training: Catalog) -> tuple[Settings, ModelSpec]:
     """Return the settings and the model that a training with these flags would have on this machine."""
-    on_gpu, spec = s.cuda and bool(installed_gpus()), ModelSpec()
+    on_gpu = s.cuda and bool(installed_gpus())
+    spec = ModelSpec()
     if s.load_from and s.load_from not in YOLOX_NAMES:
         from ssd.storage.checkpoint_reader import read_checkpoint  # only this case needs torch
 
         start = read_checkpoint(s.load_from, "--load-from")
-        s, spec = for_run_from_weights(s, start.settings, start.spec, start.source), start.spec
+        s = for_run_from_weights(s, start.settings, start.spec, start.source)
+        spec = start.spec
     elif names := [s.load_from] if s.load_from else list(recipe_of(s).detectors(s, on_gpu)):
-        s, spec = for_detector(s, names[0]), yolox_spec(names[0])
+        s = for_detector(s, names[0])
+        spec = yolox_spec(names[0])
     scored = [data.splits["val"]] if "val" in data.splits else []
     plan = plan_run(s, Start(spec, keeps_classes=bool(s.keep_classes)), training, scored, Hardware(on_gpu))
     return plan.settings, plan.spec
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    """Check the data set of --data, and return the summary.
+
+    It writes report.html, problems.json, each split's labels as COCO JSON, and whatever --write-labels asks for.
+    """
     if not settings.data:
         raise UserError("--mode check-data needs a data set. Name its folder with --data.")
     reading = read_request(settings, settings.data_paths)

@@ -1,1 +1,1 @@
-"""Detection metrics."""
+"""Scoring a model: detection metrics, their confidence intervals, error analysis, and the comparison of runs."""

@@ -24,13 +24,14 @@ _ALWAYS_DIFFER = {"mode", "save"}
 
 
 def read_runs(names: Sequence[str]) -> tuple[list[RunRecord], dict[str, str]]:
-    """The usable runs, and why each other folder is not."""
+    """Read the run folders with these names. Return the usable runs, and by name why each other one was skipped."""
     if not names:
         raise UserError("--mode compare needs the runs' folders. Name them with --runs A B.")
-    runs, skipped, seen = [], {}, dict[str, str]()
+    runs, skipped = [], {}
+    name_by_real_path: dict[str, str] = {}
     for name in dict.fromkeys(names):
         try:
-            first = seen.setdefault(os.path.realpath(os.path.expanduser(name)), name)
+            first = name_by_real_path.setdefault(os.path.realpath(os.path.expanduser(name)), name)
             if first != name:
                 raise UserError(f"It is the same folder as {first}. Name each run once.")
             runs.append(read_run(name))
@@ -43,7 +44,10 @@ def read_runs(names: Sequence[str]) -> tuple[list[RunRecord], dict[str, str]]:
 
 
 def differing_settings(runs: Sequence[RunRecord]) -> dict[str, dict[str, Any]]:
-    """By setting, its value in each run whose mode uses it."""
+    """Return {setting: {run name: value}} for the settings on which the runs disagree.
+
+    A run counts only for the settings that its mode reads.
+    """
     values: dict[str, dict[str, Any]] = {}
     for run in runs:
         for setting, value in run.settings.plain().items():
@@ -57,30 +61,35 @@ def differing_settings(runs: Sequence[RunRecord]) -> dict[str, dict[str, Any]]:
     }
 
 
-def _split(run: RunRecord) -> str:
+def _scored_split(run: RunRecord) -> str:
     return run.settings.split if run.settings.mode == "evaluation" else "val"
 
 
 def describe_data(run: RunRecord) -> str:
+    """Describe the data that a run was scored on, such as "bees.zip (val, 120 images, 900 boxes)"."""
     scored = run.summary.scored_data
     size = f", {scored.images:,} images, {scored.boxes:,} boxes" if scored else ""
-    return f"{' + '.join(run.settings.data_paths) or 'the demo set'} ({_split(run)}{size})"
+    return f"{' + '.join(run.settings.data_paths) or 'the demo set'} ({_scored_split(run)}{size})"
 
 
 def _data_settings(run: RunRecord) -> tuple[object, ...]:
-    s = run.settings
-    paths = [os.path.realpath(os.path.expanduser(path)) for path in s.data_paths]
-    split = _split(run), getattr(s, f"{_split(run)}_split"), s.val_share, s.split_seed
-    return paths, s.images, split, sorted(s.classes), s.rename_classes
+    """Return the settings that decide which images and labels a run is scored on."""
+    settings = run.settings
+    paths = [os.path.realpath(os.path.expanduser(path)) for path in settings.data_paths]
+    split_name = _scored_split(run)
+    split = split_name, getattr(settings, f"{split_name}_split"), settings.val_share, settings.split_seed
+    return paths, settings.images, split, sorted(settings.classes), settings.rename_classes
 
 
 def _same_data(one: RunRecord, other: RunRecord) -> bool:
+    """Compare two runs' scored data by its digest, or by the settings if either run recorded no digest."""
     if one.summary.scored_data and other.summary.scored_data:
         return one.summary.scored_data.digest == other.summary.scored_data.digest
     return _data_settings(one) == _data_settings(other)
 
 
 def different_data_warning(runs: Sequence[RunRecord]) -> str | None:
+    """Return a warning if the runs that have a score were not all scored on the same data."""
     scored = [run for run in runs if run.metrics]
     if all(_same_data(*pair) for pair in combinations(scored, 2)):
         return None
@@ -91,12 +100,12 @@ def different_data_warning(runs: Sequence[RunRecord]) -> str | None:
     )
 
 
-def notes_on_gaps(runs: Sequence[RunRecord]) -> list[str]:
-    """What the comparison can't know, and what it does instead."""
+def comparison_limits(runs: Sequence[RunRecord]) -> list[str]:
+    """Return notes on what limits the comparison, such as runs without a score or without AP by class."""
     scored = [run for run in runs if run.metrics]
     gaps = {
         "Not evaluated yet": [run for run in runs if not run.metrics],
-        "Whether the data is the same is judged only by the settings, for lack of its digest, in": [
+        "Whether the data is the same is judged only by the settings, since no checksum of it is recorded in": [
             run for run in scored if not run.summary.scored_data and len(scored) > 1
         ],
         "AP by class, which --mode evaluation measures, is not recorded in": [
@@ -104,14 +113,14 @@ def notes_on_gaps(runs: Sequence[RunRecord]) -> list[str]:
         ],
         "The time covers only the part since the last resume in": [run for run in runs if run.summary.resumed_at],
     }
-    notes = [f"{gap}: {', '.join(run.name for run in own)}." for gap, own in gaps.items() if own]
+    notes = [f"{gap}: {', '.join(run.name for run in affected)}." for gap, affected in gaps.items() if affected]
     if len({(run.settings.loss, run.settings.matching) for run in runs}) > 1:
         notes.append("The runs differ in --loss or --matching, so a lower loss does not mean a better model.")
     return notes
 
 
 def run_summary(run: RunRecord) -> dict[str, Any]:
-    """A run's row in the comparison's summary.json."""
+    """Return a run's entry in the comparison's summary.json."""
     facts = {"folder": run.name, "mode": run.settings.mode, "status": run.status}
     scores = {name: Summary.of_metrics(run.metrics).as_json().get(name) for name in ("mAP", "mAP_interval", "AP50")}
     speed = {"images_per_second": run.summary.images_per_second, "parameters": run.summary.parameters}
@@ -119,40 +128,52 @@ def run_summary(run: RunRecord) -> dict[str, Any]:
 
 
 class Verdict(NamedTuple):
+    """The name of the best run, or None if there is no clear one, with the explanation for the user."""
+
     winner: str | None
     reason: str
 
 
 def _seed_noise(runs: Sequence[RunRecord]) -> dict[str, float]:
-    """By run: the usual noise, unless runs that differ only in their seed show more."""
+    """Return by run name the standard deviation of mAP that the choice of seed causes.
+
+    It is the typical value for such a run, unless runs that differ only in their seed show a larger one.
+    """
     repeats: dict[str, dict[int | None, float]] = defaultdict(dict)
     for run in runs:
         if run.settings.mode == "training" and run.status == "finished":
             recipe = json.dumps(run.settings.plain() | {"seed": None}, sort_keys=True, default=str)
             repeats[recipe][run.settings.seed] = run.metrics["mAP"]
     variances = [statistics.variance(by_seed.values()) for by_seed in repeats.values() if len(by_seed) > 1]
-    seen = math.sqrt(statistics.mean(variances or [0.0]))
-    return {
-        run.name: max(
-            seen, SEED_NOISE if run.settings.pretrained or run.settings.load_from else SEED_NOISE_FROM_SCRATCH
-        )
-        for run in runs
-    }
+    observed = math.sqrt(statistics.mean(variances or [0.0]))
+    noise = {}
+    for run in runs:
+        typical = SEED_NOISE if run.settings.pretrained or run.settings.load_from else SEED_NOISE_FROM_SCRATCH
+        noise[run.name] = max(observed, typical)
+    return noise
 
 
-def _lead_needed(one: RunRecord, other: RunRecord, noise: dict[str, float]) -> float:
-    a, b = one.resamples, other.resamples
-    seeds = Z * math.hypot(noise[one.name], noise[other.name])
+def _significant_lead(leader: RunRecord, other: RunRecord, noise: dict[str, float]) -> float:
+    """Return the lead in mAP that `leader` needs over `other` to be better at 95% confidence.
+
+    The margins for the choice of images and for the seeds add in quadrature. The first comes from a paired bootstrap if
+    both runs have the same resamples, and otherwise from their separate confidence intervals.
+    """
+    a, b = leader.resamples, other.resamples
+    seed_margin = Z * math.hypot(noise[leader.name], noise[other.name])
     if a and b and a.draws == b.draws and len(a.resampled_mAP) == len(b.resampled_mAP):
-        paired = lead_needed(np.array(a.resampled_mAP, float), np.array(b.resampled_mAP, float), a.units)
-        if paired is not None:
-            return math.hypot(paired, seeds)
-    reaches = one.metrics["mAP"] - one.metrics["mAP_low"], other.metrics["mAP_high"] - other.metrics["mAP"]
-    return math.hypot(*reaches, seeds)
+        paired_margin = lead_needed(np.array(a.resampled_mAP, float), np.array(b.resampled_mAP, float), a.units)
+        if paired_margin is not None:
+            return math.hypot(paired_margin, seed_margin)
+    interval_margins = (
+        leader.metrics["mAP"] - leader.metrics["mAP_low"],
+        other.metrics["mAP_high"] - other.metrics["mAP"],
+    )
+    return math.hypot(*interval_margins, seed_margin)
 
 
 def verdict(runs: Sequence[RunRecord], same_data: bool) -> Verdict:
-    """The run with the highest mAP wins if it beats each of the others at 95% confidence."""
+    """Decide which run is best. The one with the highest mAP wins if it beats each other one at 95% confidence."""
     scored = sorted((run for run in runs if run.metrics.get("mAP", -1) >= 0), key=lambda run: -run.metrics["mAP"])
     if len(scored) < 2:
         return Verdict(None, "There is no winner, since fewer than two runs have a score.")
@@ -168,7 +189,9 @@ def verdict(runs: Sequence[RunRecord], same_data: bool) -> Verdict:
             "--mode evaluation, and compare those folders.",
         )
     noise = _seed_noise(scored)
-    gaps = {run.name: (leader.metrics["mAP"] - run.metrics["mAP"], _lead_needed(leader, run, noise)) for run in others}
+    gaps = {
+        run.name: (leader.metrics["mAP"] - run.metrics["mAP"], _significant_lead(leader, run, noise)) for run in others
+    }
     tied = [name for name, (lead, needed) in gaps.items() if not lead > needed]
     closest = (tied or list(gaps))[0]
     lead, needed = (figure(value, digits_of(leader.metrics)) for value in gaps[closest])

@@ -1,4 +1,4 @@
-"""Evaluation: the ranks share the images, and the first one scores them."""
+"""Running a model over the validation sets. The ranks share the images, and the first rank computes the scores."""
 
 import logging
 import math
@@ -44,10 +44,10 @@ from ssd.settings.schema import EvaluationSettings
 
 log = logging.getLogger(__name__)
 METRICS = (*FIGURES, "F1", "val_loss")
-TIMED_IMAGES = 6
+TIMED_IMAGES = 6  # for each rank on a CPU, when the time of an evaluation is estimated
 SCORING_SECONDS_PER_IMAGE = 0.003
-# By image: its detections, its loss, and whether it could not be read. The loss is NaN if the outputs are not finite,
-# and None if it is unknown.
+# By image index: its detections, its loss, and whether it could not be read. The loss is NaN if the outputs are not
+# finite, and None if it is unknown.
 ImageResults = dict[int, tuple[Found, float | None, bool]]
 
 
@@ -60,6 +60,8 @@ class Detected(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A model's detections on one data set, with all that is computed from them."""
+
     catalog: Catalog
     found: list[Found]
     scores: Scores
@@ -69,69 +71,85 @@ class Evaluation:
     @classmethod
     def of(cls, catalog: Catalog, found: list[Found], settings: EvaluationSettings, floor: float = 0.0) -> "Evaluation":
         """Score each image's detections. `floor` is the score below which the model returns nothing."""
-        truth, cap = [catalog.truth(image) for image in range(len(catalog))], settings.eval_max_detections
+        truth = [catalog.truth(image) for image in range(len(catalog))]
+        cap = settings.eval_max_detections
         scores = score(truth, found, catalog.classes, settings.evaluator, cap)
         uncertainty = uncertainty_of(scores.figures["mAP"], truth, found, cap, catalog.digests, catalog.groups)
         return cls(catalog, found, scores, diagnose(truth, found, len(catalog.classes), floor), uncertainty)
 
     @property
     def metrics(self) -> dict[str, float]:
+        """COCO's metrics, the bounds of the mAP's interval, the best F1 and the chosen score threshold."""
         best_f1 = {"F1": self.diagnosis.best_f1, "F1_threshold": self.diagnosis.threshold}
         return self.scores.figures | dict(zip(BOUNDS, self.uncertainty.interval)) | best_f1
 
     @cached_property
     def errors(self) -> ErrorAnalysis:
-        """The kinds of errors. Only a report needs them."""
+        """The error analysis. It is computed on first use, because only reports need it."""
         truth = [self.catalog.truth(image) for image in range(len(self.catalog))]
         return analyse_errors(truth, self.found, self.diagnosis, self.scores)
 
     @property
     def class_thresholds(self) -> dict[str, float]:
+        """The chosen score threshold by class name, for the classes that have a true positive."""
         points = self.diagnosis.class_points
         return {self.catalog.classes[label - 1]: point.threshold for label, point in points.items()}
 
     def coco_results(self) -> list[dict[str, object]]:
-        """With the data set's own ids. A class that it does not list has no id, and is left out."""
+        """Return the detections in COCO's results format, with boxes as x, y, width, height in pixels.
+
+        Images and classes have the data set's own ids. A class that it does not list has no id, and is left out.
+        """
         ids = (None, *self.catalog.category_ids)
-        return [
-            {"image_id": image_id, "category_id": ids[label], "bbox": box, "score": value}
-            for image, found in enumerate(self.found)
-            for image_id in [self.catalog.image_id(image)]
-            for box, value, label in zip(to_xywh(found.boxes).round(3).tolist(), found.scores.tolist(), found.labels)
-            if ids[label] is not None
-        ]
+        results: list[dict[str, object]] = []
+        for image, found in enumerate(self.found):
+            image_id = self.catalog.image_id(image)
+            boxes = to_xywh(found.boxes).round(3).tolist()
+            for box, value, label in zip(boxes, found.scores.tolist(), found.labels):
+                if ids[label] is not None:
+                    results.append({"image_id": image_id, "category_id": ids[label], "bbox": box, "score": value})
+        return results
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of scoring a model on all of an Evaluator's sets."""
+
     metrics: dict[str, float]  # on every rank; those of a further set are named NAME/mAP and so on
-    main: Evaluation | None  # on the first rank
+    main: Evaluation | None  # that of the main set; only the first rank has it
 
     @property
     def is_finite(self) -> bool:
+        """Whether every validation loss is finite, which shows that the model's outputs were."""
         return all(math.isfinite(value) for name, value in self.metrics.items() if name.endswith("val_loss"))
 
 
-def takes_dali(model: Model, runtime: Runtime) -> bool:
-    """Whether DALI can prepare this model's inputs. On a CPU, images of their own shape come from Pillow, whose
-    pixels are those that a program's detector gets."""
+def can_use_dali(model: Model, runtime: Runtime) -> bool:
+    """Return whether DALI can prepare this model's inputs.
+
+    On a CPU, a model that keeps the aspect ratio reads through Pillow, to get the same pixels as a `Detector` does.
+    """
     return isinstance(model, TorchModel) and not model.spec.tile and (runtime.on_gpu or not model.spec.keep_aspect)
 
 
-def _frames(
-    model: Model, job: LoaderConfig, images: np.ndarray, decoding: Decoding | None, bad: BadImages
+def _read_frames(
+    model: Model, config: LoaderConfig, images: np.ndarray, decoding: Decoding | None, bad: BadImages
 ) -> Generator[Frame, None, None]:
-    """Yield these images of the job's catalog: from its cache, or else from DALI if `decoding` says so, or Pillow."""
-    catalog, cache = job.catalog, job.cache
-    held = {image: pixels for image in images.tolist() if cache and (pixels := cache.held(image)) is not None}
-    missing = np.array([image for image in images.tolist() if image not in held], int)
+    """Yield the model's input for each of these image indices, in order.
+
+    An image comes from the cache if it is there, or else from DALI if `decoding` says so, or else from Pillow. One that
+    can't be read is reported to `bad`, and a black image takes its place.
+    """
+    catalog, cache = config.catalog, config.cache
+    cached = {image: pixels for image in images.tolist() if cache and (pixels := cache.held(image)) is not None}
+    missing = np.array([image for image in images.tolist() if image not in cached], int)
     stamps = {image: stamp_of(catalog.path(image)) for image in missing.tolist()} if cache else {}
     from_dali: Iterator[Any] = repeat(None)
     if decoding and decoding.decoder != PILLOW and len(missing):
         from dali_pipelines.executor import resized_images  # DALI may not be installed
 
-        batches = np.split(missing, range(job.batch_size, len(missing), job.batch_size))
-        from_dali = resized_images(replace(job, cache=None), batches, decoding)
+        batches = np.split(missing, range(config.batch_size, len(missing), config.batch_size))
+        from_dali = resized_images(replace(config, cache=None), batches, decoding)
 
     def read(task: tuple[int, Any]) -> Frame:
         image, pixels = task
@@ -146,21 +164,26 @@ def _frames(
             picture = Image.new("RGB", size)
         return Frame(picture if model.spec.tile else None, model.prepare(picture, size), size)
 
-    def held_pixels(task: tuple[int, Any]) -> int:
+    def pixels_in_memory(task: tuple[int, Any]) -> int:
         return int(catalog.sizes[task[0]].prod()) if model.spec.tile else 0
 
-    tasks = ((image, held[image] if image in held else next(from_dali)) for image in images.tolist())
-    for image, frame in zip(images.tolist(), prefetch_map(read, tasks, held_pixels, job.workers)):
-        if cache and image not in held and image not in bad.seen:
+    tasks = ((image, cached[image] if image in cached else next(from_dali)) for image in images.tolist())
+    for image, frame in zip(images.tolist(), prefetch_map(read, tasks, pixels_in_memory, config.workers)):
+        if cache and image not in cached and image not in bad.seen:
             cache.keep(image, torch.as_tensor(frame.whole).cpu().numpy(), stamps[image])
         yield frame
 
 
 class _WithLosses(PaddingModel):
-    """A network that also notes each view's loss. It must be given the views of `images`, in their order."""
+    """A wrapper for a model that also records the loss of each view, which is a whole image or one of its tiles.
+
+    It must be given the views of `images` in their order, because that is how it finds their ground truth.
+    """
 
     def __init__(self, model: TorchModel, criterion: Criterion, catalog: Catalog, images: np.ndarray) -> None:
-        self.spec, self._model, self._criterion = model.spec, model, criterion
+        self.spec = model.spec
+        self._model = model
+        self._criterion = criterion
         self._tiling = Tiling.of(catalog, model.spec.window)
         self._views = chain.from_iterable(map(self._tiling.views_of, images.tolist()))
         self._losses = np.zeros(len(self._tiling.catalog))
@@ -168,9 +191,10 @@ class _WithLosses(PaddingModel):
     def batch_size(self, wanted: int) -> int:
         return self._model.batch_size(wanted)
 
-    def _note_losses(self, outputs: Outputs, head: Head, sizes: list[tuple[int, int]]) -> None:
-        """`sizes` are those of the views in the input, without their padding."""
-        views, device = np.fromiter(self._views, int, len(sizes)), self._model.runtime.device
+    def _record_losses(self, outputs: Outputs, head: Head, sizes: list[tuple[int, int]]) -> None:
+        """Compute and store the losses of the next batch of views. `sizes` are their sizes in the input, unpadded."""
+        device = self._model.runtime.device
+        views = np.fromiter(self._views, int, len(sizes))
         plan = make_plan(self._tiling.catalog, views, random_keys(0, 0, views), NO_AUGMENTATION)
         known = plan.labels <= len(self.spec.classes)
         to_anchors_units = np.tile(np.divide(sizes, self.spec.size), 2).astype(np.float32)
@@ -185,7 +209,7 @@ class _WithLosses(PaddingModel):
     def detect(self, inputs: Sequence[Any], size: tuple[int, int]) -> list[Found]:
         images = self._model.normalised(inputs, size)
         outputs, head = self._model.run(images), self._model.head_for(images)
-        self._note_losses(outputs, head, list(map(size_of, inputs)))
+        self._record_losses(outputs, head, list(map(size_of, inputs)))
         return self._model.found(outputs, head)
 
     def loss_of(self, image: int) -> float:
@@ -195,6 +219,11 @@ class _WithLosses(PaddingModel):
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Scores a model on one or more data sets. Call it on every rank with the model, to get an Outcome.
+
+    The two halves can also be run apart: `detect` uses the device and all ranks, and `score` uses neither.
+    """
+
     sets: dict[str, Catalog]  # the main one is named ""
     settings: EvaluationSettings
     runtime: Runtime
@@ -202,8 +231,8 @@ class Evaluator:
     decoding: Decoding | None  # without one, images are read as in prediction, as they always are for tiles and exports
     criterion: Criterion | None  # without one there is no val_loss, nor is there for an export
     cuda_graph: bool | None = False
-    keeps_images: bool = False  # for one model that is scored again and again
-    warns: bool = True
+    keeps_images: bool = False  # cache the resized images, for one model that is scored again and again
+    warns: bool = True  # about images with more boxes than the metric counts
     _caches: dict[str, ImageCache] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -218,6 +247,7 @@ class Evaluator:
                 )
 
     def metric_names(self) -> list[str]:
+        """Return the names of the metrics of all sets, such as "mAP" and, for a further set, "NAME/mAP"."""
         return [
             f"{name}/{metric}".lstrip("/")
             for name, catalog in self.sets.items()
@@ -225,7 +255,7 @@ class Evaluator:
         ]
 
     def _cache_of(self, name: str, catalog: Catalog, model: Model) -> ImageCache | None:
-        """Return where this rank keeps its share of a set as the model's inputs, from its first validation on."""
+        """Return the cache of this rank's share of a set, or None if there is none. The first call creates it."""
         if not self.keeps_images or model.spec.tile:
             return None
         if name not in self._caches:
@@ -236,22 +266,22 @@ class Evaluator:
         return self._caches[name]
 
     def _detect(self, model: Model, name: str, stop: Callable[[], int]) -> ImageResults:
-        """Return the results of this rank's share of a set."""
+        """Run the model on this rank's share of the set `name`, until `stop` returns a true value."""
         spec = model.spec
-        job = self.runtime.job(self.sets[name], spec, model.batch_size(self.settings.eval_batch_size))
-        job = replace(job, cache=self._cache_of(name, job.catalog, model))
-        share = np.arange(self.ranks.rank, len(job.catalog), self.ranks.size)
-        if spec.runs_at_own_shape and len(share):  # a batch has one shape, so equal ones are brought together
-            shapes = [spec.padded_size(spec.resized_size(size)) for size in job.catalog.sizes[share].tolist()]
+        config = self.runtime.job(self.sets[name], spec, model.batch_size(self.settings.eval_batch_size))
+        config = replace(config, cache=self._cache_of(name, config.catalog, model))
+        share = np.arange(self.ranks.rank, len(config.catalog), self.ranks.size)
+        if spec.runs_at_own_shape and len(share):  # a batch has one shape, so the images are sorted by shape
+            shapes = [spec.padded_size(spec.resized_size(size)) for size in config.catalog.sizes[share].tolist()]
             share = share[np.lexsort(np.transpose(shapes))]
-        decoding = self.decoding if takes_dali(model, self.runtime) else None
+        decoding = self.decoding if can_use_dali(model, self.runtime) else None
         if self.criterion and isinstance(model, TorchModel) and not spec.kept_thresholds:
-            model = _WithLosses(model, self.criterion, job.catalog, share)
+            model = _WithLosses(model, self.criterion, config.catalog, share)
 
         results: ImageResults = {}
-        bad = BadImages(job)
-        with closing(_frames(model, job, share, decoding, bad)) as frames:
-            detected = find_objects(model, takewhile(lambda _: not stop(), frames), job.batch_size)
+        bad = BadImages(config)
+        with closing(_read_frames(model, config, share, decoding, bad)) as frames:
+            detected = find_objects(model, takewhile(lambda _: not stop(), frames), config.batch_size)
             for (frame, found), image in zip(track(detected, len(share), "Evaluating"), share.tolist()):
                 if frame.picture:
                     frame.picture.close()  # so that two huge images are never in memory together
@@ -262,27 +292,34 @@ class Evaluator:
         return results
 
     def detect(self, model: SSD | Model, stop: Callable[[], int] = lambda: 0) -> Detected | None:
-        """The first rank gets each set's results. All get None if `stop` came true on any rank meanwhile."""
+        """Run the model on every set, and collect the results on the first rank. All ranks must call it.
+
+        All ranks return None if `stop` has returned a true value on any of them.
+        """
         if isinstance(model, SSD):
             model = TorchModel(model, self.runtime, cuda_graph=self.cuda_graph)
             self.ranks.copy_from_first(list(model.network.state_dict().values()))  # for its BatchNorm statistics
         results = {}
         for name in self.sets:
             with self.ranks.together():
-                own = self._detect(model, name, stop)
+                local_results = self._detect(model, name, stop)
             if self.ranks.highest(stop()):
                 return None
-            results[name] = {image: result for share in self.ranks.collect(own) for image, result in share.items()}
+            results[name] = {
+                image: result for share in self.ranks.collect(local_results) for image, result in share.items()
+            }
         return Detected(results, model.spec.score_threshold)
 
     def estimate_seconds(self, network: SSD) -> float:
         """Estimate how long scoring a network takes, by timing it on a few images. All ranks must call it."""
         if not self.sets:
             return 0.0
-        model, catalog = TorchModel(network, self.runtime), self.sets[""]
+        model = TorchModel(network, self.runtime)
+        catalog = self.sets[""]
         count = min(TIMED_IMAGES * self.ranks.size * (8 if self.runtime.on_gpu else 1), len(catalog))
         sample = catalog.with_images(np.linspace(0, len(catalog) - 1, 1 if model.spec.tile else count).astype(int))
-        trial, times = replace(self, sets={"": sample}, keeps_images=False, warns=False), []
+        trial = replace(self, sets={"": sample}, keeps_images=False, warns=False)
+        times = []
         for _ in range(2):  # the first pass also prepares the kernels
             began = time.perf_counter()
             trial.detect(model)
@@ -290,7 +327,10 @@ class Evaluator:
         return sum(map(len, self.sets.values())) * (min(times) / len(sample) + SCORING_SECONDS_PER_IMAGE)
 
     def score(self, detected: Detected) -> Outcome:
-        """For the first rank. It uses neither the device nor the other ranks."""
+        """Compute the metrics of every set, leaving out the images that could not be read.
+
+        Call it on the first rank. It uses neither the device nor the other ranks.
+        """
         metrics: dict[str, float] = {}
         main = None
         for name, catalog in self.sets.items():
@@ -312,10 +352,12 @@ class Evaluator:
         return Outcome(metrics, main)
 
     def score_for_all_ranks(self, detected: Detected) -> Outcome:
+        """Compute the metrics on the first rank, and broadcast them. All ranks must call it."""
         outcome = self.score(detected) if self.ranks.is_first else Outcome({}, None)
         return Outcome(self.ranks.from_first(lambda: outcome.metrics), outcome.main)
 
     def __call__(self, model: SSD | Model) -> Outcome:
+        """Run the model on every set and score it. All ranks must call it."""
         detected = self.detect(model)
         assert detected  # nothing can stop it
         return self.score_for_all_ranks(detected)

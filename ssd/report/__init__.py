@@ -1,1 +1,1 @@
-"""What each HTML report shows, and the data check."""
+"""The HTML reports of training, evaluation, comparison and the data check, with their advice and warnings."""

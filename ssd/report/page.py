@@ -1,4 +1,4 @@
-"""report.html: a self-contained page without JavaScript."""
+"""Rendering report.html, a self-contained page without JavaScript, and the classes that hold its content."""
 
 import base64
 import io
@@ -17,45 +17,49 @@ from ssd.report import plots
 if TYPE_CHECKING:
     from jinja2 import Template
 
-PICTURE_SIDE = 480
+PICTURE_SIDE = 480  # the longest side of an embedded JPEG, in pixels
 SHOWN_WIDTH = 320  # about that of a picture on the page; its boxes and labels are laid out at this width
 LETTER_WIDTH = 0.56  # in font sizes. The browser's font is unknown, so the page stretches each label to fit.
 
 
 @dataclass(frozen=True)
 class Picture:
-    """An embedded image. Its marks are in pixels of `size`, even if the embedded JPEG is smaller."""
+    """An image embedded as a data URL, with the boxes to draw over it.
+
+    The marks' boxes are x1, y1, x2, y2 in pixels of `size` (width, height), even if the embedded JPEG is smaller.
+    """
 
     url: str
     size: tuple[int, int]
     marks: list[Mark]
     caption: str = ""
-    highlights_first: bool = False  # of its marks
+    highlights_first: bool = False  # whether the first mark stands out from the others
 
     @classmethod
     def of(cls, image: Image.Image, size: tuple[int, int], marks: list[Mark], caption: str = "") -> "Picture":
-        scale, buffer = min(PICTURE_SIDE / max(image.size), 1), io.BytesIO()
+        """Shrink `image` to at most PICTURE_SIDE, and embed it as a JPEG."""
+        scale = min(PICTURE_SIDE / max(image.size), 1)
         width, height = (max(round(side * scale), 1) for side in image.size)
         small = image.resize((width, height), reducing_gap=2)
+        buffer = io.BytesIO()
         small.save(buffer, "JPEG", quality=75, exif=b"")
         return cls("data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode(), size, marks, caption)
 
     def layout(self) -> tuple[tuple[int, int], list[Mark], list[Tag]]:
-        """The size, the marks and their labels as the page shows them."""
+        """Return the size, the visible marks and their placed labels, all scaled to a width of SHOWN_WIDTH."""
         from rich.cells import cell_len
 
         scale = SHOWN_WIDTH / self.size[0]
         size = SHOWN_WIDTH, max(round(self.size[1] * scale), 1)
         marks = visible_marks([mark._replace(box=[scale * x for x in mark.box]) for mark in self.marks], size)
-        return (
-            size,
-            marks,
-            place_tags(marks, size, SMALLEST_FONT, lambda text, font: LETTER_WIDTH * font * cell_len(text)),
-        )
+        tags = place_tags(marks, size, SMALLEST_FONT, lambda text, font: LETTER_WIDTH * font * cell_len(text))
+        return size, marks, tags
 
 
 @dataclass(frozen=True)
 class ClassRow:
+    """One class's row in the table of scores."""
+
     name: str
     boxes: int
     ap: float
@@ -66,6 +70,8 @@ class ClassRow:
 
 @dataclass(frozen=True)
 class LabelErrorGroup:
+    """The likely label errors of one kind. `count` is their total, and only some have a picture or a row."""
+
     heading: str
     count: int
     pictures: list[Picture]
@@ -77,20 +83,22 @@ class ErrorKind(NamedTuple):
 
     name: str
     lost_ap: float
-    number: int  # at the score threshold
+    number: int  # how many there are at the score threshold
     pictures: list[Picture]  # of some of them
 
 
 @dataclass(frozen=True)
 class EvaluationView:
+    """The content of a report's section on a model's scores and errors."""
+
     figures: Mapping[str, float]
-    digits: int  # that the scores support
+    digits: int  # the number of decimals that the scores support
     caveats: list[str]
     classes: list[ClassRow]
     operating_point: Mapping[str, float]  # threshold, f1, precision, recall
     confusion_names: list[str]  # the last is "nothing"
-    confusion: np.ndarray
-    classes_not_shown: int
+    confusion: np.ndarray  # counts by true and predicted class, both in the order of `confusion_names`
+    classes_not_shown: int  # how many classes share one row and column of `confusion`
     best: list[tuple[Picture, Picture]]  # truth, prediction
     worst: list[tuple[Picture, Picture]]
     label_errors: list[LabelErrorGroup]
@@ -99,22 +107,26 @@ class EvaluationView:
 
 @dataclass(frozen=True)
 class DataView:
+    """The content of the data check's report."""
+
     splits: list[str]
     class_counts: dict[str, list[int]]  # a count for each split
-    size_chart: str
+    size_chart: str  # a data URL
     findings: list[str]
     problems: Sequence[tuple[str, str, list[str]]]
     samples: list[Picture] = field(default_factory=list)
 
 
 class Cell(NamedTuple):
+    """One run's value in a table of the comparison."""
+
     text: str
     is_best: bool = False
 
 
 @dataclass(frozen=True)
 class ComparisonView:
-    """Each table's rows have a cell for each run."""
+    """The content of the comparison's report. Each table maps a row's heading to a cell for each run."""
 
     runs: list[tuple[str, str]]  # folder, colour
     verdict: str
@@ -141,6 +153,13 @@ def _template() -> "Template":
 
 
 def render_page(title: str, facts: Mapping[str, Any], rows: Sequence[Mapping[str, Any]] = (), **parts: object) -> str:
-    """`rows` are a training's log. The `parts` are the sections that report.html can show."""
+    """Return the HTML of a report.
+
+    Args:
+        title: The page's heading.
+        facts: The names and values that are listed at its top.
+        rows: The rows of a training's log, which are drawn as charts.
+        **parts: The sections to show: `evaluation`, `data`, `comparison`, `batch`, `seconds`, `advice` or `failure`.
+    """
     absent = dict.fromkeys(("evaluation", "data", "comparison", "batch", "seconds", "advice", "failure"))
     return _template().render(absent | parts, title=title, facts=facts, charts=plots.curves(rows))

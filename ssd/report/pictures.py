@@ -1,4 +1,4 @@
-"""Pictures with their true boxes, for any report. No torch here: check-data uses it."""
+"""Pictures with their ground-truth boxes, for any report. It does not import torch, because check-data uses it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,14 +12,14 @@ from ssd.data.media.images import ImageFault
 from ssd.predict.drawing import Mark
 from ssd.report.page import PICTURE_SIDE, Picture
 
-SAMPLES = 8
+SAMPLES = 8  # the number of example images in a report
 CONTEXT = 3  # a close-up is this many times as wide as its box
-SMALLEST_WINDOW = 96
+SMALLEST_WINDOW = 96  # the side of the smallest region that a close-up shows, in the image's pixels
 CLOSE_UP_SIDE = 320
-MOST_MARKS = 12  # of the labelled boxes in a close-up, so that a crowd does not swell the page
+MOST_MARKS = 12  # the most labelled boxes in a close-up, so that a crowd does not bloat the page
 
 
-def _pixels(catalog: Catalog, image: int, least_scale: float) -> Image.Image:
+def _decode_or_black(catalog: Catalog, image: int, least_scale: float) -> Image.Image:
     try:
         return catalog.picture(image, least_scale)
     except ImageFault:
@@ -35,13 +35,17 @@ def _truth_marks(catalog: Catalog, image: int) -> list[Mark]:
 
 
 def truth_picture(catalog: Catalog, image: int, caption: str) -> Picture:
+    """Return a picture of the catalog's image with this index, with its ground-truth boxes."""
     width, height = catalog.sizes[image].tolist()
-    pixels = _pixels(catalog, image, PICTURE_SIDE / max(width, height))
+    pixels = _decode_or_black(catalog, image, PICTURE_SIDE / max(width, height))
     return Picture.of(pixels, (width, height), _truth_marks(catalog, image), caption)
 
 
 def _window_around(box: np.ndarray, size: np.ndarray) -> np.ndarray:
-    """A square, as far as the image allows."""
+    """Return the region around `box` that a close-up shows: a square, as far as the image's `size` allows.
+
+    Both the box and the region are (4,): x1, y1, x2, y2 in pixels.
+    """
     window = np.minimum(max(round(CONTEXT * sides(box).max()), SMALLEST_WINDOW), size)
     corner = ((box[:2] + box[2:] - window) / 2).round().clip(0, size - window)
     return np.concatenate([corner, corner + window]).astype(int)
@@ -50,11 +54,16 @@ def _window_around(box: np.ndarray, size: np.ndarray) -> np.ndarray:
 def close_ups(
     catalog: Catalog, image: int, subjects: Sequence[tuple[Mark, str]], side: int = CLOSE_UP_SIDE
 ) -> list[Picture]:
-    """For each mark and caption, the mark's surroundings with their true boxes."""
-    size, truth, pictures = catalog.sizes[image], _truth_marks(catalog, image), []
+    """Return a crop of one image around each of the `subjects`, with the nearest ground-truth boxes.
+
+    A subject is the mark to highlight, in the image's pixels, and a caption. `side` limits the crops' size in pixels.
+    """
+    size = catalog.sizes[image]
+    truth = _truth_marks(catalog, image)
     boxes = catalog.truth(image).boxes
     windows = [_window_around(np.array(mark.box), size) for mark, _ in subjects]
-    pixels = _pixels(catalog, image, side / min(sides(window).max() for window in windows))
+    pixels = _decode_or_black(catalog, image, side / min(sides(window).max() for window in windows))
+    pictures = []
     for (subject, caption), window in zip(subjects, windows):
         x, y = window[:2].tolist()
         width, height = sides(window).tolist()

@@ -1,4 +1,4 @@
-"""The report's charts, as data URLs. Class names stay out of them, since only the HTML can show every alphabet."""
+"""The reports' charts, as PNG data URLs. Class names stay out of them, since only the HTML can show every alphabet."""
 
 import base64
 import io
@@ -12,7 +12,7 @@ import numpy as np
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-MAX_POINTS = 4000
+MAX_POINTS = 4000  # a longer series is thinned out
 _COLOURS = (
     "#1f77b4", "#ff7f0e", "#2ca02c", "#d62728", "#9467bd", "#8c564b", "#e377c2", "#7f7f7f", "#bcbd22", "#17becf",
 )  # fmt: skip
@@ -38,23 +38,28 @@ def _data_url(axes: "Axes") -> str:
 
 
 class Line(NamedTuple):
-    name: str  # in the legend, so never a user's text
+    """One series in a line chart."""
+
+    name: str  # shown in the legend, so it must not be a user's text
     x: Sequence[float]
     y: Sequence[float]
-    style: int = 0
-    band: tuple[tuple[float, float, float], ...] = ()  # x, low, high
+    style: int = 0  # chooses the colour, and the dashes once the colours run out
+    band: tuple[tuple[float, float, float], ...] = ()  # the confidence interval, as points of x, low, high
 
 
 def line_colour(style: int) -> str:
+    """Return the colour of the lines with this `Line.style`, as "#rrggbb"."""
     return _COLOURS[style % len(_COLOURS)]
 
 
 def _thinned(line: Line) -> Line:
+    """Keep at most MAX_POINTS evenly spaced points. They become tuples, so that the line can be a cache key."""
     stride = len(line.x) // MAX_POINTS + 1
     return line._replace(x=tuple(line.x[::stride]), y=tuple(line.y[::stride]))
 
 
 def line_chart(lines: Sequence[Line], x_label: str) -> str:
+    """Draw the lines in one chart, and return it as a data URL."""
     return _draw_lines(tuple(map(_thinned, lines)), x_label)
 
 
@@ -77,15 +82,16 @@ def _draw_lines(lines: tuple[Line, ...], x_label: str) -> str:
 
 
 def _loss_by_epoch(rows: Sequence[Mapping[str, Any]]) -> Line:
+    """Return the line of each epoch's mean training loss."""
     losses = defaultdict(list)
     for row in rows:
         if row.get("loss") is not None:
             losses[row["epoch"]].append(row["loss"])
-    return Line("training", list(losses), [sum(own) / len(own) for own in losses.values()])
+    return Line("training", list(losses), [sum(of_epoch) / len(of_epoch) for of_epoch in losses.values()])
 
 
 def curves(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
-    """A training run's. Each chart takes the rows that have a value for it."""
+    """Draw the charts of a training log, and return their data URLs by title. A chart without data is left out."""
 
     def line(key: str, x_key: str, style: int = 0, name: str = "") -> Line:
         points = [row for row in rows if row.get(key) is not None]
@@ -108,7 +114,10 @@ def curves(rows: Sequence[Mapping[str, Any]]) -> dict[str, str]:
 
 
 def box_sizes(sides: np.ndarray, anchors: np.ndarray) -> str:
-    """Both are (n, 2) widths and heights in the network's input pixels."""
+    """Draw a log-log scatter plot of the boxes' and the anchors' sizes, and return it as a data URL.
+
+    Both arguments are (n, 2): widths and heights in pixels of the network's input.
+    """
     axes = _axes("width at the network's input (px)", "height (px)", (5.2, 4.2))
     shown = sides[:: len(sides) // MAX_POINTS + 1]
     axes.scatter(shown[:, 0], shown[:, 1], s=6, alpha=0.3, linewidths=0, label="boxes")

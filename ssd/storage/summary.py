@@ -1,4 +1,4 @@
-"""The summary of a training or an evaluation, as it is written and read back, and the rest of a run's folder.
+"""The schema of a training's or an evaluation's summary.json, and reading a run's folder back for a comparison.
 
 Nothing here changes that folder, or needs torch.
 """
@@ -25,7 +25,7 @@ from ssd.storage.run_folder import BEST, LAST, METRICS, RESAMPLES
 
 log = logging.getLogger(__name__)
 MODES = ("training", "evaluation")  # a folder that holds both counts as the first
-Row = dict[str, float]
+Row = dict[str, float]  # the numbers in one line of a run's log of metrics
 
 
 class _Stored(BaseModel):
@@ -33,18 +33,24 @@ class _Stored(BaseModel):
 
 
 class Best(_Stored):
+    """Which epoch best.pt is from, and the metric that chose it."""
+
     metric: str
     value: float | None
     epoch: int | None
 
 
 class ScoredData(_Stored):
+    """The size of the data that a score is from, and a digest that identifies it."""
+
     images: int
     boxes: int
     digest: str
 
 
 class Resamples(_Stored):
+    """The stored bootstrap of the score `mAP`. See `ssd.evaluate.uncertainty.Uncertainty` for the fields."""
+
     mAP: float
     units: int
     draws: str
@@ -52,7 +58,7 @@ class Resamples(_Stored):
 
 
 class Summary(_Stored):
-    """The summary.json of a training or an evaluation. Any key may be absent. The metrics are its further keys."""
+    """The summary.json of a training or an evaluation. Any key may be absent. The metrics are extra keys."""
 
     model_config = ConfigDict(extra="allow")
     # The score, which in a training is that of best.pt.
@@ -66,7 +72,8 @@ class Summary(_Stored):
     images_near_training: int | None = None
     advice: list[str] = []
     # The run.
-    last: "Summary | None" = None  # in earlier releases it is absent, and the results are the last evaluation's
+    # The last evaluation's score. Earlier releases have no such key, and the score above is then the last one.
+    last: "Summary | None" = None
     best: Best | None = None
     finished: bool | None = None
     failure: str | None = None
@@ -92,7 +99,7 @@ class Summary(_Stored):
         return cls(**keys)
 
     def with_keys(self, **keys: Any) -> "Summary":
-        """Return a summary with these keys too. They are checked as those of a stored one are."""
+        """Return a copy with these keys added. They are validated like those of a stored summary."""
         return Summary(**self.as_json() | keys)
 
     def as_json(self) -> dict[str, Any]:
@@ -103,24 +110,32 @@ class Summary(_Stored):
 
 @dataclass(frozen=True)
 class RunRecord:
+    """All that `read_run` finds in the folder of a training or an evaluation."""
+
     name: str  # the folder, as the user gave it
     settings: Settings
     summary: Summary
-    steps: list[Row]
-    evaluations: list[Row]
+    steps: list[Row]  # the log's rows for training steps
+    evaluations: list[Row]  # the log's rows that have an mAP
     metrics: Row  # of the model that the folder stands for: in a training, best.pt
     resamples: Resamples | None
-    model_bytes: int | None
+    model_bytes: int | None  # the size of that model's file
 
     @property
     def status(self) -> str:
+        """One of "finished", "unfinished" and "failed"."""
         if self.settings.mode == "evaluation":
             return "finished" if self.evaluations else "unfinished"
-        return "failed" if self.summary.failure else "finished" if self.summary.finished else "unfinished"
+        if self.summary.failure:
+            return "failed"
+        return "finished" if self.summary.finished else "unfinished"
 
 
-def _settings_in(folder: Path) -> Settings:
-    """A mode puts its name in front of a file's name if that is taken."""
+def _read_settings(folder: Path) -> Settings:
+    """Read the settings of the training in a folder, or else of the evaluation.
+
+    The file may be MODE.config.yaml, because a mode puts its name in front of a file's name if that is taken.
+    """
     paths = [folder / f"{prefix}config.yaml" for prefix in (*(f"{mode}." for mode in MODES), "")]
     found, faults = [], []
     for path in filter(Path.is_file, paths):
@@ -139,12 +154,14 @@ def _settings_in(folder: Path) -> Settings:
     raise UserError(f"It holds {what}. Name the --save folder of a training or an evaluation.")
 
 
-def _own_file(folder: Path, mode: str, name: str) -> Path | None:
+def _file_of_mode(folder: Path, mode: str, name: str) -> Path | None:
+    """Return the file MODE.NAME in the folder, or else NAME, or None if there is neither."""
     return next(filter(Path.is_file, (folder / f"{mode}.{name}", folder / name)), None)
 
 
-def _summary_in(folder: Path, mode: str) -> Summary:
-    path = _own_file(folder, mode, "summary.json")
+def _read_summary(folder: Path, mode: str) -> Summary:
+    """Read the summary that this mode wrote. The result is empty if there is none."""
+    path = _file_of_mode(folder, mode, "summary.json")
     if not path:
         return Summary()
     try:
@@ -159,19 +176,20 @@ def _summary_in(folder: Path, mode: str) -> Summary:
     return summary if content.get("mode") == mode else Summary()
 
 
-def _numbers(line: bytes) -> Row | None:
-    """A value that was not finite is left out."""
+def _parse_row(line: bytes) -> Row | None:
+    """Return the finite numbers in one line of the log, or None if it is not a JSON object."""
     with suppress(ValueError, RecursionError, OverflowError, AttributeError):
         return {key: x for key, x in json.loads(line).items() if isinstance(x, int | float) and math.isfinite(x)}
     return None
 
 
-def _rows_in(folder: Path, mode: str) -> list[Row]:
-    path = _own_file(folder, mode, METRICS)
+def _read_rows(folder: Path, mode: str) -> list[Row]:
+    """Read a run's log of metrics. Damaged lines are skipped, with a warning."""
+    path = _file_of_mode(folder, mode, METRICS)
     if not path:
         return []
     with path.open("rb") as file:
-        rows = [_numbers(line) for line in file if line.endswith(b"\n")]  # a live run may be in the middle of one
+        rows = [_parse_row(line) for line in file if line.endswith(b"\n")]  # a live run may be in the middle of one
     rows = [row if row and (mode == "evaluation" or row.get("epoch", -1) >= 0) else None for row in rows]
     if damaged := rows.count(None):
         log.warning(f"{path} has lines that no run wrote ({damaged:,}). The comparison goes on without them.")
@@ -179,7 +197,11 @@ def _rows_in(folder: Path, mode: str) -> list[Row]:
 
 
 def _best_metrics(settings: Settings, summary: Summary, evaluations: list[Row]) -> Row:
-    """A run that is under way, was killed or is of an earlier release has them only in its log."""
+    """Return the metrics of best.pt for a training, and the latest ones for an evaluation.
+
+    They come from the summary if possible. A run that is under way, was killed or is from an earlier release has them
+    only in its log.
+    """
     stored = summary.model_extra or {}
     if summary.last and summary.mAP_interval and isinstance(stored.get("mAP"), int | float):
         metrics = {
@@ -188,21 +210,28 @@ def _best_metrics(settings: Settings, summary: Summary, evaluations: list[Row]) 
         return metrics | dict(zip(BOUNDS, summary.mAP_interval))
     if settings.mode == "evaluation":
         return evaluations[-1] if evaluations else {}
-    named = [row for row in evaluations if summary.best and row["epoch"] == summary.best.epoch]
-    pick, metric = min if settings.best_is_lowest else max, settings.best_metric
-    return named[0] if named else pick([r for r in evaluations if metric in r], key=lambda r: r[metric], default={})
+    of_best_epoch = [row for row in evaluations if summary.best and row["epoch"] == summary.best.epoch]
+    if of_best_epoch:
+        return of_best_epoch[0]
+    metric = settings.best_metric
+    pick = min if settings.best_is_lowest else max
+    return pick([row for row in evaluations if metric in row], key=lambda row: row[metric], default={})
 
 
-def _resamples_in(folder: Path, mode: str, metrics: Row) -> Resamples | None:
-    """Those of another checkpoint, as after a resume that was killed, are of no use."""
+def _read_resamples(folder: Path, mode: str, metrics: Row) -> Resamples | None:
+    """Read the stored bootstrap, or return None if it is missing, damaged or not that of `metrics`.
+
+    It can be another checkpoint's, for example after a resumed run was killed.
+    """
     with suppress(OSError, ValueError, UserError):
-        if path := _own_file(folder, mode, RESAMPLES):
+        if path := _file_of_mode(folder, mode, RESAMPLES):
             resamples = Resamples.model_validate_json(read_bytes(path))
             return resamples if resamples.mAP == metrics.get("mAP") else None
     return None
 
 
 def _model_bytes(folder: Path, settings: Settings) -> int | None:
+    """Return the size of best.pt, or else last.pt, or of the checkpoint that an evaluation scored."""
     is_training = settings.mode == "training"
     for path in [folder / BEST, folder / LAST] if is_training else [Path(settings.checkpoint or folder)]:
         with suppress(OSError, RuntimeError):
@@ -212,15 +241,16 @@ def _model_bytes(folder: Path, settings: Settings) -> int | None:
 
 
 def read_run(name: str) -> RunRecord:
-    """A folder that can't be used raises UserError."""
+    """Read the folder of a training or an evaluation, which may still be running. Raise UserError if it is unusable."""
     folder = Path(name).expanduser()
     try:
         if not folder.is_dir():
             raise UserError(
                 "It is a file. Name its folder." if folder.exists() else "It does not exist. Check the path."
             )
-        settings = _settings_in(folder)
-        summary, rows = _summary_in(folder, settings.mode), _rows_in(folder, settings.mode)
+        settings = _read_settings(folder)
+        summary = _read_summary(folder, settings.mode)
+        rows = _read_rows(folder, settings.mode)
     except OSError as error:
         raise UserError(
             f"{error.filename or folder} can't be read: {error.strerror}. Check its permissions."
@@ -231,6 +261,6 @@ def read_run(name: str) -> RunRecord:
     evaluations = [row for row in rows if "mAP" in row]
     metrics = _best_metrics(settings, summary, evaluations)
     if evaluations and not summary.last and metrics is not evaluations[-1]:
-        summary.class_AP = {}  # it is not best.pt's
-    resamples = _resamples_in(folder, settings.mode, metrics)
+        summary.class_AP = {}  # an earlier release stored the last evaluation's, which is not best.pt's
+    resamples = _read_resamples(folder, settings.mode, metrics)
     return RunRecord(name, settings, summary, steps, evaluations, metrics, resamples, _model_bytes(folder, settings))
