@@ -16,7 +16,7 @@ import numpy as np
 from ssd.boxes import Found, GroundTruth, area
 from ssd.evaluate.diagnosis import diagnose
 from ssd.evaluate.metrics import score
-from ssd.evaluate.uncertainty import SEED_NOISE, Uncertainty, Z, lead_needed, uncertainty_of, weighted_map
+from ssd.evaluate.uncertainty import SEED_NOISE, Uncertainty, Z, bootstrap_map, lead_needed, weighted_map
 
 MAX_DETECTIONS = 100
 Scored = tuple[GroundTruth, Found]  # one image's ground truth and detections
@@ -89,7 +89,7 @@ def trials_on(population: list[Scored], images: int, trials: int) -> list[tuple[
     for _ in range(trials):
         truth, found = zip(*(population[index] for index in rng.integers(len(population), size=images)))
         value = float(weighted_map(truth, found, MAX_DETECTIONS, np.ones((images, 1), np.uint8))[0])
-        results.append((value, uncertainty_of(value, truth, found, MAX_DETECTIONS, numbers, numbers)))
+        results.append((value, bootstrap_map(value, truth, found, MAX_DETECTIONS, numbers, numbers)))
     return results
 
 
@@ -125,7 +125,7 @@ def report_cost(images: int) -> None:
     value = true_map(list(zip(truth, found)))
     diagnose(truth, found, 80)
     scored = time.process_time()
-    uncertainty_of(value, truth, found, MAX_DETECTIONS, np.arange(images), np.arange(images))
+    bootstrap_map(value, truth, found, MAX_DETECTIONS, np.arange(images), np.arange(images))
     print(
         f"{images} images: scoring takes {scored - began:.2f} s, and the interval {time.process_time() - scored:.2f} s"
     )

@@ -26,7 +26,7 @@ from ssd.data.loading.plan import NO_AUGMENTATION, Plan, make_plan
 from ssd.data.media import jpeg
 from ssd.data.media.images import ImageFault
 from ssd.errors import brief, is_out_of_memory
-from ssd.files import Stamp, stamp_of
+from ssd.files import Stamp, file_stamp
 
 log = logging.getLogger(f"ssd.{__name__}")  # the console shows what is logged under "ssd"
 # Each failure costs a new pipeline, so after this many the next decoder takes over.
@@ -81,7 +81,7 @@ def _source_of(job: LoaderConfig, image: int, window: np.ndarray) -> PieceSource
             return None
     catalog = job.catalog
     path = catalog.path(image)
-    stamp = stamp_of(path)
+    stamp = file_stamp(path)
     if (
         catalog.pillow_only[image]
         or not stamp

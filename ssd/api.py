@@ -9,7 +9,7 @@ from ssd.predict.detector import Detector
 from ssd.predict.export_file import ExportFile
 from ssd.predict.loading import load_model, read_model
 from ssd.predict.thresholds import Threshold
-from ssd.predict.tta import with_second_view
+from ssd.predict.tta import with_tta
 from ssd.runtime.hardware import BareRuntime, allowed_threads
 from ssd.spec import DETECTION_COUNTS, TILE_SIDES, parse_image_size
 
@@ -179,4 +179,4 @@ def load_detector(
     with requiring_dependencies(f"Loading {without_secrets(location)}"):
         file = read_model(location, "The checkpoint")
         model = load_model(file, changes, _runtime_for(file, device))
-    return Detector(with_second_view(model) if tta else model, int(batch_size), score_threshold)
+    return Detector(with_tta(model) if tta else model, int(batch_size), score_threshold)

@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from ssd import __version__
 from ssd.errors import UserError, our_name_for, without_secrets
-from ssd.settings.commands import COMMANDS, settings_of
+from ssd.settings.commands import COMMANDS, settings_read_by
 from ssd.settings.recipes import coco_detectors, recipe_of
 from ssd.settings.resolution import RESTORED_FOR_SCORING, SPEC_SETTINGS, given_values, resolve
 from ssd.settings.schema import TOPICS, Settings, aliases_of
@@ -93,7 +93,7 @@ def build_parser(show_all: bool = True, mode: str | None = None) -> argparse.Arg
         usage = f"%(prog)s {name} {'PATH... ' * bool(command.plain_argument)}[options]"
         examples = "\n  ".join(command.examples)
         description = f"{command.summary[0].upper()}{command.summary[1:]}.\n\nexamples:\n  {examples}"
-        shown = settings_of(mode) if show_all else set(command.common.split())
+        shown = settings_read_by(mode) if show_all else set(command.common.split())
         epilog = "" if show_all else f"`ssd {name} --help-all` lists its other flags."
     else:
         usage, description = "%(prog)s [COMMAND] [options]", _overview()
@@ -153,7 +153,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     known = list(parser._option_string_actions)
     for word in words:
         if re.match(r"-|\w+=", word) and not os.path.exists(word):
-            raise UserError(f"{word.partition('=')[0]} is no flag. {_flag_hint(word, known)}")
+            raise UserError(f"{word.partition('=')[0]} is not a flag. {_flag_hint(word, known)}")
     if words and words[0] in _MODES and ("mode" not in flags or words[0] == arguments[0]):
         command = words.pop(0)
         if flags.setdefault("mode", _MODES[command]) != _MODES[command]:

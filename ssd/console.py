@@ -238,7 +238,7 @@ def show_table(
         log.log(level, "".join(segment.text for segment in line).rstrip())
 
 
-def digits_of(metrics: Mapping[str, float], name: str = "mAP") -> int:
+def decimals_for(metrics: Mapping[str, float], name: str = "mAP") -> int:
     """Return how many decimals of a score are meaningful, from 2 to 4.
 
     They reach to the first digit of half the width of the confidence interval of `name`. Without one, there are 3.
@@ -254,7 +254,7 @@ def figure(value: float, digits: int) -> str:
 
 def map_text(metrics: Mapping[str, float], name: str = "mAP") -> str:
     """Format an mAP with its interval, as in "0.41 (95%: 0.37 to 0.45)". Scores from earlier releases have none."""
-    digits = digits_of(metrics, name)
+    digits = decimals_for(metrics, name)
     low, high = metrics.get(f"{name}_low", -1), metrics.get(f"{name}_high", -1)
     interval = f" (95%: {figure(low, digits)} to {figure(high, digits)})" if low >= 0 else ""
     return figure(metrics[name], digits) + interval
@@ -263,18 +263,16 @@ def map_text(metrics: Mapping[str, float], name: str = "mAP") -> str:
 def headline(metrics: Mapping[str, float], name: str = "") -> str:
     """Return one line with the mAP and AP50 on the validation set `name`. The main set's name is ""."""
     map_key, ap50_key = (f"{name}/{metric}".lstrip("/") for metric in ("mAP", "AP50"))
-    return (
-        f"{map_key} {map_text(metrics, map_key)}, {ap50_key} {figure(metrics[ap50_key], digits_of(metrics, map_key))}"
-    )
+    return f"{map_key} {map_text(metrics, map_key)}, {ap50_key} {figure(metrics[ap50_key], decimals_for(metrics, map_key))}"
 
 
 def show_scores(metrics: Mapping[str, float], class_ap: Mapping[str, float]) -> None:
     """Log a table of each class's AP, and one of the metrics."""
-    show_table(["class", "AP"], [(name, figure(ap, digits_of(metrics))) for name, ap in class_ap.items() if ap >= 0])
+    show_table(["class", "AP"], [(name, figure(ap, decimals_for(metrics))) for name, ap in class_ap.items() if ap >= 0])
     rows = []
     for name, value in metrics.items():
         set_name, slash, metric = name.rpartition("/")
         if metric not in ("mAP_low", "mAP_high"):
-            digits = 3 if metric == "F1_threshold" else digits_of(metrics, f"{set_name}{slash}mAP")
+            digits = 3 if metric == "F1_threshold" else decimals_for(metrics, f"{set_name}{slash}mAP")
             rows.append((name, figure(value, digits)))
     show_table(["metric", "value"], rows)

@@ -54,7 +54,7 @@ def scratch_for(path: Path, writer: str = "ssd") -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def stamp_of(path: str | os.PathLike[str], follows_links: bool = True) -> Stamp | None:
+def file_stamp(path: str | os.PathLike[str], follows_links: bool = True) -> Stamp | None:
     """Return a value that changes when the file does, or None if it can't be reached."""
     try:
         status = os.stat(path, follow_symlinks=follows_links)
@@ -79,7 +79,7 @@ def as_bytes(content: str | bytes | memoryview) -> bytes | memoryview:
     return content.encode(errors="backslashreplace") if isinstance(content, str) else content
 
 
-def write_whole(path: Path, content: str | bytes | memoryview, is_cache: bool = False) -> None:
+def write_atomically(path: Path, content: str | bytes | memoryview, is_cache: bool = False) -> None:
     """Write a file atomically, so that readers see either the old content or the new.
 
     With `is_cache`, several processes may write it at once, and it is not synced, since it need not survive a power
@@ -93,7 +93,7 @@ def write_whole(path: Path, content: str | bytes | memoryview, is_cache: bool = 
 
 
 @contextmanager
-def filling(folder: Path) -> Iterator[Path]:
+def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces the cache's `folder` if the block succeeds. The caller must hold its lock."""
     scratch = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
@@ -122,7 +122,7 @@ def json_line(value: object, indent: int | None = None) -> str:
 
 def write_json(path: Path, value: object, indent: int | None = None) -> None:
     """Write a value atomically as strict JSON."""
-    write_whole(path, json_line(value, indent))
+    write_atomically(path, json_line(value, indent))
 
 
 def matching(pattern: Path) -> list[Path]:

@@ -15,7 +15,7 @@ from ssd.console import logging_to_console
 from ssd.errors import UserError, brief, is_out_of_memory
 from ssd.runtime.host import record_command_start, shorten_spin_on_shared_cores, without_garbage_collection
 from ssd.runtime.ranks import Placement, Ranks, find_placement
-from ssd.settings.commands import COMMANDS, idle_settings
+from ssd.settings.commands import COMMANDS, unused_setting_warnings
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import Settings
 from ssd.storage.run_folder import holding_locks
@@ -73,7 +73,7 @@ def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False
         if placement.note:
             log.info(placement.note)
         if settings.mode != "training":  # whose plan warns, once it knows the recipe
-            for warning in idle_settings(settings):
+            for warning in unused_setting_warnings(settings):
                 log.warning(warning)
         on_one_rank = COMMANDS[settings.mode].on_one_rank
         if on_one_rank and not ranks.is_first:

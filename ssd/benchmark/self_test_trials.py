@@ -35,7 +35,7 @@ from ssd.train.network_setup import new_network
 from ssd.train.run_plan import spec_of
 from ssd.train.runner_checks import check_objective
 from ssd.train.step import Step
-from ssd.train.step_setup import criterion_of, make_step
+from ssd.train.step_setup import make_criterion, make_step
 
 SMALL_RUN = {"recipe": "finetune", "backbone": "resnet18", "image_size": 128, "batch_size": 8, "seed": 1}
 STEP_VALUES = StepValues(lr=1e-3, weight_decay=0.05, bn_momentum=0.1, ema_decay=0.9)
@@ -91,7 +91,7 @@ class Trials:
     def precision(self) -> str:
         """Check the eager step in the chosen precision: fp32 against the CPU's fp32, and any other against fp32."""
         step = self._new_step()
-        criterion = criterion_of(self.settings)
+        criterion = make_criterion(self.settings)
         objective = Objective(step.state.network, self.runtime, criterion)
         if self.runtime.precision != "fp32":
             in_fp32 = Objective(step.state.network, replace(self.runtime, precision="fp32"), criterion)
@@ -110,7 +110,7 @@ class Trials:
         """
         step = self._new_step()
         runner = step.prepare([self.batch], STEP_VALUES)
-        plain = Objective(step.state.network, self.runtime, criterion_of(self.settings))
+        plain = Objective(step.state.network, self.runtime, make_criterion(self.settings))
         check_objective(step.state, runner.objective, plain, self.batch)
         return f"{self._check_learning(step)} ({runner.name}, {self.runtime.precision})"
 

@@ -14,7 +14,7 @@ from ssd.data.labels.writers import write_labels
 from ssd.errors import UserError
 from ssd.model.anchors import anchor_shapes
 from ssd.report import data_warnings
-from ssd.report.data_warnings import FEWEST_SCORED_BOXES, Sizes, boxes_drawn_twice, small_objects
+from ssd.report.data_warnings import FEWEST_SCORED_BOXES, BoxSizes, boxes_drawn_twice, small_object_warnings
 from ssd.report.page import DataView, render_page
 from ssd.report.pictures import SAMPLES, truth_picture
 from ssd.report.plots import box_sizes
@@ -25,7 +25,7 @@ from ssd.settings.resolution import for_detector, for_run_from_weights
 from ssd.settings.schema import Settings
 from ssd.spec import YOLOX_NAMES, ModelSpec, size_text, yolox_spec
 from ssd.storage.run_folder import RunFolder
-from ssd.train.run_plan import Start, plan_run
+from ssd.train.run_plan import StartingModel, plan_run
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ def _class_balance_findings(data: DataSet) -> list[str]:
     return findings + [f"{what}: {listed(names)}." for what, names in groups.items() if names]
 
 
-def findings(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec) -> list[str]:
+def findings(data: DataSet, catalog: Catalog, sizes: BoxSizes, spec: ModelSpec) -> list[str]:
     """Return sentences that describe the classes of `data`, and the number and size of the boxes in `catalog`."""
     image_size = size_text(spec.image_size)
     low, median, high = np.percentile(np.sqrt(sizes.pixels.prod(axis=1)), [5, 50, 95])
@@ -81,17 +81,17 @@ def findings(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec) -> 
     ]
 
 
-def run_warnings(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec, settings: Settings) -> list[str]:
+def run_warnings(data: DataSet, catalog: Catalog, sizes: BoxSizes, spec: ModelSpec, settings: Settings) -> list[str]:
     """Return warnings about whatever in the data will spoil a training with these settings."""
     return [
         *data_warnings.crowded_images(data, settings),
         *data_warnings.classes_with_a_side(catalog.classes, settings),
         *data_warnings.classes_missing_from_a_split(list(data.splits), class_counts(data)),
-        *small_objects(catalog, sizes, spec),
+        *small_object_warnings(catalog, sizes, spec),
     ]
 
 
-def data_view(data: DataSet, catalog: Catalog, sizes: Sizes, spec: ModelSpec, warnings: list[str]) -> DataView:
+def data_view(data: DataSet, catalog: Catalog, sizes: BoxSizes, spec: ModelSpec, warnings: list[str]) -> DataView:
     """Collect all that the data check's report shows. The sizes and the example images are from `catalog`."""
     anchors = np.concatenate(anchor_shapes(spec)).clip(0, 1) * spec.size
     shown = np.unique(np.linspace(0, len(catalog) - 1, SAMPLES).astype(int)).tolist()
@@ -119,7 +119,7 @@ def _training_plan(s: Settings, data: DataSet, training: Catalog) -> tuple[Setti
         s = for_detector(s, names[0])
         spec = yolox_spec(names[0])
     scored = [data.splits["val"]] if "val" in data.splits else []
-    plan = plan_run(s, Start(spec, keeps_classes=bool(s.keep_classes)), training, scored, Hardware(on_gpu))
+    plan = plan_run(s, StartingModel(spec, keeps_classes=bool(s.keep_classes)), training, scored, Hardware(on_gpu))
     return plan.settings, plan.spec
 
 
@@ -139,7 +139,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     folder = RunFolder(settings)
     planned, spec = _training_plan(settings, data, catalog)
     log.info(f"Training would take {spec.describe()}, by the {planned.recipe} recipe.")
-    sizes = Sizes.of(catalog, spec)
+    sizes = BoxSizes.of(catalog, spec)
     for problem in boxes_drawn_twice(data) + data_warnings.oversized_boxes(data):
         data.problems.append(problem)
         log.warning(str(problem))

@@ -9,7 +9,7 @@ import platformdirs
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from ssd.files import filling
+from ssd.files import replacing_folder
 from ssd.spec import COCO_CLASSES
 
 DEMO_CLASSES = ("circle", "square", "triangle")
@@ -89,7 +89,7 @@ def _cached(name: str, paint: Painter, classes: Sequence[str], train: int, val: 
     if not folder.exists():
         with FileLock(folder.with_name(f".{name}.lock")):
             if not folder.exists():  # another process may have been quicker
-                with filling(folder) as scratch:
+                with replacing_folder(folder) as scratch:
                     write_coco(scratch, paint, classes, train, val)
     return folder
 

@@ -23,18 +23,18 @@ from ssd.errors import NON_FINITE_OUTPUTS, UserError, without_secrets
 from ssd.evaluate.evaluator import Evaluator
 from ssd.predict.loading import load_for_command
 from ssd.predict.torch_model import TorchModel
-from ssd.predict.tta import with_second_view
+from ssd.predict.tta import with_tta
 from ssd.report.advice import advice
 from ssd.report.page import render_page
 from ssd.report.run_pages import evaluation_view, score_summary, write_label_errors, write_resamples
 from ssd.runtime.memory import check_batch_fits
 from ssd.runtime.ranks import Ranks
 from ssd.settings.migrations import stored_form
-from ssd.settings.resolution import for_crowding, on_data
+from ssd.settings.resolution import for_crowding, for_training_data
 from ssd.settings.schema import Settings
 from ssd.storage.logs import DLLog
 from ssd.storage.run_folder import METRICS, RunFolder
-from ssd.train.step_setup import criterion_of
+from ssd.train.step_setup import make_criterion
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     spec, source = model.spec, without_secrets(s.checkpoint or "")
     if not s.data and (trained_on := origin.settings.get("data")):
         log.info("Without --data, the model is scored on the data set that it was trained with.")
-        s = on_data(s, trained_on)
+        s = for_training_data(s, trained_on)
     if not s.data and spec.classes != DEMO_CLASSES:
         raise UserError("--mode evaluation needs the labelled data. Name its folder with --data.")
     with ranks.together():
@@ -67,9 +67,9 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
             check_batch_fits(model.network, runtime, batch_size, ranks.local_size, training=False)
         dllog = DLLog(s.json_summary if folder else None, stored_form(s))
 
-    model = with_second_view(model) if s.tta else model
+    model = with_tta(model) if s.tta else model
     began = time.perf_counter()
-    outcome = Evaluator(sets, s, runtime, ranks, decoding, criterion_of(s))(model)
+    outcome = Evaluator(sets, s, runtime, ranks, decoding, make_criterion(s))(model)
     seconds = time.perf_counter() - began
     if not outcome.is_finite:
         raise UserError(f"--checkpoint {source} can't be scored. {NON_FINITE_OUTPUTS}")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ssd.console import digits_of, figure
+from ssd.console import decimals_for, figure
 from ssd.errors import UserError
 from ssd.evaluate.uncertainty import SEED_NOISE, SEED_NOISE_FROM_SCRATCH, Z, lead_needed
 from ssd.settings.commands import COMMANDS
@@ -194,7 +194,7 @@ def verdict(runs: Sequence[RunRecord], same_data: bool) -> Verdict:
     }
     tied = [name for name, (lead, needed) in gaps.items() if not lead > needed]
     closest = (tied or list(gaps))[0]
-    lead, needed = (figure(value, digits_of(leader.metrics)) for value in gaps[closest])
+    lead, needed = (figure(value, decimals_for(leader.metrics)) for value in gaps[closest])
     margin = f"It leads {closest} by {lead} mAP, and the choice of images and seeds can explain up to {needed}."
     if tied:
         return Verdict(None, f"There is no winner: the data can't tell {leader.name} from {', '.join(tied)}. {margin}")

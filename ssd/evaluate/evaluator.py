@@ -31,8 +31,8 @@ from ssd.errors import UserError
 from ssd.evaluate.diagnosis import Diagnosis, diagnose
 from ssd.evaluate.errors import ErrorAnalysis, analyse_errors
 from ssd.evaluate.metrics import FIGURES, VOC_FIGURES, Scores, devkit_scores, score
-from ssd.evaluate.uncertainty import BOUNDS, Uncertainty, uncertainty_of
-from ssd.files import stamp_of
+from ssd.evaluate.uncertainty import BOUNDS, Uncertainty, bootstrap_map
+from ssd.files import file_stamp
 from ssd.model.heads import Head
 from ssd.model.losses import Criterion
 from ssd.model.network import SSD
@@ -74,7 +74,7 @@ class Evaluation:
         truth = [catalog.truth(image) for image in range(len(catalog))]
         cap = settings.eval_max_detections
         scores = score(truth, found, catalog.classes, settings.evaluator, cap)
-        uncertainty = uncertainty_of(scores.figures["mAP"], truth, found, cap, catalog.digests, catalog.groups)
+        uncertainty = bootstrap_map(scores.figures["mAP"], truth, found, cap, catalog.digests, catalog.groups)
         return cls(catalog, found, scores, diagnose(truth, found, len(catalog.classes), floor), uncertainty)
 
     @property
@@ -143,7 +143,7 @@ def _read_frames(
     catalog, cache = config.catalog, config.cache
     cached = {image: pixels for image in images.tolist() if cache and (pixels := cache.held(image)) is not None}
     missing = np.array([image for image in images.tolist() if image not in cached], int)
-    stamps = {image: stamp_of(catalog.path(image)) for image in missing.tolist()} if cache else {}
+    stamps = {image: file_stamp(catalog.path(image)) for image in missing.tolist()} if cache else {}
     from_dali: Iterator[Any] = repeat(None)
     if decoding and decoding.decoder != PILLOW and len(missing):
         from dali_pipelines.executor import resized_images  # DALI may not be installed

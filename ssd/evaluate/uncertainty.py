@@ -149,7 +149,7 @@ def _wilson_interval(
     return min(max(low - bias, 0.0), value), max(min(high, 1.0), value)
 
 
-def uncertainty_of(
+def bootstrap_map(
     value: float,
     truth: Sequence[GroundTruth],
     found: Sequence[Found],

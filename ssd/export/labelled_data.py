@@ -26,7 +26,7 @@ from ssd.runtime.hardware import usable_cores
 from ssd.runtime.memory import check_batch_fits
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.runtime import Runtime
-from ssd.settings.resolution import for_crowding, on_data
+from ssd.settings.resolution import for_crowding, for_training_data
 from ssd.settings.schema import Settings
 from ssd.spec import ModelSpec
 from ssd.storage.origin import Origin
@@ -42,7 +42,7 @@ def with_calibration_data(settings: Settings, origin: Origin, spec: ModelSpec) -
         return settings
     is_demo = bool(origin.settings) and spec.classes == DEMO_CLASSES
     training_data = origin.settings.get("data") or (str(demo_set()) if is_demo else None)
-    settings = on_data(settings, training_data)
+    settings = for_training_data(settings, training_data)
     missing = [path for path in settings.data_paths if not Path(path).expanduser().exists()]
     if missing or not training_data:
         cause = f"the model's own, {missing[0]}, is not there" if missing else "the checkpoint names none"

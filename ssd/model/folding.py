@@ -98,7 +98,7 @@ def fuse_activations(folded: nn.Module) -> None:
 
 
 @torch.no_grad()
-def adopt_statistics(network: SSD, batches: Iterable[Tensor]) -> None:
+def recalibrate_batch_norm(network: SSD, batches: Iterable[Tensor]) -> None:
     """Give each BatchNorm the statistics of these images, and adjust its scale and shift to keep its output.
 
     Training normalises by each batch's own statistics. Without this step, it would not start from the function that was

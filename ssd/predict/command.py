@@ -16,7 +16,7 @@ from ssd.predict.model import Model
 from ssd.predict.output_files import DetectionsFile, Pictures, Prelabels, Tally
 from ssd.predict.prediction_run import PredictionRun, decoding_for, require_same_files, video_scratch
 from ssd.predict.thresholds import ScoreFilter
-from ssd.predict.tta import with_second_view
+from ssd.predict.tta import with_tta
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.signals import StopRequest
 from ssd.settings.resolution import with_checkpoint
@@ -93,7 +93,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
 
         checkpoint = ranks.from_first(lambda: default_detector(settings))
     model, runtime, s, _ = load_for_command(with_checkpoint(settings, checkpoint), ranks, is_prediction=True)
-    model = with_second_view(model) if s.tta else model
+    model = with_tta(model) if s.tta else model
     with ranks.together():
         keep = _score_filter(model, s)
         folder = RunFolder(s) if ranks.is_first else None

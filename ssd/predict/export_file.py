@@ -192,7 +192,7 @@ def parse_onnx(content: bytes, source: str) -> ExportFile:
     except (LookupError, RecursionError):
         has_graph = False
     if not has_graph:
-        raise UserError(f"{source} is damaged or is no ONNX file. If it was cut short, copy it again.")
+        raise UserError(f"{source} is damaged or is not an ONNX file. If it was cut short, copy it again.")
     if not metadata.keys() >= _KEYS_OF_EVERY_EXPORT:
         raise UserError(
             f"{source} lacks the metadata of this trainer's exports, so its classes and its input are unknown. Give "

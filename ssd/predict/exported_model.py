@@ -1,7 +1,9 @@
 """Running an export of any format, and the sessions of ONNX Runtime and ncnn. It needs no torch."""
 
 import math
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ from ssd.errors import UserError, brief, is_out_of_memory
 from ssd.model.anchors import anchor_grid, decode_in_numpy
 from ssd.predict.export_file import EXPORT_AGAIN, ExportFile, require_libraries
 from ssd.predict.model import Model, PaddingModel, padded_batch, size_of
-from ssd.predict.thresholds import Validated
+from ssd.predict.thresholds import ValidatedThresholds
 from ssd.spec import ModelSpec, size_text
 
 MAX_BATCH_PIXELS = 8 * 300 * 300  # an export runs on the CPU, where a larger batch only takes more memory
@@ -166,7 +168,12 @@ class NcnnSession:
         options.num_threads = threads or ncnn.get_physical_big_cpu_count()
         options.use_vulkan_compute = options.use_bf16_storage = False
         options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = file.precision == "fp16"
-        if self._net.load_param_mem(file.content.decode()) or self._net.load_model_mem(file.ncnn_weights):
+        # From memory, ncnn would go on reading the weights in a copy that its Python binding has freed.
+        with tempfile.TemporaryDirectory() as folder:
+            weights = Path(folder, "model.bin")
+            weights.write_bytes(file.ncnn_weights or b"")
+            has_failed = self._net.load_param_mem(file.content.decode()) or self._net.load_model(str(weights))
+        if has_failed:
             raise UserError(f"ncnn can't load {file.source}: it may lack one of the layers. Use an ONNX export.")
 
     def _anchors(self, width: int, height: int) -> np.ndarray:
@@ -248,7 +255,7 @@ class ExportInRuntime(ExportedModel):
         super().__init__(session, file.source, spec)
         self._built_in_threshold = file.spec.score_threshold if file.has_nms else 0
         self._version = session.version
-        self.validated = Validated.from_metadata(file.metadata, spec)
+        self.validated = ValidatedThresholds.from_metadata(file.metadata, spec)
 
     def down_to(self, score: float) -> Model:
         if score < self._built_in_threshold:

@@ -67,7 +67,7 @@ class Inputs:
         paths = [path for path, kind in kinds.items() if kind in ("image", "video")]
         if not found[where] and ("://" in where or where.isdigit()):
             raise UserError(
-                f"--input {without_secrets(where)} is no file. For a camera or an rtsp:// stream, use a detector's "
+                f"--input {without_secrets(where)} is not a file. For a camera or an rtsp:// stream, use a detector's "
                 "stream() in Python; download anything else first."
             )
         if not (paths and found[where]):
@@ -123,7 +123,7 @@ class Inputs:
     def warn_of_flat_images(self, model: Model) -> None:
         if self._flattened:
             limits = describe_range(model.spec.pixel_range)
-            what = f"deep images that show little contrast in the model's range ({limits})"
+            what = f"images of more than 8 bits that show little contrast in the model's range ({limits})"
             log.warning(Problem("noted", what, self._flattened))
 
     def video_frames(self, video: Video, model: Model, with_pictures: bool = True) -> Iterator[Frame]:

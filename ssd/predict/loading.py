@@ -16,7 +16,7 @@ from ssd.errors import UserError, brief
 from ssd.predict.export_file import ExportFile, read_export
 from ssd.predict.exported_model import ExportInRuntime
 from ssd.predict.model import Model
-from ssd.predict.thresholds import Validated
+from ssd.predict.thresholds import ValidatedThresholds
 from ssd.runtime.hardware import BareRuntime, allowed_threads, usable_cores
 from ssd.spec import size_text
 
@@ -80,7 +80,7 @@ def load_model(
     if isinstance(file, Model):
         return file.ready(runtime.device, dict(changes))
     model = TorchModel(file.network(use_ema, **changes), runtime, **tuning)
-    model.validated = Validated.from_metadata(as_metadata(file.origin), model.spec)
+    model.validated = ValidatedThresholds.from_metadata(as_metadata(file.origin), model.spec)
     return model
 
 

@@ -17,7 +17,7 @@ from ssd.console import track
 from ssd.data.media.images import cropped, least_scale, resized
 from ssd.data.parallel import MOST_HELD_PIXELS
 from ssd.data.tiles import views
-from ssd.predict.thresholds import Validated
+from ssd.predict.thresholds import ValidatedThresholds
 from ssd.predict.tiles import join_views
 from ssd.spec import PADDING_GREY, ModelSpec
 
@@ -41,7 +41,7 @@ class Model(ABC):
     """A trained model that is ready to run, whether in torch or in ONNX Runtime."""
 
     spec: ModelSpec
-    validated = Validated()  # whoever loads a model sets it
+    validated = ValidatedThresholds()  # whoever loads a model sets it
     takes_tensors = False  # its inputs may also be tensors on its device, as DALI gives them
     workers = 1  # threads that run its batches side by side
 

@@ -23,7 +23,7 @@ from ssd.data.splits.similarity import SIDE
 from ssd.files import MAX_NAME_BYTES
 from ssd.predict.drawing import Mark
 from ssd.predict.inputs import Inputs
-from ssd.predict.results import as_row, named
+from ssd.predict.results import as_detections, as_row
 from ssd.predict.thresholds import ScoreFilter
 from ssd.storage.run_folder import RunFolder
 
@@ -68,7 +68,7 @@ class DetectionsFile:
             source |= {"frame": result.number, "seconds": round(result.seconds, 6)}
         if result.page is not None:
             source["page"] = result.page
-        rows = [source | as_row(item) for item in named(result.found, self._classes)]
+        rows = [source | as_row(item) for item in as_detections(result.found, self._classes)]
         if rows:
             self._file.append(("," if self.rows else "") + "\n" + json.dumps(rows, allow_nan=False)[1:-1])
             self.rows += len(rows)

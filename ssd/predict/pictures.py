@@ -11,7 +11,7 @@ from PIL import Image
 
 from ssd.data.media.images import ImageFault, ImageSource, read_pages, upright_rgb
 from ssd.errors import UserError, without_secrets
-from ssd.files import stamp_of
+from ssd.files import file_stamp
 from ssd.spec import PixelRange
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ def to_picture(image: Any, pixel_range: PixelRange, bgr: bool = False) -> Image.
         remedy = " Check the path; videos, folders and URLs are for detector.stream." if is_path else ""
         raise UserError(f"{_name_of(image)} can't be read: {fault}.{remedy}") from fault
     raise UserError(
-        f"A {type(image).__name__} is no image. Give a path, bytes, a file, a Pillow image, an array or a tensor, or a "
+        f"A {type(image).__name__} is not an image. Give a path, bytes, a file, a Pillow image, an array or a tensor, or a "
         "list of these. Other iterables are for detector.stream."
     )
 
@@ -127,10 +127,10 @@ class LazyPicture:
     def __init__(self, path: str | os.PathLike[str], pixel_range: PixelRange) -> None:
         self._path = os.path.abspath(os.path.expanduser(path))
         self._pixel_range = pixel_range
-        self._first_stamp = stamp_of(self._path)
+        self._first_stamp = file_stamp(self._path)
 
     def __call__(self) -> Image.Image:
         """Read the image. Raise a UserError if the file has changed since this object was made."""
-        if stamp_of(self._path) != self._first_stamp:
+        if file_stamp(self._path) != self._first_stamp:
             raise UserError(f"{self._path} has changed or gone since the detection. Give the detector its bytes.")
         return to_picture(self._path, self._pixel_range)

@@ -28,7 +28,7 @@ def _checked_score(value: Any, what: str) -> float:
 
 
 @dataclass(frozen=True)
-class Validated:
+class ValidatedThresholds:
     """The score thresholds with the best F1 on a model's validation images. A model may have none."""
 
     overall: float | None = None
@@ -38,7 +38,7 @@ class Validated:
     kept: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any], spec: ModelSpec) -> "Validated":
+    def from_metadata(cls, metadata: Mapping[str, Any], spec: ModelSpec) -> "ValidatedThresholds":
         """Read the thresholds from an export's metadata.
 
         With an F1 of 0 nothing was found, so the overall threshold means nothing and is left out.
@@ -87,7 +87,7 @@ class ScoreFilter:
     def __init__(
         self,
         classes: Sequence[str],
-        validated: Validated,
+        validated: ValidatedThresholds,
         wanted: Threshold = None,
         only: Iterable[str] | None = None,
         agnostic: bool = False,

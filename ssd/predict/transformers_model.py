@@ -14,7 +14,7 @@ from PIL import Image
 from ssd.boxes import Found
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, brief, is_out_of_memory
 from ssd.predict.model import Model
-from ssd.predict.thresholds import Validated
+from ssd.predict.thresholds import ValidatedThresholds
 from ssd.spec import COCO_CLASSES, COCO_NAMES_FOR_VOC, ModelSpec
 
 MAX_GPU_BATCH_SIZE = 8  # attention over a large image takes much memory
@@ -78,7 +78,7 @@ class TransformersModel(Model):
         side = size.get("shortest_edge") or size.get("height") or size.get("max_height")
         kind = self._network.config.model_type
         self.spec = ModelSpec(kind, side, classes, score_threshold=0.01, max_detections=300)
-        self.validated = Validated(usual=_USUAL_THRESHOLDS.get(kind, PIPELINE_THRESHOLD))
+        self.validated = ValidatedThresholds(usual=_USUAL_THRESHOLDS.get(kind, PIPELINE_THRESHOLD))
 
     precision = "fp32"
 

@@ -81,7 +81,7 @@ class TwoViews(Model):
         return self._model.summary() | {"tta": True}
 
 
-def with_second_view(model: Model) -> Model:
+def with_tta(model: Model) -> Model:
     """Wrap a model for --tta, unless it has no second view to offer."""
     if model.spec.mirror_invariant or model.spec.runs_at_own_shape:
         return TwoViews(model)

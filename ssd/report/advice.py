@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ssd.boxes import area
-from ssd.console import digits_of, figure, listed
+from ssd.console import decimals_for, figure, listed
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.evaluate.evaluator import Evaluation
 from ssd.evaluate.uncertainty import SEED_NOISE
@@ -175,7 +175,7 @@ def _weakest_class_advice(evaluation: Evaluation, training: Training | None) -> 
     oversized = _oversized_box_advice(evaluation.catalog, name) or (
         training and _oversized_box_advice(training.images, name)
     )
-    ap = figure(scored[name], digits_of(evaluation.metrics))
+    ap = figure(scored[name], decimals_for(evaluation.metrics))
     opening = f"The weakest class is {name}, with an AP of {ap}." if len(scored) > 1 else f"{name} has an AP of {ap}."
     return f"{opening} {oversized or _cause_and_remedy(evaluation, training, name)}"
 

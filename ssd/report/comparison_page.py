@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ssd.console import digits_of, duration, figure, map_text
+from ssd.console import decimals_for, duration, figure, map_text
 from ssd.evaluate.comparison import Verdict, describe_data, differing_settings
 from ssd.evaluate.uncertainty import BOUNDS
 from ssd.report.page import Cell, ComparisonView
@@ -87,7 +87,7 @@ def _scaled(value: float | None, unit: float, name: str) -> str | None:
 
 def _score_table(runs: Sequence[RunRecord], by_run: Sequence[Mapping[str, float | None]]) -> Table:
     """Build a table from each run's scores by name. A score of -1 could not be computed, and is shown as "-"."""
-    digits = min(digits_of(run.metrics) for run in runs)
+    digits = min(decimals_for(run.metrics) for run in runs)
     table = {}
     for name in dict.fromkeys(name for scores in by_run for name in scores):
         values = [-1 if (value := scores.get(name)) is None else value for scores in by_run]

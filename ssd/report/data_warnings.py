@@ -30,7 +30,7 @@ MOST_GROUPS_IN_AN_IMAGE = 50  # only this many of an image's largest boxes are t
 
 
 @dataclass(frozen=True)
-class Sizes:
+class BoxSizes:
     """The sizes of a split's boxes in the network's input, after their image or tile is resized to that."""
 
     pixels: np.ndarray  # (boxes, 2): width, height
@@ -66,7 +66,7 @@ def _enlargement(pixels: np.ndarray, spec: ModelSpec) -> float:
     return float(np.quantile(factors, 1 - WORRYING_SHARE, method="higher"))
 
 
-def _larger_input(sizes: Sizes, spec: ModelSpec) -> ModelSpec | None:
+def _larger_input(sizes: BoxSizes, spec: ModelSpec) -> ModelSpec | None:
     """Return `spec` with an input that is large enough for the boxes, or None if that size is not allowed."""
     factor = _enlargement(sizes.pixels, spec)
     width, height = (SIDE_STEP * (math.floor(side * factor / SIDE_STEP) + 1) for side in spec.size)
@@ -90,12 +90,12 @@ def _flags_for(catalog: Catalog, spec: ModelSpec, better: ModelSpec) -> str:
         flags.append(f"--image-size {size_text(better.image_size)}")
     if better.tile != spec.tile:
         flags.append(f"--tile {better.tile}")
-    if better.head != "yolox" and Sizes.of(catalog, better).too_small > WORRYING_SHARE:
+    if better.head != "yolox" and BoxSizes.of(catalog, better).too_small > WORRYING_SHARE:
         flags.append("--fit-anchors")
     return " ".join(flags)
 
 
-def small_objects(catalog: Catalog, sizes: Sizes, spec: ModelSpec) -> list[str]:
+def small_object_warnings(catalog: Catalog, sizes: BoxSizes, spec: ModelSpec) -> list[str]:
     """Return a warning with the flags that would help, if many boxes are too small for the model's input."""
     share = max(sizes.too_small, sizes.under_a_cell)
     if share <= WORRYING_SHARE:

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ssd.arrays import rank_in_group, varied_order
 from ssd.boxes import to_xywh
-from ssd.console import digits_of, headline
+from ssd.console import decimals_for, headline
 from ssd.data.catalog import PLAIN, Catalog
 from ssd.data.loading.loader import Batch
 from ssd.data.loading.pixels import as_pictures
@@ -209,7 +209,7 @@ def evaluation_view(evaluation: Evaluation, with_errors: bool = True, with_label
     ]
     return EvaluationView(
         scores.figures,
-        digits_of(evaluation.metrics),
+        decimals_for(evaluation.metrics),
         catalog.caveats(),
         sorted(rows, key=lambda row: -row.ap),
         {name: getattr(diagnosis, name) for name in ("threshold", "f1", "precision", "recall")},

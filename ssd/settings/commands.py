@@ -6,7 +6,7 @@ Each command's --help, and the warnings about settings that have no effect, are 
 from dataclasses import dataclass
 
 from ssd.choices import is_export, is_repository
-from ssd.settings.migrations import written_by_a_run
+from ssd.settings.migrations import is_written_by_run
 from ssd.settings.resolution import resolve
 from ssd.settings.schema import (
     TOPICS,
@@ -159,18 +159,18 @@ COMMANDS = {
 }  # fmt: skip
 
 
-def settings_of(mode: str) -> set[str]:
+def settings_read_by(mode: str) -> set[str]:
     """Return the names of the settings that take effect in a mode."""
     return COMMANDS[mode].reads | _EVERY_MODE
 
 
-def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
+def unused_setting_warnings(s: Settings, given: Settings | None = None) -> list[str]:
     """Return a warning for each setting that the user changed and that can have no effect.
 
     If a checkpoint has added to the settings `s`, pass them as they were before in `given`.
     """
     given = given or s
-    unused = _fields_of(*TOPICS) - settings_of(s.mode)
+    unused = _fields_of(*TOPICS) - settings_read_by(s.mode)
     reasons = {name: f"in --mode {s.mode}" for name in s.plain() if name in unused}
     from_checkpoint = "beside --load-from" if s.load_from else "beside --checkpoint"
     # Each entry holds some settings, whether they have no effect in this run, and the reason for the warning.
@@ -225,7 +225,7 @@ def idle_settings(s: Settings, given: Settings | None = None) -> list[str]:
     by_condition = {name: reason for names, idle, reason in conditions if idle for name in names}
     reasons = by_condition | reasons
     # A whole config.yaml may be given to any mode, so only what differs from its recipe's value is worth a warning.
-    recipe = s.recipe if "recipe" not in unused or written_by_a_run(given.given()) else "reference"
+    recipe = s.recipe if "recipe" not in unused or is_written_by_run(given.given()) else "reference"
     backbone = {"backbone": s.backbone} if "backbone" not in unused else {}
     defaults = resolve({"recipe": recipe} | backbone)
     return [

@@ -16,7 +16,7 @@ VERSION_KEY = "settings_version"  # version 1 had no such key
 READING_OF_VERSION_2 = {"split_by": "name", "unlabelled_images": "background", "unlabelled_classes": "background"}
 
 
-def written_by_a_run(values: Mapping[str, Any]) -> bool:
+def is_written_by_run(values: Mapping[str, Any]) -> bool:
     """Return whether a run stored these values, rather than a person writing them.
 
     A run stores every setting, including `local_rank`, which no person would put in a file.
@@ -26,7 +26,7 @@ def written_by_a_run(values: Mapping[str, Any]) -> bool:
 
 def _from_version_1(values: Values, ranks: int) -> Values:
     """Migrate to version 2. Version 1 scaled every learning rate linearly, and stored an empty flag as ""."""
-    if not written_by_a_run(values):
+    if not is_written_by_run(values):
         return values
     return {"lr_scaling": "linear"} | {name: None if value == "" else value for name, value in values.items()}
 
@@ -37,7 +37,7 @@ def _from_version_2(values: Values, ranks: int) -> Values:
     Version 2 read data as READING_OF_VERSION_2 says, and never swapped left and right classes. Its EMA did not warm up.
     It scaled a rule's `lr` linearly with the batch, even where the run's own rate scaled with the square root.
     """
-    if not written_by_a_run(values):
+    if not is_written_by_run(values):
         return values
     values = READING_OF_VERSION_2 | {"swap_sides": False} | values
     if values.get("ema_end") is None:
@@ -52,7 +52,7 @@ def _from_version_2(values: Values, ranks: int) -> Values:
 
 def _from_version_3(values: Values, ranks: int) -> Values:
     """Migrate to version 4. Version 3 stretched every image, and had none of the other settings added here."""
-    if not written_by_a_run(values):
+    if not is_written_by_run(values):
         return values
     return {"keep_aspect": False, "box_voting": False, "agnostic_nms": False, "mosaic_balance": 0.0} | values
 

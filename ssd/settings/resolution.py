@@ -256,6 +256,6 @@ def with_stored(settings: Settings, stored: Mapping[str, Any], names: Iterable[s
     return settings.with_defaults(**{name: stored[name] for name in names if name in stored})
 
 
-def on_data(settings: Settings, data: str | list[str] | None) -> Settings:
+def for_training_data(settings: Settings, data: str | list[str] | None) -> Settings:
     """Set --data, for a command that was given none and uses the data that the model was trained on."""
     return settings.model_copy(update={"data": data})

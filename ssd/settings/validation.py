@@ -50,7 +50,7 @@ def validate(values: Mapping[str, Any], source: str = "") -> Settings:
         suggestion = ("" if inside else our_name_for(key, as_flag=False)) or next(iter(close), "")
         where = where if source or inside else key  # an unknown key without a file is a keyword argument, not a flag
         raise UserError(
-            f"{where} is no setting. " + (f"Did you mean {suggestion}?" if suggestion else "See --help-all.")
+            f"{where} is not a setting. " + (f"Did you mean {suggestion}?" if suggestion else "See --help-all.")
         )
     value = without_secrets(first_error["input"]) if isinstance(first_error["input"], str) else first_error["input"]
     remedy = first_error["msg"].removeprefix("Value error, ")

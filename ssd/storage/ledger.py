@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from ssd.files import as_bytes, stamp_of, write_whole
+from ssd.files import as_bytes, file_stamp, write_atomically
 
 LEDGER_SUFFIX = ".files"  # a mode's ledger is named .MODE.files
 # A change is noted before it is made, with the state before it. After a kill, one of the two is true.
@@ -105,7 +105,7 @@ class Ledger:
         with self._mutex:
             if name not in self._states or not self.is_plain_file(path):
                 return None
-            stamp = stamp_of(path)
+            stamp = file_stamp(path)
             if self._checked.get(name, [None])[0] != stamp:
                 self._checked[name] = stamp, digest_of(path)
             digest = self._checked[name][1]
@@ -132,7 +132,7 @@ class Ledger:
 
     def _note(self, name: str, before: str | None, after: str | None) -> None:
         if self._spare_lines <= 0 or not self.path.exists():
-            write_whole(self.path, format_states(self._states))
+            write_atomically(self.path, format_states(self._states))
             self._spare_lines = STATES_KEPT * len(self._states) + SPARE_LINES
         with self.path.open("a") as file:
             file.write(format_states({name: [before, after]}))
@@ -150,7 +150,7 @@ class Ledger:
             yield
             with suppress(OSError):  # the first note is still true
                 if digest:
-                    self._checked[name] = stamp_of(path), digest
+                    self._checked[name] = file_stamp(path), digest
                 self._note(name, digest, digest)
 
 

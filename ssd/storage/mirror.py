@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssd.errors import UserError, brief
-from ssd.files import scratch_for, stamp_of
+from ssd.files import file_stamp, scratch_for
 from ssd.storage.remote import LEDGER, RemoteFolder, read_error
 from ssd.storage.run_folder import (
     BEST,
@@ -54,7 +54,7 @@ class Mirror:
         self.url = self._remote.url
         if self._remote.local_path and self._remote.local_path.resolve() == folder.path.resolve():
             raise UserError(f"--sync-to {self.url} is the run's own folder. Name another place.")
-        self._synced_stamps: dict[str, object] = {}  # each file's `stamp_of` when it was last sent or skipped
+        self._synced_stamps: dict[str, object] = {}  # each file's `file_stamp` when it was last sent or skipped
         self._keep_last: int | None = None
         self._check_destination: Callable[[], None] | None = None  # raises until sending is safe
         self._wake = threading.Event()
@@ -119,7 +119,7 @@ class Mirror:
                 if not remote or (local and remote.progress <= local.progress):
                     for path in local_folder.glob("epoch_*.pt"):  # these can be gigabytes, so avoid sending them again
                         if sizes.get(path.name) == path.stat().st_size:
-                            self._synced_stamps[path.name] = stamp_of(path)
+                            self._synced_stamps[path.name] = file_stamp(path)
                     return False
                 log.info(f"Fetching the run from {self.url}")
                 for name in sorted(sizes.keys() & {METRICS, BEST, TRACKER_IDS}):
@@ -192,7 +192,7 @@ class Mirror:
         # Each pass sends at most one epoch_N.pt, so that a new last.pt never waits behind a backlog of them.
         while True:
             paths = filter(ledger.is_plain_file, side_files.union(ledger.paths()))
-            stamps = {path.relative_to(local_folder).as_posix(): stamp_of(path) for path in paths}
+            stamps = {path.relative_to(local_folder).as_posix(): file_stamp(path) for path in paths}
             changed = [name for name in stamps if stamps[name] != self._synced_stamps.get(name)]
             backlog = sorted(name for name in changed if epoch_of(name) >= 0)
             urgent = [name for name in _NEEDED_TO_RESUME if name in changed]

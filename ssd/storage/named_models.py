@@ -18,7 +18,7 @@ from filelock import FileLock
 from ssd.console import track
 from ssd.data.labels.cache import folder_in_cache
 from ssd.errors import UserError, brief
-from ssd.files import write_whole
+from ssd.files import write_atomically
 from ssd.model.published import PUBLISHED
 from ssd.runtime.device import gpu_problem
 from ssd.settings.recipes import coco_detectors
@@ -80,7 +80,7 @@ def published_file(name: str) -> Path:
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.is_file():
                 log.info(f"Downloading {name} from {model.url} into {path.parent}")
-                write_whole(path, _download(name))
+                write_atomically(path, _download(name))
     except (OSError, ValueError, http.client.HTTPException) as error:
         folder = f"{models_folder()} (SSD_MODELS)" if models_folder() else "a folder, and set SSD_MODELS to that"
         raise NotDownloadable(

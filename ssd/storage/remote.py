@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ssd.errors import UserError, brief, without_secrets
-from ssd.files import write_whole
+from ssd.files import write_atomically
 from ssd.storage.ledger import States, digest_of, format_states, parse_states
 from ssd.storage.run_folder import replaced_folder_name
 
@@ -136,7 +136,7 @@ class RemoteFolder:
     def _put(self, name: str, content: bytes) -> None:
         if self.local_path:  # an object store replaces a file atomically, but a disk needs a rename
             (self.local_path / name).parent.mkdir(parents=True, exist_ok=True)
-            write_whole(self.local_path / name, content)
+            write_atomically(self.local_path / name, content)
         else:
             self._storage.pipe_file(f"{self._root}/{name}", content)
 

@@ -21,7 +21,7 @@ from filelock import FileLock, Timeout
 
 from ssd.errors import UserError, brief
 from ssd.files import MAX_YAML_BYTES, as_bytes, finite, flush_to_disk, is_scratch, json_line, read_bytes, scratch_for
-from ssd.settings.migrations import stored_form, written_by_a_run
+from ssd.settings.migrations import is_written_by_run, stored_form
 from ssd.settings.schema import Settings
 from ssd.storage.ledger import GrowingFile, Ledger, digest_of
 
@@ -120,7 +120,7 @@ def _is_written_config(path: Path) -> bool:
     with suppress(UserError, yaml.YAMLError, RecursionError):
         content = read_bytes(path, MAX_YAML_BYTES)
         values = yaml.safe_load(content)
-        return isinstance(values, dict) and written_by_a_run(values) and _config_text(values).encode() == content
+        return isinstance(values, dict) and is_written_by_run(values) and _config_text(values).encode() == content
     return False
 
 

@@ -18,7 +18,7 @@ from ssd.errors import UserError
 from ssd.evaluate.uncertainty import BOUNDS
 from ssd.files import read_bytes
 from ssd.settings.config_file import read_config
-from ssd.settings.migrations import written_by_a_run
+from ssd.settings.migrations import is_written_by_run
 from ssd.settings.schema import Settings
 from ssd.settings.validation import validate
 from ssd.storage.run_folder import BEST, LAST, METRICS, RESAMPLES
@@ -144,7 +144,7 @@ def _read_settings(folder: Path) -> Settings:
         except UserError as error:
             faults.append(error)
             continue
-        if written_by_a_run(values):
+        if is_written_by_run(values):
             found.append(validate(values))
     if usable := [settings for mode in MODES for settings in found if settings.mode == mode]:
         return usable[0]
@@ -192,7 +192,7 @@ def _read_rows(folder: Path, mode: str) -> list[Row]:
         rows = [_parse_row(line) for line in file if line.endswith(b"\n")]  # a live run may be in the middle of one
     rows = [row if row and (mode == "evaluation" or row.get("epoch", -1) >= 0) else None for row in rows]
     if damaged := rows.count(None):
-        log.warning(f"{path} has lines that no run wrote ({damaged:,}). The comparison goes on without them.")
+        log.warning(f"{path} has damaged lines ({damaged:,}). The comparison goes on without them.")
     return [row for row in rows if row]
 
 

@@ -123,13 +123,13 @@ def load_callback(entry: CallbackEntry) -> Callback:
     if isinstance(entry.instance, Callback):
         return entry.instance
     if entry.instance is not None:
-        raise UserError(f"The callback {entry.target} is no instance of a subclass of ssd.Callback. Pass one.")
+        raise UserError(f"The callback {entry.target} is not an instance of a subclass of ssd.Callback. Pass one.")
     target = entry.target
     module, _, name = target.rpartition(":" if ":" in target else ".")
     try:
         callback_class = getattr(_import_module(module), name)
         if not (isinstance(callback_class, type) and issubclass(callback_class, Callback)):
-            raise TypeError("it is no subclass of ssd.Callback")
+            raise TypeError("it is not a subclass of ssd.Callback")
         return callback_class(**entry.args)
     except Exception as error:  # the user's code may raise anything
         raise UserError(

@@ -34,7 +34,7 @@ from ssd.train.recorder import FirstRankRecorder, Recorder
 from ssd.train.resume import find_starting_point, prepare_run_folder, restore_train_state
 from ssd.train.run_length import RunLength
 from ssd.train.run_setup import RunSetup, set_up_run
-from ssd.train.step_setup import criterion_of, make_schedules, make_step
+from ssd.train.step_setup import make_criterion, make_schedules, make_step
 from ssd.train.validator import Validator
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class Trainer:
         """Build the evaluator, and check that it measures --best-metric."""
         s, sets = self.settings, self.setup.validation_sets
         evaluator = Evaluator(
-            sets, s, self.runtime, self.ranks, self.decoding, criterion_of(s), s.cuda_graph, bool(s.cache_images)
+            sets, s, self.runtime, self.ranks, self.decoding, make_criterion(s), s.cuda_graph, bool(s.cache_images)
         )
         if sets and s.best_metric not in (names := evaluator.metric_names()):
             raise UserError(f"--best-metric {s.best_metric} is not measured. Choose from {', '.join(names)}.")

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from ssd.errors import UserError
-from ssd.files import write_whole
+from ssd.files import write_atomically
 from ssd.model.published import PUBLISHED
 from ssd.runtime.ranks import Ranks
 from ssd.settings.schema import Settings
@@ -21,7 +21,7 @@ def _store(name: str, content: bytes | memoryview, folder: RunFolder) -> str:
         return str(folder.write(folder.file(name), content))
     if not (models / name).exists():
         models.mkdir(parents=True, exist_ok=True)
-        write_whole(models / name, content)
+        write_atomically(models / name, content)
     return str(models / name)
 
 

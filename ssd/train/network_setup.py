@@ -28,7 +28,7 @@ from ssd.model.backbones.pretrained import (
     torchvision_release,
     torchvision_weights,
 )
-from ssd.model.folding import adopt_statistics
+from ssd.model.folding import recalibrate_batch_norm
 from ssd.model.joined import KeptDetector
 from ssd.model.network import SSD
 from ssd.runtime.ranks import Ranks
@@ -252,4 +252,6 @@ def adapt_batch_norm(network: SSD, images: Catalog, tiling: Tiling, runtime: Run
     plans = training_plans(tiling.catalog, as_trained, 0, BatchSharding(STATISTICS_BATCH_SIZE))
     job = LoaderConfig(images, network.spec, runtime.device, STATISTICS_BATCH_SIZE, workers=0)
     runtime.place(network)
-    adopt_statistics(network, (render(job, tiling.in_source(plan))[0] for plan in islice(plans, STATISTICS_BATCHES)))
+    recalibrate_batch_norm(
+        network, (render(job, tiling.in_source(plan))[0] for plan in islice(plans, STATISTICS_BATCHES))
+    )

@@ -30,7 +30,7 @@ class RunPlan(NamedTuple):
     tiling: Tiling  # its catalog is what an epoch goes through: with --tile, each window counts as an image
 
 
-class Start(NamedTuple):
+class StartingModel(NamedTuple):
     """What the plan knows of the model that a run starts with."""
 
     spec: ModelSpec = ModelSpec()
@@ -77,7 +77,7 @@ def _training_tiling(images: Catalog, settings: Settings) -> Tiling:
 
 def plan_run(
     s: Settings,
-    start: Start,
+    start: StartingModel,
     training: Catalog,
     scored: Collection[Catalog],
     hardware: Hardware,
@@ -116,7 +116,7 @@ def plan_run(
     spec = _with_settings(spec, s)
     if not start.is_resumed:
         aspect = None if s.tile else round(facts.elongation if s.keep_aspect else facts.aspect, 3)
-        if start.keeps_classes and s.keep_aspect == spec.keep_aspect and not s.tile:
+        if start.keeps_classes and s.keep_aspect == start.spec.keep_aspect and not s.tile:
             # The aspect ratio decides the images' scale, which must stay what the kept detector was trained on.
             aspect = start.spec.trained_aspect
         spec = replace(_for_new_run(spec, s), trained_aspect=aspect, pixel_range=views.pixel_range)

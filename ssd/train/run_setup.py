@@ -17,12 +17,12 @@ from ssd.data.tiles import Tiling
 from ssd.errors import UserError
 from ssd.model.joined import KeptDetector
 from ssd.model.network import SSD
-from ssd.report.data_warnings import Sizes, small_objects
+from ssd.report.data_warnings import BoxSizes, small_object_warnings
 from ssd.runtime.memory import check_batch_fits, max_batch_pixels
 from ssd.runtime.ranks import Ranks
 from ssd.runtime.runtime import Runtime, start_runtime
 from ssd.settings import resolution
-from ssd.settings.commands import idle_settings
+from ssd.settings.commands import unused_setting_warnings
 from ssd.settings.recipes import Hardware, recipe_of
 from ssd.settings.schema import Settings
 from ssd.settings.validation import flag_name
@@ -43,7 +43,7 @@ from ssd.train.network_setup import (
 )
 from ssd.train.resume import StartingPoint, check_same_run, comparable_progress
 from ssd.train.run_length import extended
-from ssd.train.run_plan import Start, plan_run
+from ssd.train.run_plan import StartingModel, plan_run
 
 log = logging.getLogger(__name__)
 
@@ -142,7 +142,7 @@ def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
     reading = reading_to_train(s, paths, parent.origin if parent else Origin(), bool(start.resumed))
     data = read_on_each_node(reading, ("train", "val"), ranks)
     s, start, fallback = _start_from_detector(s, start, runtime.on_gpu, ranks)
-    for warning in idle_settings(s, given):
+    for warning in unused_setting_warnings(s, given):
         log.warning(warning)
 
     s, spec = starting_spec(s, start, ranks)
@@ -151,14 +151,14 @@ def set_up_run(given: Settings, start: StartingPoint, ranks: Ranks) -> RunSetup:
     sets = _validation_sets(s, data, ranks)
     s, spec, images, tiling = plan_run(
         s,
-        Start(spec, bool(start.resumed), bool(kept)),
+        StartingModel(spec, bool(start.resumed), bool(kept)),
         data.split("train"),
         sets.values(),
         Hardware(runtime.on_gpu, ranks.size),
         partial(_measure_max_pixels, runtime, ranks) if runtime.on_gpu else None,
     )
     catalog = tiling.catalog
-    for warning in small_objects(images, Sizes.of(images, spec), spec):
+    for warning in small_object_warnings(images, BoxSizes.of(images, spec), spec):
         log.warning(warning)
     _require_same_on_all_nodes(s, ranks)
     sharing = BatchSharding(s.batch_size, s.accumulate, ranks.size, ranks.rank)

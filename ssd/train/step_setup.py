@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 IMAGES_WORTH_COMPILING = 500_000
 
 
-def criterion_of(s: LossSettings) -> Criterion:
+def make_criterion(s: LossSettings) -> Criterion:
     """Return the anchor matching and the loss that the settings name."""
     return Criterion(s.matching, s.loss, s.class_balance, s.background_images)
 
@@ -130,7 +130,7 @@ def make_step(
     if not graph.on and Choice.of(s.sparse_heads, automatic=not runtime.on_gpu).on:
         network.head.use_sparse_backward()
     extra_schedules = ExtraSchedules(s.weight_decay_end is not None, s.bn_momentum_end is not None)
-    return Step(state, criterion_of(s), parallelism, Tuning(graph, compiling, extra_schedules))
+    return Step(state, make_criterion(s), parallelism, Tuning(graph, compiling, extra_schedules))
 
 
 def make_schedules(s: StepSettings, sharing: BatchSharding, images: int) -> Schedules:

@@ -12,7 +12,7 @@ from benchmarks import detector, networks
 from benchmarks.compare import in_own_process
 from benchmarks.recipes import VARIANTS
 from ssd.cli import parse
-from ssd.settings.commands import idle_settings
+from ssd.settings.commands import unused_setting_warnings
 from ssd.settings.resolution import resolve
 
 SHORT = [*TINY, "--benchmark-warmup", 1, "--benchmark-iterations", 4, "--save", "run"]
@@ -75,7 +75,7 @@ def test_the_cost_of_networks(monkeypatch, capsys):
 def test_the_recipes_variants_are_valid_command_lines():
     for flags in VARIANTS.values():
         settings = resolve(parse(flags.format(epochs=10, drops="7 8").split()))
-        assert idle_settings(settings) == []
+        assert unused_setting_warnings(settings) == []
 
 
 def test_the_detectors_costs(exported, shapes, monkeypatch, capsys):

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from benchmarks.coverage import simulated_images, trials_on, true_map
 from ssd.console import map_text
 from ssd.evaluate.metrics import score
-from ssd.evaluate.uncertainty import _students_t, lead_needed, uncertainty_of, weighted_map
+from ssd.evaluate.uncertainty import _students_t, bootstrap_map, lead_needed, weighted_map
 
 
 def simulated(count, seed=0, classes=3):
@@ -16,7 +16,7 @@ def simulated(count, seed=0, classes=3):
 def uncertainty(images, digests=None, groups=None):
     numbers = np.arange(len(images))
     digests, groups = (numbers if given is None else given for given in (digests, groups))
-    return uncertainty_of(true_map(images), *zip(*images), 100, digests, groups)
+    return bootstrap_map(true_map(images), *zip(*images), 100, digests, groups)
 
 
 @given(st.integers(0, 1000))

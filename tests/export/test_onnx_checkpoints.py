@@ -145,5 +145,5 @@ def test_a_file_that_is_no_whole_onnx_model_is_refused(evaluate, exported, train
     Path("empty.onnx").touch()
     shutil.copy(trained / "best.pt", "renamed.onnx")
     for name in ("cut.onnx", "empty.onnx", "renamed.onnx"):
-        assert f"{name} is damaged or is no ONNX file" in evaluate(name, status=2)
+        assert f"{name} is damaged or is not an ONNX file" in evaluate(name, status=2)
     assert "absent.onnx is not there" in evaluate("absent.onnx", status=2)

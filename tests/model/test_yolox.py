@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from benchmarks.yolox_peer import our_outputs, random_image, random_weights
 from ssd.errors import UserError
 from ssd.model.coder import decode
-from ssd.model.folding import adopt_statistics
+from ssd.model.folding import recalibrate_batch_norm
 from ssd.model.network import SSD
 from ssd.model.published import PUBLISHED, convert_published
 from ssd.spec import COCO_CLASSES
@@ -97,7 +97,7 @@ def test_with_the_images_statistics_training_starts_from_the_pretrained_function
     network = nano.network(image_size=SMALL.image_size)
     images = F.interpolate(torch.rand(4, 3, 8, 10, generator=torch.Generator().manual_seed(0)), (128, 160))
     expected = network(images)
-    adopt_statistics(network, images.split(2))
+    recalibrate_batch_norm(network, images.split(2))
     torch.testing.assert_close(network(images), expected, atol=0.01, rtol=0.01)
     torch.testing.assert_close(network.train()(images), expected, atol=0.01, rtol=0.01)
 

@@ -52,7 +52,7 @@ def test_what_is_no_image_gets_a_short_message(detector, photo):
     with open(photo) as text:
         faults = {
             "bytes can't be read: the file is truncated": photo.read_bytes()[:900], "binary mode": text,
-            "File name too long": "QUJD" * 9999, "for detector.stream": iter([]), "NoneType is no image": None,
+            "File name too long": "QUJD" * 9999, "for detector.stream": iter([]), "NoneType is not an image": None,
             "looks normalised": torch.linspace(-2, 2, 192).view(3, 8, 8), "0 bytes": b"",
             r"://\*\*\*@127": "rtsp://me:hunter2@127.0.0.1/a",
         }  # fmt: skip

@@ -1,8 +1,8 @@
 """The published Nano on real photos: undistorted images, two views, and one class for one object."""
 
-from helpers import table
 import numpy as np
 import pytest
+from helpers import table
 from PIL import Image
 
 from ssd import evaluate, load_detector
@@ -18,8 +18,6 @@ def nano_file(shared):
 @pytest.fixture(scope="module")
 def photos(shared):
     return [Image.open(path).convert("RGB") for path in sorted((shared / "data/coco-sample/val2017").glob("*.jpg"))]
-
-
 
 
 def test_a_panorama_shows_the_objects_of_its_parts(nano_file, photos):

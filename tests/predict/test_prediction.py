@@ -41,7 +41,7 @@ def test_predict_on_a_folder(ssd, trained, shapes):
     assert "No image" in ssd(*flags, "--input", "in/b/broken.jpg", status=2)
     assert "has no images" in ssd(*flags, "--input", "nowhere", status=2)
     assert "nowhere has no images" in ssd(*flags, "--input", "in", "nowhere", status=2)
-    assert "rtsp://***@127.0.0.1/a is no file" in ssd(*flags, "--input", "rtsp://me:secret@127.0.0.1/a", status=2)
+    assert "rtsp://***@127.0.0.1/a is not a file" in ssd(*flags, "--input", "rtsp://me:secret@127.0.0.1/a", status=2)
     files = [Path("in/b/x.png"), "in/a", "in/b/x.png"]
     assert package.predict(checkpoint=trained / "best.pt", input=files, save="list", draw=False)["images"] == 2
     assert list(dict.fromkeys(item["file"] for item in read_json("list/detections.json"))) == [

@@ -160,7 +160,7 @@ def test_bad_folders_are_named_and_the_rest_is_compared(ssd, compare, trained):
     }  # fmt: skip
     output, page, summary = compare(trained, *reasons, "damaged")
     assert [run["folder"] for run in summary["runs"]] == [str(trained), "damaged"]
-    assert "metrics.jsonl has lines that no run wrote (3)" in output
+    assert "metrics.jsonl has damaged lines (3)" in output
     for name, reason in reasons.items():
         assert reason in summary["skipped"][name] and f"--runs {name} is left out" in output
         assert f"{name} is left out" in page.text_content()

@@ -7,7 +7,7 @@ import pytest
 from helpers import TINY
 
 from ssd.benchmark import self_test
-from ssd.settings.commands import COMMANDS, idle_settings
+from ssd.settings.commands import COMMANDS, unused_setting_warnings
 from ssd.settings.schema import Mode, Settings
 from ssd.train import network_setup
 
@@ -23,7 +23,10 @@ def test_a_mode_reads_every_setting_that_it_takes_without_a_warning(ssd, trained
     read = set()
 
     def recording(settings, name):
-        if name in Settings.__pydantic_fields__ and sys._getframe(1).f_globals["__name__"] != idle_settings.__module__:
+        if (
+            name in Settings.__pydantic_fields__
+            and sys._getframe(1).f_globals["__name__"] != unused_setting_warnings.__module__
+        ):
             read.add(name)
         return object.__getattribute__(settings, name)
 

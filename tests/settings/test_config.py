@@ -14,7 +14,7 @@ from ssd.cli import build_parser, parse
 from ssd.errors import UserError
 from ssd.model.published import PUBLISHED
 from ssd.settings import migrations
-from ssd.settings.commands import idle_settings
+from ssd.settings.commands import unused_setting_warnings
 from ssd.settings.migrations import stored_form
 from ssd.settings.recipes import RECIPES, DataFacts, Hardware, WeightsFacts, recipe_of
 from ssd.settings.resolution import for_resumed_run, for_run_from_weights, resolve
@@ -74,7 +74,7 @@ def test_plain_words_name_the_mode_and_its_input(line, expected):
 @pytest.mark.parametrize(
     ("line", "says"),
     [
-        ("predict a.jpg --conf 0.3", "--conf is no flag. Did you mean --score-threshold"),
+        ("predict a.jpg --conf 0.3", "--conf is not a flag. Did you mean --score-threshold"),
         ("predict imgsz=640", "Did you mean --image-size?"),
         ("--weights=best.pt", "--checkpoint, or --load-from"),
         ("--source a.mp4", "--input"),
@@ -118,7 +118,7 @@ def test_the_default_recipe(line, recipe):
 def test_a_checkpoint_brings_its_recipe_along():
     mine, spec = settings("--data mine --multistep 3"), ModelSpec()
     second = for_run_from_weights(mine, {"recipe": "reference"}, spec, "")
-    assert second.optimizer == "sgd" and idle_settings(second, mine) == [] != idle_settings(mine)
+    assert second.optimizer == "sgd" and unused_setting_warnings(second, mine) == [] != unused_setting_warnings(mine)
     assert for_run_from_weights(settings("--data x --recipe demo"), {"recipe": "finetune"}, spec, "").recipe == "demo"
     assert for_run_from_weights(mine, {}, spec, "").recipe == "accurate"
     assert for_resumed_run(mine, {}, spec, "a file of NVIDIA's").recipe == "reference"
@@ -164,7 +164,7 @@ def test_a_flag_beats_the_file_which_beats_the_recipe():
 @pytest.mark.parametrize(
     ("text", "says"),
     [
-        ("epohcs: 3", "epohcs is no setting. Did you mean epochs"),
+        ("epohcs: 3", "epohcs is not a setting. Did you mean epochs"),
         ("epochs: many", "c.yaml: epochs can't be 'many'"),
         ("epochs: 1\nepochs: 2", "twice"),
         ("- epochs", "key: value"),
@@ -208,12 +208,12 @@ def test_mistakes_end_with_status_2(ssd, line, says):
 
 
 def test_a_setting_without_effect_gets_a_warning():
-    assert idle_settings(settings("--recipe finetune --multistep 3 --ema-end 1 --input x")) == [
+    assert unused_setting_warnings(settings("--recipe finetune --multistep 3 --ema-end 1 --input x")) == [
         "--multistep has no effect with --scheduler cosine.",
         "--ema-end has no effect without --ema.",
         "--input has no effect in --mode training.",
     ]
-    assert idle_settings(resolve(settings("--recipe finetune").plain())) == []
+    assert unused_setting_warnings(resolve(settings("--recipe finetune").plain())) == []
 
 
 def test_finetune_suits_the_data_and_the_device_but_obeys_flags():

@@ -31,9 +31,7 @@ def assert_finds_the_same(model, expected_model, photos, classes, pixels=0.1):
     detectors = [
         load_detector(path, device="cpu", score_threshold=0.3, agnostic_nms=False) for path in (model, expected_model)
     ]
-    got, expected = (
-        np.vstack([table(found) for found in one(photos, classes=classes)]) for one in detectors
-    )
+    got, expected = (np.vstack([table(found) for found in one(photos, classes=classes)]) for one in detectors)
     assert len(expected) > 3
     np.testing.assert_allclose(got[:, 0], expected[:, 0], atol=2e-3)
     np.testing.assert_allclose(got[:, 1:], expected[:, 1:], atol=pixels)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import yaml
-from helpers import TINY, assert_same_run, callback_file, python, read_json, rows, signal_at, torchrun
+from helpers import TINY, callback_file, load, python, read_json, rows, signal_at, torchrun
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,7 +58,8 @@ def test_the_config_of_a_timed_run_repeats_it_at_any_speed(ssd, train, clock):
     train(*COSINE, "--time", "40s", *clock(3))
     assert yaml.safe_load(Path("run/config.yaml").read_text())["time_plan"]
     ssd("--config", "run/config.yaml", "--save", "again", *clock(50))
-    assert_same_run("run", "again")
+    assert rows("again") == rows("run")
+    torch.testing.assert_close(load("again/last.pt")["model"], load("run/last.pt")["model"], rtol=0, atol=0)
 
 
 def test_a_stopped_run_resumes_with_the_time_that_is_left(train, clock):

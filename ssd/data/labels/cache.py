@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from ssd.errors import UserError
-from ssd.files import filling, stamp_of, write_json, write_whole
+from ssd.files import file_stamp, replacing_folder, write_atomically, write_json
 
 MAX_BYTES = 512 * 2**30
 # The largest accepted compression ratio. Photos hardly compress, and labels by about twenty times.
@@ -80,12 +80,12 @@ def _source_stamp(path: Path) -> tuple[object, ...]:
         ending = _content_digest(path, max(path.stat().st_size - _CHUNK, 0))  # zip and gzip keep their checksums there
     except OSError as error:
         raise UserError(f"{path} can't be read: {error.strerror}. Check its permissions.") from error
-    return *(stamp_of(path) or ()), ending
+    return *(file_stamp(path) or ()), ending
 
 
 def _size_and_mtime(path: str) -> list[int]:
     """Return a cached file's size and modification time, which survive copying the cache. Empty if it is gone."""
-    stamp = stamp_of(path, follows_links=False)
+    stamp = file_stamp(path, follows_links=False)
     return [stamp.size, stamp.modified] if stamp else []
 
 
@@ -143,7 +143,7 @@ def cached_folder(kind: str, sources: Sequence[Path], fill: Callable[[Path], lis
         record = _read_record(record_path)
         listing = _read_record(listing_path)
         if not (record and listing) or any(_size_and_mtime(f"{folder}{name}") != old for name, old in listing.items()):
-            with filling(folder) as scratch:
+            with replacing_folder(folder) as scratch:
                 record = {"sources": origins, "warnings": fill(scratch)}
                 write_json(listing_path, _listing(scratch))
         if record.get("stamp") != stamp:
@@ -166,7 +166,7 @@ def cache_image(kind: str, content: bytes, name: str) -> str:
         path = home / digest[:24] / (safe_name(name) or "image")
         if not (path.is_file() and path.stat().st_size == len(content)):
             path.parent.mkdir(exist_ok=True)
-            write_whole(path, content, is_cache=True)
+            write_atomically(path, content, is_cache=True)
         return path.relative_to(home).as_posix()
 
 
@@ -187,5 +187,5 @@ def cached_array(kind: str, key: str, compute: Callable[[], np.ndarray]) -> np.n
     np.save(content, result)
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, content.getvalue(), is_cache=True)
+        write_atomically(path, content.getvalue(), is_cache=True)
     return result

@@ -21,7 +21,7 @@ from ssd.data.catalog import Catalog
 from ssd.data.labels.cache import folder_in_cache
 from ssd.data.media.images import ImageFault, resized
 from ssd.data.parallel import prefetch_map
-from ssd.files import Stamp, stamp_of
+from ssd.files import Stamp, file_stamp
 
 log = logging.getLogger(__name__)
 # A JPEG is decoded at a half, a quarter or an eighth of its size, if that leaves this many times the cached size.
@@ -129,7 +129,7 @@ class ImageCache:
     def held(self, image: int) -> np.ndarray | None:
         """Return an image's cached pixels, or None if it is not cached or its file has changed since."""
         stamp = self._stamps.get(image)
-        if stamp is None or stamp != stamp_of(self.catalog.path(image)):
+        if stamp is None or stamp != file_stamp(self.catalog.path(image)):
             return None
         width, height = self.sizes[image].tolist()
         return self._pixels[self._offsets[image] : self._offsets[image + 1]].reshape(height, width, 3)
@@ -148,7 +148,7 @@ class ImageCache:
         """
 
         def read(image: int) -> tuple[np.ndarray, Stamp | None] | None:
-            stamp = stamp_of(self.catalog.path(image))
+            stamp = file_stamp(self.catalog.path(image))
             with suppress(ImageFault):
                 return self._decode(image), stamp
             return None

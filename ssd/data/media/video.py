@@ -259,7 +259,7 @@ class Video:
             )
         except av.FFmpegError as error:
             raise VideoFault(
-                f"it is no video, or it was cut short before its index was written ({error.strerror})"
+                f"it is not a video, or it was cut short before its index was written ({error.strerror})"
             ) from error
         with container:
             stream = container.streams.best("video")

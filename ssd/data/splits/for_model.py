@@ -10,7 +10,7 @@ from ssd.data.labels.reading import DataSet
 from ssd.data.splits.make_splits import Purpose
 from ssd.data.splits.record import SplitRecord
 from ssd.errors import UserError
-from ssd.settings.resolution import on_data, with_stored
+from ssd.settings.resolution import for_training_data, with_stored
 from ssd.settings.schema import DataSettings, Settings
 from ssd.settings.validation import flag_name
 from ssd.storage.origin import READING_SETTINGS, Origin
@@ -44,7 +44,7 @@ def reading_as_trained(settings: Settings, origin: Origin) -> Settings:
     if not (stored and settings.data):
         return settings
     restored = with_stored(settings, stored, READING_SETTINGS)
-    trained_settings = on_data(settings, origin.settings.get("data"))
+    trained_settings = for_training_data(settings, origin.settings.get("data"))
     given = [Path(path).expanduser().resolve() for path in settings.data_paths]
     trained = [Path(path).expanduser().resolve() for path in trained_settings.data_paths]
     if given != trained and not _read_if_same_labels(read_request(restored, restored.data_paths), origin):
