@@ -263,7 +263,8 @@ def map_text(metrics: Mapping[str, float], name: str = "mAP") -> str:
 def headline(metrics: Mapping[str, float], name: str = "") -> str:
     """Return one line with the mAP and AP50 on the validation set `name`. The main set's name is ""."""
     map_key, ap50_key = (f"{name}/{metric}".lstrip("/") for metric in ("mAP", "AP50"))
-    return f"{map_key} {map_text(metrics, map_key)}, {ap50_key} {figure(metrics[ap50_key], decimals_for(metrics, map_key))}"
+    ap50 = figure(metrics[ap50_key], decimals_for(metrics, map_key))
+    return f"{map_key} {map_text(metrics, map_key)}, {ap50_key} {ap50}"
 
 
 def show_scores(metrics: Mapping[str, float], class_ap: Mapping[str, float]) -> None:

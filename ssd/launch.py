@@ -23,21 +23,24 @@ from ssd.storage.run_folder import holding_locks
 log = logging.getLogger(__name__)
 
 
-def _joined(placement: Placement) -> AbstractContextManager[Ranks]:
+def _join_ranks(placement: Placement) -> AbstractContextManager[Ranks]:
+    """Return a context that connects this process to the other ranks, if there are any, and gives its `Ranks`."""
     if placement.size == 1:
         return nullcontext(Ranks(placement))
-    from ssd.runtime.distributed import join  # late, since check-data must not import torch
+    from ssd.runtime.distributed import join  # imported here, since check-data must not import torch
 
     return join(placement)
 
 
 def _needs_torch(settings: Settings) -> bool:
+    """Return whether the command uses torch. Prediction with an exported model does not."""
     if settings.mode == "predict":
         return not is_export(settings.checkpoint or "")
     return COMMANDS[settings.mode].uses_torch
 
 
-def _sharing_the_process(settings: Settings, owns_process: bool) -> AbstractContextManager[None]:
+def _protect_callers_torch_state(settings: Settings, owns_process: bool) -> AbstractContextManager[None]:
+    """Return a context that restores torch's global state, if a Python program calls a command that uses torch."""
     if owns_process or not _needs_torch(settings):
         return nullcontext()
     from ssd.runtime.runtime import preserve_torch_state
@@ -46,12 +49,15 @@ def _sharing_the_process(settings: Settings, owns_process: bool) -> AbstractCont
 
 
 def _import_command(settings: Settings, owns_process: bool) -> ModuleType:
+    """Import the mode's module. If the command owns the process, also tune garbage collection and warnings."""
     module = COMMANDS[settings.mode].module
     if not owns_process:
         return importlib.import_module(module)
-    # Imports make objects that never die. With torch's, scanning them for garbage costs seconds.
+    # Imports create objects that live as long as the process. Scanning torch's for garbage costs seconds, so the
+    # collector is paused for the imports, and their objects are then frozen to exclude them from later scans.
     atexit.register(gc.unfreeze)  # nanobind reports whatever outlives the last collection as a leak
-    warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|Image$)")  # of odd metadata; faults are raised
+    # Pillow's warnings are about odd metadata. A real fault in an image raises an exception.
+    warnings.filterwarnings("ignore", module=r"PIL\.(TiffImagePlugin|Image$)")
     with without_garbage_collection():
         if _needs_torch(settings):
             importlib.import_module("ssd.predict.torch_model")
@@ -61,18 +67,24 @@ def _import_command(settings: Settings, owns_process: bool) -> ModuleType:
 
 
 def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False) -> dict[str, Any]:
-    """Run the mode that the values name, and return its summary.
+    """Run the mode that the settings name, and return its summary.
 
-    They are read once the ranks have met, so that a mistake on one node ends the others too.
+    Running out of memory, and an error from the operating system, are raised as a UserError with advice.
+
+    Args:
+        read_values: Returns the settings that the user gave, by name. It is called only after the ranks have connected,
+            so that a mistake on one node ends the others too.
+        owns_process: True for the command line, which may change the state of the whole process. False for a call from
+            a Python program.
     """
     record_command_start(owns_process)
     placement = find_placement()
-    with _joined(placement) as ranks, logging_to_console(ranks.is_first):
+    with _join_ranks(placement) as ranks, logging_to_console(ranks.is_first):
         with ranks.together():
             settings = resolve(read_values())
         if placement.note:
             log.info(placement.note)
-        if settings.mode != "training":  # whose plan warns, once it knows the recipe
+        if settings.mode != "training":  # a training's plan gives these warnings later, once it knows the recipe
             for warning in unused_setting_warnings(settings):
                 log.warning(warning)
         on_one_rank = COMMANDS[settings.mode].on_one_rank
@@ -82,7 +94,7 @@ def run(read_values: Callable[[], Mapping[str, Any]], owns_process: bool = False
             shorten_spin_on_shared_cores()
         command = _import_command(settings, owns_process)
         try:
-            with _sharing_the_process(settings, owns_process), holding_locks():
+            with _protect_callers_torch_state(settings, owns_process), holding_locks():
                 return command.run(settings, ranks.alone() if on_one_rank else ranks)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):

@@ -1,11 +1,11 @@
-"""The command line's entry: parse, pick the mode, and turn a user's mistake into status 2."""
+"""The command line's entry point: it parses the arguments, runs the mode, and turns errors into exit statuses."""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 if not __package__:
-    # As `python ssd/main.py`, which is how NVIDIA's scripts call it, the path holds ssd/ and not its parent.
+    # NVIDIA's scripts run `python ssd/main.py`. That puts ssd/ on sys.path, but the imports need its parent.
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from ssd.console import printable, say
@@ -13,6 +13,10 @@ from ssd.errors import Stopped, UserError, requiring_dependencies
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, by default the process's own, and return the exit status.
+
+    The status is 0 on success, 2 for a user's mistake, and 128 plus the signal's number after a signal.
+    """
     try:
         with requiring_dependencies("The command line"):
             from ssd.cli import parse
@@ -27,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say("Interrupted.\n", sys.stderr)
         return 130
     finally:
-        say("", sys.stdout)  # --help leaves its text in the buffer
+        say("", sys.stdout)  # this flushes the text that --help leaves in the buffer
     return 0
 
 

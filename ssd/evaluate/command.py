@@ -1,4 +1,4 @@
-"""--mode evaluation."""
+"""The evaluate command: scoring a model on labelled data."""
 
 import logging
 import time
@@ -20,7 +20,7 @@ from ssd.data.loading.setup import agree_on_decoder
 from ssd.data.splits.for_model import reading_as_trained, reading_to_score
 from ssd.data.synthetic import DEMO_CLASSES, demo_set
 from ssd.errors import NON_FINITE_OUTPUTS, UserError, without_secrets
-from ssd.evaluate.evaluator import Evaluator
+from ssd.evaluate.evaluator import Evaluator, can_use_dali
 from ssd.predict.loading import load_for_command
 from ssd.predict.torch_model import TorchModel
 from ssd.predict.tta import with_tta
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    """Score the model of --checkpoint on one split, write the report, and return the summary."""
     model, runtime, s, origin = load_for_command(settings, ranks)
     spec, source = model.spec, without_secrets(s.checkpoint or "")
     if not s.data and (trained_on := origin.settings.get("data")):
@@ -60,7 +61,7 @@ def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
     crowded = crowding(sets.values())
     s = for_crowding(s, crowded, crowded if isinstance(model, TorchModel) and not s.tile else None)
     model.spec = replace(spec, max_detections=s.max_detections)
-    decoding = agree_on_decoder(s.loader if isinstance(model, TorchModel) else "torch", runtime, ranks)
+    decoding = agree_on_decoder(s.loader if can_use_dali(model, runtime) else "torch", runtime, ranks)
     with ranks.together():
         if isinstance(model, TorchModel):
             batch_size = min(s.eval_batch_size, len(catalog))

@@ -180,6 +180,8 @@ class _WithLosses(PaddingModel):
     It must be given the views of `images` in their order, because that is how it finds their ground truth.
     """
 
+    keeps_order = True
+
     def __init__(self, model: TorchModel, criterion: Criterion, catalog: Catalog, images: np.ndarray) -> None:
         self.spec = model.spec
         self._model = model

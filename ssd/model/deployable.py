@@ -92,8 +92,8 @@ class Deployable(nn.Module):
         self.suppress = suppress
         self.dtype = dtype
         self.any_shape = any_shape
-        self.register_buffer("mean", torch.tensor(network.spec.mean).view(1, 3, 1, 1) * 255)
-        self.register_buffer("std", torch.tensor(network.spec.std).view(1, 3, 1, 1) * 255)
+        self.register_buffer("mean", torch.tensor(network.spec.mean, dtype=torch.float32).view(1, 3, 1, 1) * 255)
+        self.register_buffer("std", torch.tensor(network.spec.std, dtype=torch.float32).view(1, 3, 1, 1) * 255)
         self.register_buffer("corner", torch.tensor(network.spec.size * 2, dtype=torch.float32))
 
     def _channels_first(self, images: Tensor) -> Tensor:

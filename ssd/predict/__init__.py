@@ -1,1 +1,4 @@
-"""A model in use: uint8 images in, boxes out, in NumPy. Nothing here imports torch."""
+"""Prediction with a trained model: uint8 images in, boxes out, as NumPy arrays.
+
+Only the modules that wrap a torch model import torch when they are loaded, so an exported model runs without it.
+"""

@@ -1,4 +1,4 @@
-"""--mode predict."""
+"""The command `--mode predict`: run a model on images and videos, and write detections, pictures and pre-labels."""
 
 import logging
 import time
@@ -13,8 +13,8 @@ from ssd.errors import Stopped, UserError
 from ssd.predict.inputs import Inputs
 from ssd.predict.loading import load_for_command
 from ssd.predict.model import Model
-from ssd.predict.output_files import DetectionsFile, Pictures, Prelabels, Tally
-from ssd.predict.prediction_run import PredictionRun, decoding_for, require_same_files, video_scratch
+from ssd.predict.output_files import DetectionCounter, DetectionsFile, PictureWriter, Prelabels
+from ssd.predict.prediction_run import PredictionRun, choose_jpeg_decoding, require_same_files, video_scratch
 from ssd.predict.thresholds import ScoreFilter
 from ssd.predict.tta import with_tta
 from ssd.runtime.ranks import Ranks
@@ -26,27 +26,34 @@ from ssd.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 
-def _score_filter(model: Model, s: Settings) -> ScoreFilter:
-    """What is counted, drawn and pre-labelled."""
-    classes, only = model.spec.classes, s.classes if s.classes and s.chosen("classes") else None
-    keep = ScoreFilter(classes, model.validated, None, only, s.agnostic_nms)
-    overall = s.draw_threshold if s.chosen("draw_threshold") else max(s.draw_threshold, s.score_threshold)
-    if by_class := s.class_thresholds:
-        keep = ScoreFilter(classes, replace(model.validated, overall=overall), by_class, only, s.agnostic_nms)
-    elif overall != keep.default:
-        keep = ScoreFilter(classes, model.validated, overall, only, s.agnostic_nms)
-    if keep.lowest < s.score_threshold:
-        log.warning(f"The model drops scores under {s.score_threshold:g}. To get those too, lower --score-threshold.")
-    return keep
+def _score_filter(model: Model, settings: Settings) -> ScoreFilter:
+    """Build the filter that decides which detections are counted, drawn and pre-labelled."""
+    classes = model.spec.classes
+    only = settings.classes if settings.classes and settings.chosen("classes") else None
+    score_filter = ScoreFilter(classes, model.validated, None, only, settings.agnostic_nms)
+    overall = settings.draw_threshold
+    if not settings.chosen("draw_threshold"):
+        overall = max(overall, settings.score_threshold)
+    if settings.class_thresholds:
+        validated = replace(model.validated, overall=overall)
+        score_filter = ScoreFilter(classes, validated, settings.class_thresholds, only, settings.agnostic_nms)
+    elif overall != score_filter.default:
+        score_filter = ScoreFilter(classes, model.validated, overall, only, settings.agnostic_nms)
+    if score_filter.lowest < settings.score_threshold:
+        log.warning(
+            f"The model drops scores under {settings.score_threshold:g}. To get those too, lower --score-threshold."
+        )
+    return score_filter
 
 
-def _checked_inputs(s: Settings, folder: RunFolder) -> Inputs:
-    inputs = Inputs(s.input_paths, s.frame_stride, folder.owns)
-    if s.frame_stride > 1 and not inputs.videos:
+def _find_inputs(settings: Settings, folder: RunFolder) -> Inputs:
+    """List the images and videos of --input, and check that --frame-stride and --write-labels suit them."""
+    inputs = Inputs(settings.input_paths, settings.frame_stride, folder.owns)
+    if settings.frame_stride > 1 and not inputs.videos:
         log.warning("--frame-stride has no effect without a video.")
-    if s.write_labels != "none":
-        refuse_shared_stems(inputs.images, s.write_labels)
-    if s.write_labels != "none" and inputs.videos:
+    if settings.write_labels != "none":
+        refuse_shared_stems(inputs.images, settings.write_labels)
+    if settings.write_labels != "none" and inputs.videos:
         remedy = "To pre-label a video, save its frames as images first."
         if not inputs.images:
             raise UserError(f"--write-labels needs image files, and --input has only videos. {remedy}")
@@ -54,67 +61,97 @@ def _checked_inputs(s: Settings, folder: RunFolder) -> Inputs:
     return inputs
 
 
-def _write_prelabels(prelabels: Prelabels, keep: ScoreFilter, s: Settings, folder: RunFolder) -> dict[str, Any]:
-    catalog, note = prelabels.catalog(), f"Model-labelled: a model's boxes with {keep.describe()}."
-    labels = write_labels({"train": catalog}, s.write_labels, folder, model_note=" ".join(note.split()))
+def _write_prelabels(
+    prelabels: Prelabels, score_filter: ScoreFilter, settings: Settings, folder: RunFolder
+) -> dict[str, Any]:
+    """Write the pre-labels and their review order, label_next.json. Return their entries for summary.json."""
+    catalog = prelabels.catalog()
+    note = f"Model-labelled: a model's boxes with {score_filter.describe()}."
+    labels = write_labels({"train": catalog}, settings.write_labels, folder, model_note=" ".join(note.split()))
     ranking = folder.write_json("label_next.json", prelabels.ranking(), indent=1)
     log.info(f"These {len(catalog.boxes):,} boxes are model-labelled. Review them in the order of {ranking}")
     return {"labels": str(labels), "model_labelled_boxes": len(catalog.boxes)}
 
 
-def _write(items: Iterable[Any], work: PredictionRun, s: Settings, folder: RunFolder, tally: Tally) -> dict[str, Any]:
-    inputs, keep, classes = work.inputs, work.keep, work.model.spec.classes
-    folder.write_config(s)
-    folder.write_summary({"finished": False})  # an earlier run's summary must not vouch for these results
-    pictures = Pictures(inputs.common_folder, folder) if s.draw else None
+def _write_results(
+    items: Iterable[Any], prediction: PredictionRun, settings: Settings, folder: RunFolder, counter: DetectionCounter
+) -> dict[str, Any]:
+    """Write every output as the results arrive, and return the pre-labels' entries for summary.json, if any.
+
+    `items` is the stream from `prediction.results()`. Each frame's result is also added to `counter`.
+    """
+    inputs = prediction.inputs
+    score_filter = prediction.score_filter
+    classes = prediction.model.spec.classes
+    folder.write_config(settings)
+    folder.write_summary({"finished": False})  # an earlier run's summary must not mark this run as finished
+    pictures = PictureWriter(inputs.common_folder, folder) if settings.draw else None
     detections = DetectionsFile(folder, classes)
-    prelabels = Prelabels(inputs.root, classes, keep) if s.write_labels != "none" else None
-    results = pictures.saving(items, work.runtime.workers) if pictures else items
+    prelabels = Prelabels(inputs.root, classes, score_filter) if settings.write_labels != "none" else None
+    results = pictures.save_each(items, prediction.runtime.workers) if pictures else items
     for result in track(results, inputs.expected_frames(), "Predicting"):
         detections.add(result)
-        tally.add(result)
+        counter.add(result)
         if prelabels:
             prelabels.add(result)
-    tally.show()
+    counter.show()
     if pictures:
         log.info(f"The pictures with their boxes are in {pictures.path}")
-    log.info(f"{detections.path} lists all {detections.rows:,} that score above {s.score_threshold:g}.")
-    return _write_prelabels(prelabels, keep, s, folder) if prelabels and prelabels.files else {}
+    log.info(
+        f"{detections.path} lists all {detections.rows:,} detections that score above {settings.score_threshold:g}."
+    )
+    return _write_prelabels(prelabels, score_filter, settings, folder) if prelabels and prelabels.files else {}
 
 
 def run(settings: Settings, ranks: Ranks) -> dict[str, Any]:
+    """Predict on the input, write the results into the output folder, and return the summary.
+
+    All ranks share the work, but only the first writes the results. The others return an empty summary. After a signal,
+    the results so far are kept and `Stopped` is raised.
+    """
     if not settings.input:
         raise UserError(
             "Name an image, a video, a folder or a pattern: right after the mode, as in `ssd predict photo.jpg "
             "--classes cat dog`, or with --input."
         )
-    if not (checkpoint := settings.checkpoint):
-        from ssd.storage.named_models import default_detector  # late, since an export runs without torch
+    checkpoint = settings.checkpoint
+    if not checkpoint:
+        from ssd.storage.named_models import default_detector  # imported here, since an export runs without torch
 
         checkpoint = ranks.from_first(lambda: default_detector(settings))
-    model, runtime, s, _ = load_for_command(with_checkpoint(settings, checkpoint), ranks, is_prediction=True)
-    model = with_tta(model) if s.tta else model
+    model, runtime, settings, _ = load_for_command(with_checkpoint(settings, checkpoint), ranks, is_prediction=True)
+    model = with_tta(model) if settings.tta else model
     with ranks.together():
-        keep = _score_filter(model, s)
-        folder = RunFolder(s) if ranks.is_first else None
-    inputs = ranks.from_first(lambda: _checked_inputs(s, cast(RunFolder, folder)))
+        score_filter = _score_filter(model, settings)
+        folder = RunFolder(settings) if ranks.is_first else None
+    inputs = ranks.from_first(lambda: _find_inputs(settings, cast(RunFolder, folder)))
     require_same_files(inputs, ranks)
-    decoding = decoding_for(model, s.loader, runtime, ranks) if inputs.images else None
+    decoding = choose_jpeg_decoding(model, settings.loader, runtime, ranks) if inputs.images else None
 
-    began, stop, tally = time.perf_counter(), StopRequest(ranks), Tally(model.spec.classes, keep)
+    start_time = time.perf_counter()
+    stop = StopRequest(ranks)
+    counter = DetectionCounter(model.spec.classes, score_filter)
     with stop.listening(), video_scratch(folder) as scratch:
-        work = PredictionRun(
-            model, inputs, keep, runtime, ranks, stop, decoding, s.eval_batch_size,
-            draws=s.draw, needs_looks=s.write_labels != "none", video_scratch=scratch,
+        prediction = PredictionRun(
+            model, inputs, score_filter, runtime, ranks, stop, decoding, settings.eval_batch_size,
+            draws=settings.draw, needs_thumbnails=settings.write_labels != "none", video_scratch=scratch,
         )  # fmt: skip
-        # Nothing is written before the first result, so that an earlier run's stay. The other ranks never get one.
-        first = next(results := work.results(), None)
-        facts = _write(chain([first], results), work, s, folder, tally) if first and folder else {}
-    seconds, signal_number = time.perf_counter() - began, max(ranks.gather(stop.here()))
-    shares, summary = ranks.collect(inputs), {}
+        # Nothing is written before the first result, so a run without any leaves an earlier run's files in place.
+        # Only the first rank gets results. On the others, this call to `next` does all of their work.
+        results = prediction.results()
+        first_result = next(results, None)
+        facts: dict[str, Any] = {}
+        if first_result and folder:
+            facts = _write_results(chain([first_result], results), prediction, settings, folder, counter)
+    seconds = time.perf_counter() - start_time
+    signal_number = max(ranks.gather(stop.here()))
+    inputs_by_rank = ranks.collect(inputs)
+
+    summary: dict[str, Any] = {}
     with ranks.together():
-        if folder and first:
-            facts |= {"finished": not signal_number, "world_size": ranks.size} | tally.summary(shares, seconds)
+        if folder and first_result:
+            facts |= {"finished": not signal_number, "world_size": ranks.size}
+            facts |= counter.summary(inputs_by_rank, seconds)
             facts |= decoding.summary() if decoding else {}
             summary = folder.write_summary(facts | model.summary() | runtime.summary())
         elif folder and not signal_number:

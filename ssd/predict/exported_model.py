@@ -168,7 +168,7 @@ class NcnnSession:
         options.num_threads = threads or ncnn.get_physical_big_cpu_count()
         options.use_vulkan_compute = options.use_bf16_storage = False
         options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = file.precision == "fp16"
-        # From memory, ncnn would go on reading the weights in a copy that its Python binding has freed.
+        # ncnn copies weights only when it reads them from a file. Those in memory it would merely point to.
         with tempfile.TemporaryDirectory() as folder:
             weights = Path(folder, "model.bin")
             weights.write_bytes(file.ncnn_weights or b"")

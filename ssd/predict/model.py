@@ -68,10 +68,10 @@ class Model(ABC):
 
     @abstractmethod
     def batch_size(self, wanted: int) -> int:
-        """No more than it pays to give this model at once."""
+        """Return the batch size that suits this model and its device, up to `wanted`."""
 
     def down_to(self, score: float) -> "Model":
-        """This model, made to give every detection from this score on. It spares NMS the others where it can."""
+        """Return a copy that gives every detection from this score on. Where it can, it keeps the others out of NMS."""
         own = self.spec.score_threshold
         if score >= own and self.spec.tile:  # weak boxes help to join an object's parts
             return self
@@ -80,11 +80,14 @@ class Model(ABC):
         return model
 
     def summary(self) -> dict[str, Any]:
+        """Return the keys of summary.json that say how the model ran."""
         return {}
 
 
 class PaddingModel(Model):
     """One of our networks. Each input is padded only to its own next shape, so no result depends on the batch."""
+
+    keeps_order = False  # otherwise `detect` gets a call's inputs sorted by shape, which makes larger batches
 
     @abstractmethod
     def detect(self, inputs: Sequence[Any], size: tuple[int, int]) -> list[Found]:
@@ -96,11 +99,14 @@ class PaddingModel(Model):
         return found._replace(boxes=fractions.clip(0, 1) if self.spec.clip_boxes else fractions).rows(~is_in_padding)
 
     def __call__(self, inputs: Sequence[Any]) -> list[Found]:
-        results: list[Found] = []
-        for size, alike in groupby(inputs, lambda pixels: self.spec.padded_size(size_of(pixels))):
-            batch = list(alike)
-            results += map(self._in_fractions, self.detect(batch, size), map(size_of, batch))
-        return results
+        shapes = [self.spec.padded_size(size_of(pixels)) for pixels in inputs]
+        order = range(len(inputs)) if self.keeps_order else sorted(range(len(inputs)), key=shapes.__getitem__)
+        results: dict[int, Found] = {}
+        for shape, alike in groupby(order, shapes.__getitem__):
+            indices = list(alike)
+            for index, found in zip(indices, self.detect([inputs[index] for index in indices], shape)):
+                results[index] = self._in_fractions(found, size_of(inputs[index]))
+        return [results[index] for index in range(len(inputs))]
 
 
 @dataclass(frozen=True)
@@ -117,16 +123,17 @@ class Frame:
 
     @property
     def pixels(self) -> int:
+        """The number of pixels that the frame holds in memory."""
         return self.picture.width * self.picture.height if self.picture else 0
 
 
 def in_pixels(found: Found, size: Sequence[int] | np.ndarray) -> Found:
-    """From fractions of an image of this width and height."""
+    """Scale boxes from fractions to the pixels of an image of this width and height."""
     return found._replace(boxes=found.boxes * np.tile(size, 2))
 
 
 def _inputs(model: Model, frame: Frame, windows: np.ndarray, batch_size: int) -> Iterator[np.ndarray]:
-    """One for each window. The last window is the whole picture."""
+    """Yield the model's input for each of the windows (views, 4). The last window is the whole picture."""
     tiles: Iterable[list[int]] = windows[:-1].tolist()
     if frame.file and len(windows) > 2 * batch_size:
         tiles = track(tiles, len(windows) - 1, f"Tiles of {frame.file}")

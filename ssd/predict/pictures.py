@@ -116,8 +116,8 @@ def to_picture(image: Any, pixel_range: PixelRange, bgr: bool = False) -> Image.
         remedy = " Check the path; videos, folders and URLs are for detector.stream." if is_path else ""
         raise UserError(f"{_name_of(image)} can't be read: {fault}.{remedy}") from fault
     raise UserError(
-        f"A {type(image).__name__} is not an image. Give a path, bytes, a file, a Pillow image, an array or a tensor, or a "
-        "list of these. Other iterables are for detector.stream."
+        f"A {type(image).__name__} is not an image. Give a path, bytes, a file, a Pillow image, an array or a tensor, "
+        "or a list of these. Other iterables are for detector.stream."
     )
 
 

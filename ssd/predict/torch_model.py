@@ -25,9 +25,10 @@ from ssd.spec import PADDING_GREY
 log = logging.getLogger(__name__)
 BATCHES_WORTH_A_GRAPH = 8  # capturing one costs about as much as a few batches
 MOST_LOGITS_ON_A_CPU = 2**25  # 47 images at 300 px with COCO's classes
-MOST_PIXELS_ON_A_CPU = 4 * 416 * 416
+MOST_PIXELS_ON_A_CPU = 8 * 416 * 416
+MOST_TILE_PIXELS_ON_A_CPU = 4 * 300 * 300  # a huge image is in memory too
 OUTPUT_TOLERANCE = 0.05
-Outputs = tuple[Tensor, Tensor]  # offsets and logits
+Outputs = tuple[Tensor, Tensor]  # offsets (batch, anchors, 4) and logits (batch, anchors, labels)
 
 
 def _require_same_outputs(got: Outputs, expected: Outputs) -> None:
@@ -37,7 +38,7 @@ def _require_same_outputs(got: Outputs, expected: Outputs) -> None:
 
 @contextmanager
 def _without_cudnn_trials(shapes_vary: bool) -> Iterator[None]:
-    """cuDNN would time its algorithms anew for each shape, which takes longer than a whole validation."""
+    """Switch cuDNN's benchmarking off if shapes vary: repeating it for each takes longer than a whole validation."""
     was_on = shapes_vary and torch.backends.cudnn.benchmark
     if was_on:
         torch.backends.cudnn.benchmark = False
@@ -49,12 +50,13 @@ def _without_cudnn_trials(shapes_vary: bool) -> Iterator[None]:
 
 
 def finite_images(outputs: Outputs) -> Tensor:
-    """For each image, whether all its outputs are finite. Otherwise it would merely seem to hold no objects."""
+    """Return a mask (batch,) of the images whose outputs are finite. Others would merely seem to hold no objects."""
     offsets, logits = (output.sum(dim=(1, 2), dtype=torch.float32) for output in outputs)
     return (offsets + logits).isfinite()
 
 
 def as_found(detections: BatchDetections) -> list[Found]:
+    """Convert a batch's detections to arrays for each image, without the unused slots."""
     boxes, scores, labels = (part.cpu().numpy() for part in detections)
     return [Found(*of_one_image).rows(used) for *of_one_image, used in zip(boxes, scores, labels, labels > 0)]
 
@@ -81,11 +83,12 @@ class TorchModel(PaddingModel):
         self._heads: dict[tuple[int, int], Head] = {}
 
     def batch_size(self, wanted: int) -> int:
-        """A CPU is fastest with a batch that fits its cache. With very many classes, the logits limit it too."""
+        """Limit the batch on a CPU, where a large one is slower, and where many classes' logits fill the memory."""
         if self.runtime.on_gpu:
             return wanted
         if self.runtime.device.type == "cpu":
-            wanted = min(wanted, max(MOST_PIXELS_ON_A_CPU // math.prod(self.spec.size), 1))
+            most_pixels = MOST_TILE_PIXELS_ON_A_CPU if self.spec.tile else MOST_PIXELS_ON_A_CPU
+            wanted = min(wanted, max(most_pixels // math.prod(self.spec.size), 1))
         return min(wanted, max(MOST_LOGITS_ON_A_CPU // (len(self.network.anchors) * self.network.labels), 1))
 
     def summary(self) -> dict[str, Any]:
@@ -104,6 +107,7 @@ class TorchModel(PaddingModel):
 
     @torch.no_grad()
     def outputs(self, images: Tensor) -> Outputs:
+        """Run the network on normalised images (batch, 3, height, width), without the CUDA graph."""
         images = images.contiguous(memory_format=self.runtime.layout)
         with self.runtime.autocast(), _without_cudnn_trials(self.spec.runs_at_own_shape and self.runtime.on_gpu):
             if self._to_compile:
@@ -140,7 +144,7 @@ class TorchModel(PaddingModel):
             log.warning(f"--cuda-graph does not work for inference here ({cause}), so the run goes on without it.")
 
     def run(self, images: Tensor) -> Outputs:
-        """From normalised images, through the CUDA graph if there is one. The next call may overwrite the outputs."""
+        """Return `outputs`, through the CUDA graph if there is one. The next call may then overwrite them."""
         if self._to_capture and self._batches_before_graph <= 0:
             self._to_capture = False
             self._capture(images)

@@ -40,7 +40,7 @@ class TransformersModel(Model):
     def __init__(self, repository: str) -> None:
         if not importlib.util.find_spec("transformers"):
             raise UserError(
-                f"{repository} is no checkpoint file. If it is a Hugging Face repository, install transformers with "
+                f"{repository} is not a checkpoint file. If it is a Hugging Face repository, install transformers with "
                 'pip install "ssd-dali[transformers]".'
             )
         from transformers import AutoImageProcessor, AutoModelForObjectDetection, logging
@@ -63,13 +63,15 @@ class TransformersModel(Model):
             if is_out_of_memory(error):
                 raise
             raise UserError(
-                f"{repository} is no checkpoint file, and can't be loaded as a Hugging Face object detector without "
+                f"{repository} is not a checkpoint file, and can't be loaded as a Hugging Face object detector without "
                 f"remote code: {brief(error).split('. ')[0]}. Check the name and the network."
             ) from error
         finally:
             logging.set_verbosity(verbosity)
         if missing := sorted(loading_info["missing_keys"]):
-            raise UserError(f"{repository} is no trained detector: it has no weights for {missing[0]}. Name another.")
+            raise UserError(
+                f"{repository} is not a trained detector: it has no weights for {missing[0]}. Name another."
+            )
 
         names = _class_names(self._network.config.id2label)
         classes = tuple(name for name in dict.fromkeys(names) if name != "N/A")

@@ -40,7 +40,7 @@ class BoxSizes:
     under_a_cell: float  # the share that is narrower or lower than a cell of the finest feature map
 
     @classmethod
-    def of(cls, catalog: Catalog, spec: ModelSpec) -> "Sizes":
+    def of(cls, catalog: Catalog, spec: ModelSpec) -> "BoxSizes":
         """Measure a catalog's boxes, except for crowds, as the model `spec` would see them."""
         views = np.minimum(catalog.sizes, spec.window) if spec.window else catalog.sizes
         is_object = catalog.kinds != CROWD

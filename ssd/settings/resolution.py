@@ -164,8 +164,8 @@ def for_detector(settings: Settings, name: str) -> Settings:
 
 
 def for_kept_classes(settings: Settings, start: ModelSpec) -> Settings:
-    """Default to the starting model's image size and --keep-aspect, so that it sees images as it did before."""
-    seen_as_before = {"image_size": start.image_size, "keep_aspect": start.keep_aspect}
+    """Default to the starting model's input and NMS, so that it finds its classes as it did before."""
+    seen_as_before = {"image_size": start.image_size, "keep_aspect": start.keep_aspect, "nms_iou": start.nms_iou}
     values = {name: value for name, value in seen_as_before.items() if not settings.chosen(name)}
     return settings.model_copy(update=values)
 

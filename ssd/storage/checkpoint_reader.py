@@ -115,7 +115,7 @@ def load_file(location: str, flag: str) -> dict[str, Any]:
             cause = "it is not in torch's format"
         else:
             cause = brief(error).split(". ")[0]
-        raise DamagedCheckpoint(f"{name} is damaged or is no checkpoint ({cause}). Give another file.") from None
+        raise DamagedCheckpoint(f"{name} is damaged or is not a checkpoint ({cause}). Give another file.") from None
     if not isinstance(content, dict):
         raise DamagedCheckpoint(f"{name} holds a {type(content).__name__}, not a checkpoint. Give another file.")
     return content
@@ -135,7 +135,7 @@ def read_checkpoint(location: str, flag: str = "--checkpoint") -> Checkpoint:
     location = resolve_model_name(location)
     if is_repository(location):
         raise UserError(
-            f"{flag} {location} is no checkpoint file. Check the path. A Hugging Face detector serves only predict "
+            f"{flag} {location} is not a checkpoint file. Check the path. A Hugging Face detector serves only predict "
             "and evaluate: to train from one, pre-label your images with it."
         )
     content = load_file(location, flag)

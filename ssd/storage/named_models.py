@@ -62,7 +62,7 @@ def _download(name: str) -> bytes:
         try:
             torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
         except Exception:  # a proxy's login page, say, can fail in any way
-            raise ValueError("the file that came is no checkpoint") from None
+            raise ValueError("the file that came is not a checkpoint") from None
     return content
 
 

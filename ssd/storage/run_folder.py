@@ -288,16 +288,18 @@ class RunFolder:
                 self.write(self.file("config.yaml"), self._config)
 
     @contextmanager
-    def replacing(self, path: Path) -> Iterator[Path]:
+    def replacing(self, path: Path, durable: bool = True) -> Iterator[Path]:
         """Yield a temporary path to write to, which atomically replaces `path` at the end of the block.
 
-        If a file that is not ours is at `path` by then, it is set aside.
+        If a file that is not ours is at `path` by then, it is set aside. Only a `durable` file is sure to survive a
+        power cut.
         """
         self.restore_if_removed()
         path.parent.mkdir(parents=True, exist_ok=True)
         with scratch_for(path, self.mode) as scratch:
             yield scratch
-            flush_to_disk(scratch)
+            if durable:
+                flush_to_disk(scratch)
             digest = digest_of(scratch)
             if not self._may_overwrite(path) and (path.is_symlink() or not path.is_dir()):
                 self.set_aside([path], "A file that the run has no record of, or that was changed, was in the way.")

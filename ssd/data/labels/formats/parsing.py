@@ -127,7 +127,7 @@ def clean_name(name: str) -> str:
 
 
 def number(value: object) -> float:
-    """Convert a value to float, or to NaN if it is no number. Text may have a decimal comma or thousands separator."""
+    """Convert a value to float, or to NaN if it is not a number. Text may have a decimal comma or separators."""
     try:
         return float(value.replace(",", ".") if isinstance(value, str) else value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
