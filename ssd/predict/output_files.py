@@ -119,10 +119,14 @@ class DetectionCounter:
             for file, frames in self._frames.items()
         ]
         return {
-            "images": self._images, "videos": videos, "counts": dict(self._counts), "thresholds": self._score_filter.thresholds,
+            "images": self._images,
+            "videos": videos,
+            "counts": dict(self._counts),
+            "thresholds": self._score_filter.thresholds,
             "unreadable": sorted({file for inputs in inputs_by_rank for file in inputs.unreadable}),
-            "seconds": seconds, "images_per_second": (self._images + self._frames.total()) / seconds,
-        }  # fmt: skip
+            "seconds": seconds,
+            "images_per_second": (self._images + self._frames.total()) / seconds,
+        }
 
 
 class PictureWriter:
