@@ -30,7 +30,6 @@ from ssd.train.run_plan import StartingModel, plan_run
 log = logging.getLogger(__name__)
 
 RARE_CLASS_BOXES = 20
-IMBALANCE = 20  # a ratio of the commonest class's boxes to the rarest's. Above it, more images are advised.
 
 
 def class_counts(data: DataSet) -> dict[str, list[int]]:
@@ -50,8 +49,7 @@ def _class_balance_findings(data: DataSet) -> list[str]:
     ratio = totals[most] / totals[least]
     findings = []
     if most != least:
-        advice = " More pictures of the rare classes will help most." if ratio > IMBALANCE else ""
-        findings.append(f"Class balance: {most} has {ratio:.1f} times the boxes of {least}.{advice}")
+        findings.append(f"Class balance: {most} has {ratio:.1f} times the boxes of {least}.")
     groups = {
         "Classes without a box, which stay in the list of classes": [
             name for name in counts if not any(counts[name].values())

@@ -209,7 +209,7 @@ def catalog_without_boxes(root: str, names: Sequence[str], sizes: Sequence[Any])
     )
 
 
-def doubts(scores: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
+def detection_uncertainty(scores: np.ndarray, thresholds: np.ndarray | float) -> np.ndarray:
     """Return each detection's uncertainty (n,): 1 if its score is on its threshold, and 0 at a score of 0 or 1.
 
     It is the cube of a linear ramp on each side of the threshold. `scores` is (n,), and `thresholds` is (n,) or one
@@ -259,7 +259,7 @@ class Prelabels:
         self._box_counts.append(int(kept.sum()))
         self._boxes.extend(boxes[kept].ravel().tolist())
         self._labels.extend(confident.labels[kept].tolist())
-        uncertainties = doubts(found.scores, self._score_filter.threshold_of(found.labels))
+        uncertainties = detection_uncertainty(found.scores, self._score_filter.threshold_of(found.labels))
         by_label = np.bincount(found.labels, uncertainties, minlength=1)
         self._uncertainties.append(by_label.sum())
         self._most_uncertain_labels.append(int(by_label.argmax()))

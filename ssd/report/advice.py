@@ -23,6 +23,7 @@ USEFUL_MARGIN = 0.05  # half the width of mAP's confidence interval. Most change
 GOOD_AP = 0.7  # few data sets are labelled exactly enough for a higher AP
 ENOUGH_BOXES = 1500  # a class with this many training boxes rarely gains from more of the same
 ODD_SHARE = 0.1  # of a class's boxes. If so many cover a whole image or a group, that explains a low AP.
+MOST_SCALE_TO_ENLARGE = 1.25  # images that were enlarged so much still gained 0.03 mAP from a larger input
 SMALL_OBJECT_PIXELS = 32  # in the network's input
 
 
@@ -131,7 +132,9 @@ def _larger_size_flag(training: Training | None, name: str) -> str:
     if not in_class.any() or np.median(np.sqrt(area(images.boxes[in_class])) * scales) > 2 * SMALL_OBJECT_PIXELS:
         return ""
     width, height = (SIDE_MULTIPLE * np.ceil(1.3 * size / SIDE_MULTIPLE)).astype(int).tolist()
-    return f"--image-size {size_text(width if width == height else (width, height))}" if np.median(scales) < 1 else ""
+    if np.median(scales) > MOST_SCALE_TO_ENLARGE:
+        return ""
+    return f"--image-size {size_text(width if width == height else (width, height))}"
 
 
 def _cause_and_remedy(evaluation: Evaluation, training: Training | None, name: str) -> str:

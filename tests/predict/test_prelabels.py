@@ -12,7 +12,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 from ssd.arrays import varied_order
-from ssd.predict.output_files import doubts
+from ssd.predict.output_files import detection_uncertainty
 
 
 @pytest.mark.parametrize("format", ["coco", "yolo", "voc"])
@@ -60,7 +60,7 @@ def test_merged_with_another_set_they_are_trained_on_and_never_scored(ssd, train
 
 def test_scores_near_the_threshold_make_an_image_uncertain():
     def uncertainty(scores, threshold):
-        return doubts(scores, threshold).sum()
+        return detection_uncertainty(scores, threshold).sum()
 
     sure, doubtful, very_doubtful = (np.array(scores) for scores in ([0.95, 0.9, 0.02], [0.95, 0.33], [0.28, 0.33]))
     assert uncertainty(np.array([]), 0.3) == 0 and uncertainty(np.array([0.3]), 0.3) == 1
