@@ -1,4 +1,4 @@
-"""Kill a real run at random moments and in every way, resume it each time, and compare it with an unbroken run."""
+"""Kill a real run at random moments, by signals or a full disk, resume it, and compare it with an unbroken one."""
 
 import argparse
 import json
@@ -25,7 +25,7 @@ STEPS_PER_EPOCH = 4
 COMPARED_KEYS = ("model", "ema", "optimizer", "scaler", "progress", "epoch", "iteration")
 KILL_KINDS = ("SIGKILL", "SIGTERM to one", "SIGTERM to all", "full disk")
 FULL_DISK_BYTES = 2**20  # a limit on the size of a file, which the logs stay under and no checkpoint does
-PATIENCE_SECONDS = 300  # a run that is silent for this long counts as hung
+PATIENCE_SECONDS = 300  # a run that is waited for to end counts as hung after this long
 # Importing these takes most of a run's start-up time, so the fork server does it once.
 PRELOADED = [
     "ssd.train.command", "ssd.model.backbones.timm_model", "torch._dynamo", "torch._inductor.config",

@@ -1,4 +1,4 @@
-"""3 x 3 convolutions by Winograd's F(4 x 4, 3 x 3), in fp32 on a CPU without AVX-512.
+"""3 x 3 convolutions by Winograd's F(4 x 4, 3 x 3), in fp32 on a CPU with AVX2 but no AVX-512.
 
 It needs a quarter of the multiplications, and agrees with the direct sum to about 1e-5. With AVX-512, torch's direct
 convolution is faster; docs/performance.md has the figures.

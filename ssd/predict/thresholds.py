@@ -29,7 +29,7 @@ def _checked_score(value: Any, what: str) -> float:
 
 @dataclass(frozen=True)
 class ValidatedThresholds:
-    """The score thresholds with the best F1 on a model's validation images. A model may have none."""
+    """The score thresholds that `evaluate.diagnosis.choose_threshold` gave in validation. A model may have none."""
 
     overall: float | None = None
     by_class: Mapping[str, float] = field(default_factory=dict)  # a class that was never found has none

@@ -109,8 +109,8 @@ def _group_by_object(
 def _joined_box(boxes: np.ndarray, scores: np.ndarray, is_cut: np.ndarray) -> np.ndarray:
     """Merge one object's boxes (n, 4) into one (4,).
 
-    If an uncut box has a good score, it is the weighted mean of the uncut boxes. Otherwise it encloses the parts that
-    are not weak.
+    If a box that no tile's edge cuts has half of the best score, the result is the weighted mean of such boxes.
+    Otherwise it encloses the parts that have a quarter of the best score.
     """
     if not is_cut.all() and scores[~is_cut].max() >= scores.max() / 2:
         return np.average(boxes[~is_cut], axis=0, weights=scores[~is_cut] ** 2)

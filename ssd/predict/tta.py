@@ -50,7 +50,7 @@ class TwoViews(Model):
         self.workers = model.workers
 
     def prepare(self, picture: Image.Image, size: tuple[int, int] | None = None, zoom: float = 1.0) -> Any:
-        """Return the plain view and the augmented one, each uint8 (height, width, 3)."""
+        """Return the plain view and the augmented one, each uint8 (height, width, 3). `zoom` has no effect."""
         second = self._model.prepare(picture, size, ZOOM)
         if self.spec.mirror_invariant:
             second = np.ascontiguousarray(second[:, ::-1])

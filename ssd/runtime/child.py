@@ -19,13 +19,13 @@ class ChildResult(NamedTuple):
     """The outcome of a child process."""
 
     succeeded: bool
-    detail: str  # the last line that the child printed, or how it ended
+    detail: str  # the last line of its output, or else of its errors, or how it ended
     timed_out: bool = False
 
     @property
     def is_inconclusive(self) -> bool:
         """Whether the child timed out, lacked memory or the GPU, or was stopped, which says nothing about its work."""
-        signs = "busy or unavailable", "sigkill", "sigterm", "sigint"
+        signs = "busy or unavailable", "sigkill", "sigterm", "sigint"  # the first is CUDA's, for a GPU in use
         lacked_memory = bool(OUT_OF_MEMORY.search(self.detail))
         return self.timed_out or lacked_memory or any(sign in self.detail.lower() for sign in signs)
 
@@ -72,4 +72,7 @@ def run_python(arguments: Sequence[str], seconds: float) -> ChildResult:
                 child.wait()
         if status < 0:
             return ChildResult(False, describe_exit(status))
-        return ChildResult(status == 0, _last_line(output) or _last_line(errors) or describe_exit(status))
+        # A child reports on its standard output. But a lack of memory must not be hidden by an earlier line there.
+        error = _last_line(errors)
+        detail = error if status and OUT_OF_MEMORY.search(error) else _last_line(output) or error
+        return ChildResult(status == 0, detail or describe_exit(status))

@@ -3,9 +3,13 @@
 The schedules are laid out over the settings' epochs. A run with a time budget goes through them faster or slower, by a
 plan of (step, end) pairs: from each `step` on, it aims to stop at step `end`. So a correction changes the schedules'
 pace, and never makes them jump.
+
+In the settings, `time` is the text of --time and `seconds` its value. `time_plan` is a plan that an earlier run wrote
+into its config.yaml, and `planned_steps` its pairs. The plan in use is `Progress.time_plan`, which checkpoints store.
 """
 
 import logging
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +32,9 @@ TIMING_SHARE = 0.02  # the speed is measured over stretches of this share
 CLOSING_SECONDS = 2.0  # for the last checkpoint and the report
 EXPORT_SECONDS = 15.0
 FEW_STEPS = 50
+FIRST_TIMING_SHARE = 0.07  # of a short budget, in place of FIRST_TIMING_SECONDS
+ROOM_FOR_A_VALIDATION = 4  # one before the last needs this many times its own length left in the budget
+NEVER = -1  # as the step of the next timing
 
 
 def share_of_plan(plan: Sequence[tuple[int, int]], step: int) -> float:
@@ -80,7 +87,7 @@ class RunLength:
             steps = max(s.epochs * self._steps_per_epoch, FIRST_PLAN_STEPS)
             progress.time_plan = [(progress.iteration, progress.iteration + steps)]
         self._first_timing = progress.iteration + UNTIMED_STEPS
-        self._next_timing = self._first_timing if s.time or self.says_estimate else -1
+        self._next_timing = self._first_timing if s.time or self.says_estimate else NEVER
         self._timed_from: tuple[int, float] | None = None  # on the first rank: this stretch's first step and clock
         self._validation_seconds = 0.0
         self._step_seconds = self._step_seconds_at_validation = 0.0
@@ -136,7 +143,7 @@ class RunLength:
         if not (self.settings.time and self._step_seconds):
             return True
         seconds_left = (self.last_step - self.progress.iteration) * self._step_seconds
-        return self.ranks.from_first(lambda: seconds_left > 4 * self._closing_seconds())
+        return self.ranks.from_first(lambda: seconds_left > ROOM_FOR_A_VALIDATION * self._closing_seconds())
 
     def note_validation(self, seconds: float) -> None:
         """Take a real validation's time for the next one's, and leave it out of the steps' speed."""
@@ -159,7 +166,7 @@ class RunLength:
             self._validation_seconds = self.time_validation()
         self.synchronize()
         self._step_seconds, steps, plan = self.ranks.from_first(self._measure)
-        self.progress.time_plan, self._next_timing = plan, step + steps if steps else -1
+        self.progress.time_plan, self._next_timing = plan, step + steps if steps else NEVER
 
     def _measure(self) -> tuple[float, int, list[tuple[int, int]]]:
         """Return a step's seconds, the steps until the next timing or 0 for none, and the plan."""
@@ -169,8 +176,8 @@ class RunLength:
             return 0.0, 1, plan
         steps, seconds = step - self._timed_from[0], now - self._timed_from[1]
         is_first = not self._step_seconds
-        if is_first and seconds < min(FIRST_TIMING_SECONDS, (self.settings.seconds or 60) / 15):
-            return 0.0, max(steps // 2, 1), plan  # the loader's lead would flatter a shorter stretch
+        if is_first and seconds < min(FIRST_TIMING_SECONDS, FIRST_TIMING_SHARE * (self.settings.seconds or math.inf)):
+            return 0.0, max(steps // 2, 1), plan  # batches that were loaded ahead would make a shorter one too fast
         self._step_seconds, self._timed_from = seconds / steps, (step, now)
         self._step_seconds_at_validation = self._step_seconds_at_validation or self._step_seconds
         if not self.settings.time:
@@ -184,6 +191,7 @@ class RunLength:
             plan = [*plan, (step, end)]
         if is_first:
             self._say_plan(end)
+        # The speed is measured about three more times before the end, and more often in a long run.
         stretch = max(min(TIMING_SHARE * budget, seconds_left / 3), 1.0)
         return self._step_seconds, max(round(stretch / self._step_seconds), 1), plan
 

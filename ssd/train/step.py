@@ -1,7 +1,7 @@
 """One optimizer step, for training and for its benchmark. The first step chooses how all of them are run.
 
 A step runs eagerly or as a CUDA graph, and in either case its loss may be compiled. Each of these speed-ups is first
-checked against the plain step. If it fails, the run goes on without it.
+checked against the plain step. If it fails, the run goes on without it, unless the user asked for it.
 """
 
 import gc

@@ -1,7 +1,8 @@
 """Converting deep images, which have more than 8 bits a channel, to 8 bits.
 
 A `PixelRange` says which values become 0 and 255: a pair of numbers, "full" for the full scale of the number type, or
-None for each image's own range.
+None for each image's own range. Without a pair, an ordinary photo always gets the full scale, and an image that would
+be blank at the full scale gets its own range.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from ssd.spec import PixelRange
 MIN_GREY_LEVELS = 32  # an image that is left with fewer grey levels counts as flat
 TOLERATED_FLAT_SHARE = 0.25
 OUTLIERS_PERCENT = 0.1  # ignored at each end of the range, since sensors have dead and hot pixels
-BOX_OUTLIERS_PERCENT = 2  # the same percentage for the pixels of a labelled box
+BOX_OUTLIERS_PERCENT = 2  # what is ignored of the pixels of a labelled box
 LARGEST_MEASUREMENT = 1e30  # maps mark missing values with the limit of float32, often without saying so
 SAMPLED_PIXELS = 250_000  # about how many pixels are sampled to find a range
 CONVERTED_AT_ONCE = 2**20  # pixels, so that a huge image is never in memory as floats

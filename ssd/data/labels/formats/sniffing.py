@@ -1,4 +1,4 @@
-"""Recognise label files by their content, opening only a sample of a large set, and word the errors for the rest."""
+"""Recognise label files by the content of a sample of them, and write the error messages for unknown formats."""
 
 import os
 import re
@@ -79,7 +79,8 @@ def find_recognised_files(
 ) -> list[str]:
     """Return the sorted paths of the files that have one of `suffixes` and whose content `recognises` accepts.
 
-    A folder is searched in full only if a sample of its files holds a match. With `per_image`, the files in such a
+    A folder is searched in full only if a sample of its files holds a match, and very many folders are sampled too.
+    With `per_image`, the files in such a
     folder that are named after an image count too, because they may be empty or damaged label files.
     """
     folders: dict[str, list[str]] = defaultdict(list)
