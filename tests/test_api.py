@@ -98,5 +98,5 @@ def test_a_programs_own_switches_come_back():
 
 
 def test_a_callback_must_be_an_instance():
-    with pytest.raises(ssd.UserError, match="no instance"):
+    with pytest.raises(ssd.UserError, match="not an instance"):
         load_callback(*resolve({"callbacks": [Meddler]}).callbacks)

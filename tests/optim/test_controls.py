@@ -228,7 +228,7 @@ def test_callbacks_are_called_in_the_stated_order(train):
 @pytest.mark.any_network
 def test_a_failing_callback_costs_a_warning_and_only_callbacks_load(train):
     assert train(*HEADS_ONLY, *callback_file("def on_step_end(self, e): 1 / 0")).count("ZeroDivisionError") == 1
-    assert "no subclass" in train("--callbacks", "{class: 'os:mkdir', args: {path: made}}", "--save", "b", status=2)
+    assert "not a subclass" in train("--callbacks", "{class: 'os:mkdir', args: {path: made}}", "--save", "b", status=2)
     assert not Path("made").exists()
 
 

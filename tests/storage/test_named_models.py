@@ -109,7 +109,7 @@ def test_a_killed_download_leaves_no_model_and_blocks_no_later_one(maker):
         ("yolox-nano", "stalled", "timed out"),
         ("yolox-nano", "", "another SHA-256"),
         ("nvidia-ssd300", "cut", "the connection ended after"),
-        ("nvidia-ssd300", "", "no checkpoint"),
+        ("nvidia-ssd300", "", "not a checkpoint"),
     ],
 )
 def test_a_failed_download_names_its_cause_and_keeps_nothing(maker, monkeypatch, name, fault, says):

@@ -77,7 +77,7 @@ def test_a_run_decides_for_itself_and_resumes_exactly_where_there_is_less_room(t
     assert "small JPEGs" in train("--save", "plain") and read_yaml(Path("plain/config.yaml"))["cache_images"] == "false"
     output = train(*CACHED, "--save", "unbroken")
     assert "Keeping the training images" in output
-    assert Path("run/log.txt").read_text().count("Keeping the validation images") == 1
+    assert Path("unbroken/log.txt").read_text().count("Keeping the validation images") == 1
     train(*CACHED, *signal_at(3), status=143)
     monkeypatch.setattr(setup, "available_bytes", lambda: 0)
     monkeypatch.setattr(setup, "_free_disk", lambda: 10**6)
