@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from ssd.data.catalog import Catalog
@@ -47,7 +48,7 @@ class Command(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """What one command took, with all its child processes."""
+    """What one command took. The CPU time includes its child processes, and the memory does not."""
 
     wall_seconds: float
     cpu_seconds: float
@@ -61,11 +62,17 @@ def run_command(command: Command, output: Path) -> Cost:
     with tempfile.TemporaryFile("w+") as printed:
         began = time.perf_counter()
         process = subprocess.Popen(arguments, cwd=command.folder, env=environment, stdout=printed, stderr=printed)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
+        # The system's own peak would include this process's memory, which the child has until it starts Python.
+        watched, peak_bytes, has_ended = psutil.Process(process.pid), 0, 0
+        while not has_ended:
+            time.sleep(0.01)
+            peak_bytes = max(peak_bytes, watched.memory_info().rss)
+            has_ended, status, usage = os.wait4(process.pid, os.WNOHANG)
+        process.returncode = status
         if process.returncode:
             printed.seek(0)
             raise RuntimeError(" ".join(printed.read().splitlines()[-3:]))
-    return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1000)
+    return Cost(time.perf_counter() - began, usage.ru_utime + usage.ru_stime, peak_bytes / 1e6)
 
 
 def summarise_rates(rates: Mapping[str, Sequence[float]]) -> Result:
