@@ -56,10 +56,11 @@ def _checked_class(name: object, classes: Sequence[str]) -> str:
     raise UserError(f"The model has no class {name!r}. {hint}")
 
 
-def _cross_class_duplicates(found: Found) -> np.ndarray:
+def _cross_class_duplicates(found: Found, groups: np.ndarray) -> np.ndarray:
     """Return a mask (n,) of the detections that class-agnostic NMS at `DUPLICATE_IOU` removes.
 
-    Such a detection has almost the box of an earlier one of another class, which is not itself removed.
+    Such a detection has almost the box of an earlier one of another class, which is not itself removed. Only
+    detections with the same value in `groups` (n,) are compared.
     """
     # Duplicates begin at almost the same x, so only near neighbours in that order are compared.
     by_x = np.argsort(found.boxes[:, 0])
@@ -71,6 +72,7 @@ def _cross_class_duplicates(found: Found) -> np.ndarray:
     other = by_x[concatenated_ranges(following, counts)]
     overlaps = iou(found.boxes[one], found.boxes[other])
     are_duplicates = (found.labels[one] != found.labels[other]) & (overlaps > DUPLICATE_IOU)
+    are_duplicates &= groups[one] == groups[other]
     is_marked = np.zeros(len(by_x), bool)
     for earlier, later in sorted(map(sorted, zip(one[are_duplicates].tolist(), other[are_duplicates].tolist()))):
         is_marked[later] |= not is_marked[earlier]
@@ -119,6 +121,7 @@ class ScoreFilter:
 
         kept = set(classes) if only is None else {_checked_class(name, classes) for name in only}
         self.thresholds = {name: self._by_class.get(name, self.default) for name in classes if name in kept}
+        self._is_from_kept_detector = np.array([False, *(name in validated.kept for name in classes)])
         self._is_kept = np.array([False, *(name in kept for name in classes)])
         # In the scores' own precision, so that a detection with exactly the threshold's score reaches it.
         self._by_label = np.array([np.inf, *(self._by_class.get(name, self.default) for name in classes)], np.float32)
@@ -137,7 +140,9 @@ class ScoreFilter:
         if self._agnostic and len(found.scores) > 1:
             # A class that misses its own threshold must not hide one that reaches its.
             order = np.argsort(found.scores < self.threshold_of(found.labels), kind="stable")
-            found = found.rows(np.sort(order[~_cross_class_duplicates(found.rows(order))]))
+            # The trained detector has never seen a kept class's objects, so neither detector may overrule the other.
+            is_duplicate = _cross_class_duplicates(found.rows(order), self._is_from_kept_detector[found.labels[order]])
+            found = found.rows(np.sort(order[~is_duplicate]))
         return found.rows(self._is_kept[found.labels])
 
     def above_threshold(self, found: Found) -> Found:

@@ -6,6 +6,8 @@ from helpers import read_json, table, write_shapes
 
 import ssd as package
 from ssd import load_detector
+from ssd.boxes import Found
+from ssd.predict.thresholds import ScoreFilter, ValidatedThresholds
 
 QUICK = {"epochs": 1, "batch_size": 4, "seed": 1, "cuda": False, "eval_interval": 0}
 
@@ -62,3 +64,9 @@ def test_without_the_flag_the_user_is_told_and_an_unknown_class_is_refused(ssd, 
     flags = ["--data", shapes, "--load-from", nano, "--epochs", 1, "--image-size", 128, "--no-cuda"]
     assert "only the data's classes" in ssd(*flags, "--save", "plain")
     assert "person" in ssd(*flags, "--keep-classes", "persn", "--save", "wrong", status=2)
+
+
+def test_a_new_class_on_the_same_box_does_not_hide_a_kept_one():
+    found = Found(np.array([[0, 0, 10, 10.0]] * 3), np.array([0.9, 0.8, 0.5]), np.array([1, 2, 3]))
+    counted = ScoreFilter(["puffin", "penguin", "person"], ValidatedThresholds(kept={"person": 0.3}), agnostic=True)
+    assert counted(found).labels.tolist() == [1, 3]
