@@ -6,10 +6,8 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare dev
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-cd "$scratch"
-export XDG_CACHE_HOME=$scratch/cache PIP_CACHE_DIR=$("$venv/bin/python" -m pip cache dir)
+export PIP_CACHE_DIR=$("$venv/bin/python" -m pip cache dir)  # the usual one, before the cache moves
+enter_scratch_folder
 
 if [[ ${1:-wheel} == git ]]; then
     package="ssd-dali[onnx] @ git+file://localhost$root"  # pip 23 refuses a URL without a host here

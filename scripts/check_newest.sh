@@ -4,10 +4,7 @@
 set -euo pipefail
 source "$(dirname "$0")/environment.sh"
 prepare dev
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
-cd "$scratch"
-export XDG_CACHE_HOME=$scratch/cache
+enter_scratch_folder
 
 # ONNX Runtime has no build for a later Python yet.
 "$venv/bin/uv" venv --quiet --python "${NEWEST_PYTHON:-3.14}" env

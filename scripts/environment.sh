@@ -43,3 +43,11 @@ prepare() {
     fi
     cat "$root/pyproject.toml" "$root/constraints.txt" > "$stamp"
 }
+
+# Go into a new folder that is removed at the end, with a cache of its own.
+enter_scratch_folder() {
+    scratch=$(mktemp -d)
+    trap 'rm -rf "$scratch"' EXIT
+    cd "$scratch"
+    export XDG_CACHE_HOME=$scratch/cache
+}
