@@ -45,12 +45,10 @@ def _pnnx_executable() -> Path:
 
 def _write(network: SSD, options: ExportOptions, path: Path) -> None:
     """Trace the network to TorchScript, and convert that with pnnx to ncnn's .param and .bin files."""
-    width, height = network.spec.size
+    width, height = network.spec.padded_size(network.spec.size) if options.any_shape else network.spec.size
     shapes = [f"inputshape=[1,3,{height},{width}]"]
     if options.any_shape:  # pnnx makes a dimension dynamic if a second example shape differs in it
-        width, height = network.spec.padded_size((width, height))
-        larger = height + 4 * SIDE_MULTIPLE, width + 8 * SIDE_MULTIPLE
-        shapes = [f"inputshape=[1,3,{height},{width}]", "inputshape2=[1,3,{},{}]".format(*larger)]
+        shapes.append(f"inputshape2=[1,3,{height + 4 * SIDE_MULTIPLE},{width + 8 * SIDE_MULTIPLE}]")
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         traced = torch.jit.trace(
             _BeforeDecoding(network, None).eval(), torch.zeros(1, 3, height, width), check_trace=False

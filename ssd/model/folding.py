@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ssd.model.backbones.darknet import ConvUnit, Darknet, compute_dtype, has_fused_convolution
+from ssd.model.backbones.darknet import ConvUnit, Darknet, compute_dtype, fused_conv_silu, has_fused_convolution
 from ssd.model.backbones.resnet import NvidiaResNet
 from ssd.model.network import SSD
 
@@ -71,7 +71,6 @@ class _FusedUnit(nn.Module):
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
         self.conv = conv
-        self._geometry = conv.padding, conv.stride, conv.dilation, conv.groups
         self._packed: dict[torch.dtype, tuple[Tensor, Tensor]] = {}
 
     def forward(self, features: Tensor) -> Tensor:
@@ -80,9 +79,9 @@ class _FusedUnit(nn.Module):
             return nn.functional.silu(self.conv(features))
         if dtype not in self._packed:
             weight, bias = (parameter.to(dtype) for parameter in self.conv.parameters())
-            self._packed[dtype] = torch.ops.mkldnn._reorder_convolution_weight(weight, *self._geometry), bias
-        convolve = torch.ops.mkldnn._convolution_pointwise.default
-        return convolve(features.to(dtype), *self._packed[dtype], *self._geometry, "swish", [], "")
+            geometry = self.conv.padding, self.conv.stride, self.conv.dilation, self.conv.groups
+            self._packed[dtype] = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry), bias
+        return fused_conv_silu(features, *self._packed[dtype], self.conv)
 
 
 def fuse_activations(folded: nn.Module) -> None:

@@ -79,12 +79,11 @@ class Inputs:
         where = empty_locations[0] if empty_locations else next(iter(found))
         # A file that several locations include is used once.
         by_absolute_path = {os.path.abspath(path): path for path in chain.from_iterable(found.values())}
-        paths = list(by_absolute_path.values())
-        drawn = {path for path in paths if _file_kind(path) != "text" and is_own_output(Path(path))}
+        kinds = {path: _file_kind(path) for path in by_absolute_path.values()}
+        drawn = {path for path, kind in kinds.items() if kind != "text" and is_own_output(Path(path))}
         if drawn:
             log.info(f"{len(drawn):,} pictures that an earlier prediction drew are not taken as input.")
-            paths = [path for path in paths if path not in drawn]
-        kinds = {path: _file_kind(path) for path in paths}
+            kinds = {path: kind for path, kind in kinds.items() if path not in drawn}
         if others := [path for path, kind in kinds.items() if kind == "other"]:
             log.warning(Problem("left out", "files that are neither images nor videos that can be read", others))
         paths = [path for path, kind in kinds.items() if kind in ("image", "video")]

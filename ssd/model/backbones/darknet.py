@@ -54,6 +54,13 @@ def has_fused_convolution(dtype: torch.dtype) -> bool:
     return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
+def fused_conv_silu(features: Tensor, weight: Tensor, bias: Tensor, conv: nn.Conv2d) -> Tensor:
+    """Convolve with this weight and bias in `conv`'s geometry, and apply SiLU, as one oneDNN call in their type."""
+    geometry = conv.padding, conv.stride, conv.dilation, conv.groups
+    convolve = torch.ops.mkldnn._convolution_pointwise.default
+    return convolve(features.to(weight.dtype), weight, bias, *geometry, "swish", [], "")
+
+
 class ConvUnit(nn.Module):
     """A convolution, BatchNorm and SiLU."""
 
@@ -85,9 +92,8 @@ class ConvUnit(nn.Module):
         weight, bias = nn.utils.fuse_conv_bn_weights(
             conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
         )
-        geometry = conv.padding, conv.stride, conv.dilation, conv.groups
-        operands = [tensor.to(compute_dtype(features)) for tensor in (features, weight, bias)]
-        return torch.ops.mkldnn._convolution_pointwise(*operands, *geometry, "swish", [], "")
+        dtype = compute_dtype(features)
+        return fused_conv_silu(features, weight.to(dtype), bias.to(dtype), conv)
 
 
 class _StridedDepthwise(ConvUnit):
