@@ -52,6 +52,11 @@ def shared():
     return SHARED
 
 
+@pytest.fixture(scope="session")
+def nano_file(shared):
+    return shared / "weights/yolox_nano.pth"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     """In CI, a test that needs the shared folder may not skip while that is present: it would never be run."""

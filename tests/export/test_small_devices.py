@@ -39,16 +39,11 @@ onload = async () => {
 
 
 @pytest.fixture(scope="module")
-def nano(shared):
-    return shared / "weights/yolox_nano.pth"
-
-
-@pytest.fixture(scope="module")
-def exports(nano, tmp_path_factory):
+def exports(nano_file, tmp_path_factory):
     """One folder with both formats."""
     folder = tmp_path_factory.mktemp("exports")
     for name in ("onnx", "ncnn"):
-        package.export(checkpoint=nano, export_format=name, save=folder)
+        package.export(checkpoint=nano_file, export_format=name, save=folder)
     return folder
 
 
@@ -72,8 +67,8 @@ def test_model_json_describes_every_export_of_its_folder(exports):
 
 
 @pytest.mark.parametrize("file", ["model.ncnn.param", "model.onnx"])
-def test_an_export_finds_what_its_checkpoint_finds_at_any_shape(exports, nano, photos, file):
-    exported, original = load_detector(exports / file), load_detector(nano, device="cpu")
+def test_an_export_finds_what_its_checkpoint_finds_at_any_shape(exports, nano_file, photos, file):
+    exported, original = load_detector(exports / file), load_detector(nano_file, device="cpu")
     images = [*photos, Image.open(photos[0]).resize((1280, 360))]
     for got, expected in zip(exported(images), original(images)):
         np.testing.assert_allclose(table(got), table(expected), atol=0.1)
@@ -93,8 +88,8 @@ def test_ncnn_files_that_do_not_belong_together_are_refused(exports):
         load_detector("copy/model.ncnn.param")
 
 
-def test_int8_is_refused_for_nano_before_any_work(ssd, nano):
-    flags = "--checkpoint", nano, "--export-precision", "int8", "--data", "nowhere", "--save", "out"
+def test_int8_is_refused_for_nano_before_any_work(ssd, nano_file):
+    flags = "--checkpoint", nano_file, "--export-precision", "int8", "--data", "nowhere", "--save", "out"
     assert "fp32 is better" in ssd("export", *flags, status=2) and not Path("out").exists()
 
 

@@ -38,11 +38,6 @@ RECORDED = {
 
 
 @pytest.fixture(scope="module")
-def nano_file(shared):
-    return shared / "weights/yolox_nano.pth"
-
-
-@pytest.fixture(scope="module")
 def nano(nano_file):
     return read_checkpoint(str(nano_file))
 

@@ -11,11 +11,6 @@ from ssd.predict.tta import merge_views
 
 
 @pytest.fixture(scope="module")
-def nano_file(shared):
-    return shared / "weights/yolox_nano.pth"
-
-
-@pytest.fixture(scope="module")
 def photos(shared):
     return [Image.open(path).convert("RGB") for path in sorted((shared / "data/coco-sample/val2017").glob("*.jpg"))]
 
